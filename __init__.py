@@ -1,0 +1,1 @@
+"""Fixes for vLLM's MoE padding faults, and the means to prove them."""

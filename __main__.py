@@ -1,0 +1,5 @@
+import sys
+
+from moepad.cli.main import main
+
+sys.exit(main())

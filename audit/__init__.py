@@ -1,0 +1,1 @@
+"""Is this install protected, and may a fix go?"""

@@ -1,0 +1,57 @@
+"""The `moepad` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from moepad.shared.errors import CommandError, Exit
+
+# Each command's module has `main(argv) -> int` and loads only when it is the one asked for.
+COMMANDS = {
+    "check": "is this model, GPU and layout safe? (needs no vLLM and no weights)",
+    "status": "is this install protected?",
+    "verify": "run the test matrix, stock beside fixed, on the installed vLLM",
+    "report": "merge verify's JSON reports into one Markdown table",
+    "revert-check": "may a fix be removed?",
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("moepad", version("vllm-moepad"))
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="moepad",
+        description="Fixes for vLLM's MoE padding faults.",
+        epilog="Exit codes: 0 fine, 1 a problem was found, 2 bad input, 3 could not be determined.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(args[:1]).command
+    try:
+        code: int = import_module(f"moepad.cli.{command.replace('-', '_')}").main(args[1:])
+        sys.stdout.flush()
+    except CommandError as error:
+        print(f"moepad {command}: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print(f"moepad {command}: interrupted", file=sys.stderr)
+        return Exit.INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.UNDETERMINED
+    return code

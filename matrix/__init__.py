@@ -1,0 +1,1 @@
+"""The cases, the lanes, the unpadded reference and the stand-ins."""

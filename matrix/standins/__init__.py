@@ -1,0 +1,1 @@
+"""Replacements for what needs a vendor's chip. Hardware lanes import none of this."""

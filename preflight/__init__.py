@@ -1,0 +1,1 @@
+"""What `moepad check` knows."""
