@@ -1,1 +1,8 @@
-"""Fixes to weight loading."""
+"""Fixes to weight loading, common to both vendors."""
+
+
+def register() -> None:
+    # vLLM only logs an error in a plugin's import, but stops on one in its call.
+    from moepad.shared.plugin import register_package
+
+    register_package(__name__)

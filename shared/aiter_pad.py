@@ -68,14 +68,22 @@ def may_leave_undeclared(kind: LayerKind) -> tuple[bool, str]:
 
 
 def choose_intermediate_pad(
-    kind: LayerKind, intermediate: Extent, stock: int, scope: Scope = Scope.ALL
+    kind: LayerKind,
+    intermediate: Extent,
+    stock: int,
+    scope: Scope = Scope.ALL,
+    *,
+    doubled: bool = False,
 ) -> PadDecision:
-    """The pad to declare on a layer for which stock vLLM declares `stock`."""
+    """The pad to declare on a layer for which stock vLLM declares `stock`.
+
+    Where vLLM has `doubled` the pad, it can declare only every other step.
+    """
     allowed, reason = may_leave_undeclared(kind)
     if not allowed:
         return PadDecision(stock, reason)
     if scope is Scope.ALL or (kind.scheme is Scheme.W4A16 and not kind.bias):
         return PadDecision(0, reason)
     # Never above stock: a pad that stock would not declare is a shape that nobody has run.
-    safe = min(stock, round_down(intermediate.pad, INTERMEDIATE_STEP))
+    safe = min(stock, round_down(intermediate.pad, INTERMEDIATE_STEP * (2 if doubled else 1)))
     return PadDecision(safe, "the largest pad, up to stock's, that covers no live row")

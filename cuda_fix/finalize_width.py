@@ -1,0 +1,87 @@
+"""finalize-width: allocate the modular kernel's output as wide as the experts write it."""
+
+import sys
+from typing import Any
+
+from moepad.shared import ledger
+from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.layers import FUSED_MOE, layer_padding
+from moepad.shared.padding import emitted_width
+
+_KERNEL = f"{FUSED_MOE}.modular_kernel"
+_EXPERTS = f"{FUSED_MOE}.experts.trtllm_mxfp4_moe"
+
+
+def _has_fault(experts: Any) -> bool:
+    module = sys.modules.get(_EXPERTS)
+    return (
+        module is not None
+        and isinstance(experts, module.TrtLlmMxfp4ExpertsModular)
+        # The runner does not pad activations that are to be quantised (MXFP8).
+        and experts.quant_config.quant_dtype is None
+        # Upstream's own fix.
+        and not hasattr(experts, "output_hidden_dim")
+    )
+
+
+def narrow_output(kernel: Any, width: int) -> None:
+    """Make one FusedMoEKernelModularImpl allocate `width` columns.
+
+    Its `apply` allocates the output like its input, then hands the input to `_prepare`. So `apply`
+    gets a view without the padding, and `_prepare` gets the padded tensor back. Resizing the
+    output afterwards would work too, but would keep the padded allocation alive.
+    """
+    stock_apply, stock_prepare = kernel.apply, kernel._prepare
+    # Micro-batch threads share this safely: they switch only from inside the stock `_prepare` on.
+    padded: list[Any] = []
+
+    def apply(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = hidden_states.shape[0]
+        # `empty_like` would keep the padded stride of a view with one row or none.
+        stride = hidden_states.stride() if rows > 1 else (width, 1)
+        padded.append(hidden_states)
+        return stock_apply(hidden_states.as_strided((rows, width), stride), *args, **kwargs)
+
+    def prepare(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = stock_prepare(padded.pop(), *args, **kwargs)
+        if prepared[0].shape[0]:
+            return prepared
+        # A rank that received no token skips the experts and returns a tensor like this one.
+        return (prepared[0].new_empty((0, width)), *prepared[1:])
+
+    kernel.apply, kernel._prepare = apply, prepare
+
+
+def _wrap_init(original: Function) -> Function:
+    def init(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        original(kernel, *args, **kwargs)
+        if not _has_fault(kernel.fused_experts):
+            return
+        config = kernel.fused_experts.moe_config
+        hidden = layer_padding(config).hidden
+        width = emitted_width(hidden, unpadded_output=True)
+        if width < hidden.allocated:
+            narrow_output(kernel, width)
+            ledger.took_effect(
+                FIX.id,
+                id(config),
+                f"the MoE output is {width} columns wide, as the experts write it, "
+                f"not {hidden.allocated} ({type(kernel.prepare_finalize).__name__})",
+            )
+
+    return init
+
+
+FIX = Fix(
+    id="finalize-width",
+    symptom="gpt-oss on FLASHINFER_TRTLLM_MXFP4_BF16 crashes with `The size of tensor a (3072) "
+    "must match the size of tensor b (2880)`",
+    upstream="https://github.com/vllm-project/vllm/issues/52051",
+    retirement="vLLM sizes the modular kernel's output from the experts (0.33.0 and later)",
+    patches=(
+        Patch(_KERNEL, "FusedMoEKernelModularImpl.apply", None, ("self", "hidden_states")),
+        Patch(_KERNEL, "FusedMoEKernelModularImpl._prepare", None, ("self", "hidden_states")),
+        Patch(_EXPERTS, "TrtLlmMxfp4ExpertsModular.workspace_shapes"),
+        Patch(_KERNEL, "FusedMoEKernelModularImpl.__init__", _wrap_init),
+    ),
+)

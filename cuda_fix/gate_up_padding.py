@@ -1,0 +1,87 @@
+"""gate-up-padding: pad the gate half and the up half of `w13` each on its own."""
+
+from typing import Any
+
+from moepad.shared import ledger
+from moepad.shared.fix import Fix, Function, Patch
+
+_UTILS = "vllm.model_executor.layers.quantization.utils.flashinfer_utils"
+
+
+def _is_paired(align: Function, fp4: bool) -> bool:
+    """Has vLLM's function pad 16 gate rows and 16 up rows to 32 each, and looks for the up rows."""
+    import torch
+
+    def ones(*shape: int) -> Any:
+        return torch.ones(1, *shape, dtype=torch.uint8, device="cpu")
+
+    fp4_tensors = (ones(32, 8), ones(32, 1), ones(16, 8), ones(16, 1))
+    tensors = fp4_tensors if fp4 else (ones(32, 16), ones(16, 16))
+    # Its "Padding intermediate size" line would show these made-up sizes.
+    logger = align.__globals__.get("logger", ledger.logger)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return bool(align(*tensors, True, 32)[0][0, 32].all())
+    finally:
+        logger.disabled = was_disabled
+
+
+def _pair_halves(align: Function, fp4: bool, padded: Any, sources: tuple[Any, ...]) -> None:
+    """Move the up rows of each leading tensor in `padded` to the start of its second half."""
+    live, allocated = sources[0].shape[1] // 2, padded[0].shape[1] // 2
+    if live == allocated or _is_paired(align, fp4):
+        return
+    for target, source in zip(padded, sources, strict=False):
+        target[:, live:allocated].zero_()
+        target[:, allocated : allocated + live] = source[:, live:]
+    ledger.took_effect(
+        FIX.id,
+        object(),  # these functions do not see the layer
+        f"{'NVFP4' if fp4 else 'FP8'} gate and up rows are each padded from {live} to {allocated}",
+    )
+
+
+def _wrap_fp4(original: Function) -> Function:
+    def align(
+        w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, is_act_and_mul: bool,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        padded = original(w13, w13_scale, w2, w2_scale, is_act_and_mul, *args, **kwargs)
+        if is_act_and_mul:
+            _pair_halves(original, True, padded, (w13, w13_scale))
+        return padded
+
+    return align
+
+
+def _wrap_fp8(original: Function) -> Function:
+    def align(w13: Any, w2: Any, is_act_and_mul: bool, *args: Any, **kwargs: Any) -> Any:
+        padded = original(w13, w2, is_act_and_mul, *args, **kwargs)
+        if is_act_and_mul:
+            _pair_halves(original, False, padded, (w13,))
+        return padded
+
+    return align
+
+
+FIX = Fix(
+    id="gate-up-padding",
+    symptom="NVFP4 or per-tensor FP8 experts on FlashInfer write wrong text with no error: "
+    "padding has shifted the up rows against the gate rows",
+    upstream="https://github.com/vllm-project/vllm/issues/55649",
+    retirement="vLLM pads each half of w13 (0.29.0 and later)",
+    patches=(
+        Patch(
+            _UTILS,
+            "align_fp4_moe_weights_for_fi",
+            _wrap_fp4,
+            ("w13", "w13_scale", "w2", "w2_scale", "is_act_and_mul", "min_alignment"),
+        ),
+        Patch(
+            _UTILS,
+            "align_moe_weights_for_fi",
+            _wrap_fp8,
+            ("w13", "w2", "is_act_and_mul", "min_alignment"),
+        ),
+    ),
+)

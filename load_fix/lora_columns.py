@@ -1,0 +1,70 @@
+"""Slices MoE LoRA adapters at the columns that the layer's base weights hold."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from moepad.shared import ledger
+from moepad.shared.fix import Function, Patch
+from moepad.shared.layers import is_gpt_oss, live_columns, logical_intermediate
+
+_LORA = "vllm.lora.layers.fused_moe"
+
+
+def _padded(tensor: Any, dim: int, size: int) -> Any:
+    import torch
+
+    missing = size - tensor.shape[dim]
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - dim - 1) + (0, missing))
+
+
+def _shard(config: Any, tensor: Any, dim: int, halves: int) -> Any:
+    """This rank's part of `tensor`, zero-padded and laid out as its base weights are."""
+    import torch
+
+    columns, allocated = live_columns(config), config.intermediate_size_per_partition
+    if halves == 2 and is_gpt_oss(config):
+        rows = tensor.narrow(dim, 2 * columns.start, 2 * len(columns))
+        return _padded(rows, dim, 2 * allocated)
+    parts = [half.narrow(dim, columns.start, len(columns)) for half in tensor.chunk(halves, dim)]
+    return torch.cat([_padded(part, dim, allocated) for part in parts], dim)
+
+
+def _wrap(
+    fix_id: str, wanted: Callable[[Any], bool], dim: int, halves: int, original: Function
+) -> Function:
+    def slice_adapter(layer: Any, tensor: Any) -> Any:
+        import torch
+
+        config = layer.moe_config
+        size = halves * logical_intermediate(config)
+        # Warm-up adapters come at the padded size, and hold only zeros.
+        if tensor.shape[dim] != size or not wanted(config):
+            return original(layer, tensor)
+        numbered = torch.arange(1, size + 1, device="cpu").reshape(1, 1, size).movedim(2, dim)
+        right = _shard(config, numbered, dim, halves)
+        if torch.equal(_padded(original(layer, numbered), dim, right.shape[dim]), right):
+            return original(layer, tensor)
+        columns = live_columns(config)
+        ledger.took_effect(
+            fix_id,
+            id(config),
+            f"LoRA adapters are sliced at columns {columns.start} to {columns.stop}, like the base "
+            f"weights, and zero-padded to {config.intermediate_size_per_partition}",
+        )
+        return _shard(config, tensor, dim, halves)
+
+    return slice_adapter
+
+
+def lora_patches(fix_id: str, wanted: Callable[[Any], bool]) -> tuple[Patch, ...]:
+    """Patches that act for `fix_id` on the layers whose config `wanted` accepts."""
+    slicers = (
+        ("FusedMoEWithLoRA._slice_w13_b", "w13_lora_b", 1, 1),
+        ("FusedMoEWithLoRA._slice_w2_a", "w2_lora_a", 2, 1),
+        ("FusedMoE3DWithLoRA._slice_w13_b", "w13_lora_b", 1, 2),
+    )
+    return tuple(
+        Patch(_LORA, name, functools.partial(_wrap, fix_id, wanted, dim, halves), ("self", tensor))
+        for name, tensor, dim, halves in slicers
+    )

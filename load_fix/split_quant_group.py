@@ -1,0 +1,166 @@
+"""split-quant-group: shard FP4 experts on group boundaries, or refuse the layout at once."""
+
+import inspect
+from typing import Any
+
+from moepad.load_fix.lora_columns import lora_patches
+from moepad.shared import ledger
+from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.layers import (
+    FUSED_MOE,
+    is_dummy_load,
+    is_gpt_oss,
+    live_columns,
+    logical_intermediate,
+    set_live_columns,
+)
+from moepad.shared.padding import (
+    MXFP4_GROUP,
+    NVFP4_GROUP,
+    Sharding,
+    fits_whole_groups,
+    shard,
+    splits_group,
+)
+from moepad.shared.settings import DISABLE
+
+_ID = "split-quant-group"
+_LAYER = f"{FUSED_MOE}.routed_experts"
+_RESHARDED = "_moepad_resharded"
+
+
+def _fp4_group(layer: Any) -> int | None:
+    """The group size, if the layer is to load FP4 weights with their scales."""
+    hidden = layer.moe_config.hidden_dim
+    weight = getattr(layer, "w13_weight_packed", getattr(layer, "w13_weight", None))
+    scale = getattr(layer, "w13_weight_scale", None)
+    if weight is None or scale is None or scale.shape[:-1] != weight.shape[:-1]:
+        return None
+    if weight.element_size() != 1 or scale.element_size() != 1 or weight.shape[-1] != hidden // 2:
+        return None
+    return next((g for g in (MXFP4_GROUP, NVFP4_GROUP) if scale.shape[-1] == hidden // g), None)
+
+
+def _stock_splits(layer: Any, logical: int, group: int) -> bool:
+    """Has vLLM's loader take rank 1's share of numbered columns, and sees where it starts."""
+    import torch
+
+    taken = torch.zeros(1, logical, device="cpu")
+    layer._load_w2(taken, 1, torch.arange(logical, device="cpu")[None].float(), 1)
+    return int(taken[0, 0]) % group != 0
+
+
+def _load_groups(config: Any, group: int, original: Function) -> Function:
+    """Hands one of the layer's loaders this rank's groups, as a tensor to take whole."""
+    signature = inspect.signature(original)
+    logical, columns = logical_intermediate(config), live_columns(config)
+
+    def load(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        tensor, dim = given["loaded_weight"], given["shard_dim"]
+        if tensor.ndim and not given.get("load_full"):
+            # Rows hold one column each, packed weights two, and scales a group.
+            step, rest = divmod(logical, tensor.shape[dim])
+            if rest or step not in (1, 2, group):
+                raise ledger.RefusedError(
+                    f"moepad: {_ID} cannot shard a tensor of shape {tuple(tensor.shape)} for an "
+                    f"intermediate size of {logical}. Use --enable-expert-parallel."
+                )
+            given["loaded_weight"] = tensor.narrow(dim, columns.start // step, len(columns) // step)
+            given["load_full"] = True
+        return original(**given)
+
+    return load
+
+
+def _refusal(layer: Any, logical: int, group: int) -> str:
+    config = layer.moe_config
+    sizes = [n for n in range(1, 65) if logical % (n * group) == 0]
+    return (
+        f"moepad: {_ID}: {layer.layer_name} has an intermediate size of {logical}, and "
+        f"{config.tp_size} shards of {logical // config.tp_size} are no whole number of "
+        f"quantisation groups of {group}; the {config.intermediate_size_per_partition} columns "
+        "allocated cannot hold whole groups. vLLM would load weights against the wrong scales, or "
+        "crash after loading. Add --enable-expert-parallel, or make TP x DP x PCP one of "
+        f"{', '.join(map(str, sizes))}. ({DISABLE}={_ID} turns this check off.)"
+    )
+
+
+def _mend(layer: Any, common_loader: Function) -> None:
+    config = layer.moe_config
+    if is_gpt_oss(config) or getattr(config, "tp_shard_with_padding", False):
+        return
+    group, logical = _fp4_group(layer), logical_intermediate(config)
+    if group is None or not splits_group(logical, config.tp_size, group):
+        return
+    if not _stock_splits(layer, logical, group):
+        return
+    if type(layer).weight_loader is not common_loader:
+        ledger.unrecognised(
+            _ID,
+            f"{config.tp_size} equal shards of {logical} would split groups of {group}, and "
+            f"{type(layer).__name__} has a loader of its own",
+        )
+        return
+    allocated = config.intermediate_size_per_partition
+    if not fits_whole_groups(logical, config.tp_size, group, allocated):
+        if not is_dummy_load():
+            raise ledger.RefusedError(_refusal(layer, logical, group))
+        ledger.logger.warning("%s", _refusal(layer, logical, group))
+        return
+    columns = shard(logical, config.tp_size, config.tp_rank, Sharding.BALANCED, group)
+    set_live_columns(config, columns)
+    setattr(config, _RESHARDED, True)
+    # Kernels that are told the unpadded size would skip the rest of the last group.
+    config.intermediate_size_per_partition_unpadded = len(columns)
+    layer._load_w13 = _load_groups(config, group, layer._load_w13)
+    layer._load_w2 = _load_groups(config, group, layer._load_w2)
+    ledger.took_effect(
+        _ID,
+        id(config),
+        f"{logical} columns over {config.tp_size} ranks would split groups of {group}, so this "
+        f"rank holds columns {columns.start} to {columns.stop} in its {allocated}",
+    )
+
+
+def _wrap_init(original: Function) -> Function:
+    def init(layer: Any, *args: Any, **kwargs: Any) -> None:
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+        original(layer, *args, **kwargs)
+        _mend(layer, RoutedExperts.weight_loader)
+
+    return init
+
+
+FIX = Fix(
+    id=_ID,
+    symptom="MXFP4 or NVFP4 experts give wrong output with no error, or crash after loading, when "
+    "a rank's shard is no whole number of quantisation groups",
+    upstream="https://github.com/vllm-project/vllm/issues/49949",
+    retirement="vLLM shards FP4 experts on group boundaries, or refuses such a layout itself",
+    patches=(
+        Patch(
+            _LAYER,
+            "RoutedExperts._load_w13",
+            None,
+            (
+                "self",
+                "expert_data",
+                "shard_dim",
+                "shard_id",
+                "loaded_weight",
+                "tp_rank",
+                "load_full",
+            ),
+        ),
+        Patch(
+            _LAYER,
+            "RoutedExperts._load_w2",
+            None,
+            ("self", "expert_data", "shard_dim", "loaded_weight", "tp_rank", "load_full"),
+        ),
+        Patch(_LAYER, "RoutedExperts.__init__", _wrap_init),
+        *lora_patches(_ID, lambda config: getattr(config, _RESHARDED, False)),
+    ),
+)

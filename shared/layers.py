@@ -1,0 +1,85 @@
+"""Reads the padding model off vLLM's FusedMoEConfig."""
+
+from typing import Any
+
+from moepad.shared.fix import Function, Patch
+from moepad.shared.padding import MXFP4_GROUP, Extent, Padding, Sharding, shard
+
+FUSED_MOE = "vllm.model_executor.layers.fused_moe"
+
+_OVERRIDE = "_moepad_columns"
+
+
+def is_gpt_oss(moe_config: Any) -> bool:
+    """gpt-oss has a loader of its own, and its gate and up rows alternate."""
+    return bool(moe_config.activation.name == "SWIGLUOAI" and moe_config.has_bias)
+
+
+def logical_intermediate(moe_config: Any) -> int:
+    # Not `intermediate_size`, which some models enlarge themselves.
+    size: int = moe_config.intermediate_size_per_partition_unpadded * moe_config.tp_size
+    return vars(moe_config)[_OVERRIDE][0] if _OVERRIDE in vars(moe_config) else size
+
+
+def live_columns(moe_config: Any) -> range:
+    """The checkpoint's intermediate columns that this rank holds."""
+    if _OVERRIDE in vars(moe_config):
+        columns: range = vars(moe_config)[_OVERRIDE][1]
+        return columns
+    logical = logical_intermediate(moe_config)
+    sharding = Sharding.EVEN
+    if is_gpt_oss(moe_config) and logical % MXFP4_GROUP == 0:
+        blockwise = shard(logical, moe_config.tp_size, 0, Sharding.BLOCKWISE)
+        # An unquantised gpt-oss is sharded evenly, and allocated with no room for whole blocks.
+        if len(blockwise) <= moe_config.intermediate_size_per_partition:
+            sharding = Sharding.BLOCKWISE
+    return shard(logical, moe_config.tp_size, moe_config.tp_rank, sharding)
+
+
+def set_live_columns(moe_config: Any, columns: range) -> None:
+    setattr(moe_config, _OVERRIDE, (logical_intermediate(moe_config), columns))
+
+
+def layer_padding(moe_config: Any) -> Padding:
+    hidden = moe_config.hidden_dim_unpadded
+    return Padding(
+        Extent(hidden, hidden, moe_config.hidden_dim),
+        Extent(
+            logical_intermediate(moe_config),
+            len(live_columns(moe_config)),
+            moe_config.intermediate_size_per_partition,
+        ),
+    )
+
+
+def is_dummy_load() -> bool:
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    return config is not None and config.load_config.load_format == "dummy"
+
+
+def _track_streamed_experts(original: Function) -> Function:
+    def weight_loader(
+        layer: Any, param: Any, loaded_weight: Any, weight_name: str, shard_id: Any,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        config = layer.moe_config
+        vars(config).pop(_OVERRIDE, None)
+        if shard_id in ("gpt_oss_w13", "gpt_oss_w2"):
+            step, logical = config.intermediate_size_per_partition, logical_intermediate(config)
+            set_live_columns(config, range(logical)[config.tp_rank * step :][:step])
+        return original(layer, param, loaded_weight, weight_name, shard_id, *args, **kwargs)
+
+    return weight_loader
+
+
+# gpt-oss weights that arrive one expert at a time are sharded by the allocated size, not
+# block-wise. Every fix that asks for `live_columns` includes this patch.
+TRACK_STREAMED_EXPERTS = Patch(
+    "vllm.model_executor.models.gpt_oss",
+    "GptOssRoutedExperts.weight_loader",
+    _track_streamed_experts,
+    ("self", "param", "loaded_weight", "weight_name", "shard_id"),
+    optional=True,
+)

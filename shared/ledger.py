@@ -1,0 +1,69 @@
+"""What each fix has done in this process, and the log lines that say so."""
+
+import logging
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from moepad.shared.registry import FIX_IDS
+from moepad.shared.settings import STRICT, Settings
+
+# Only loggers under `vllm.` print INFO in a server.
+logger = logging.getLogger("vllm.moepad")
+
+
+class RefusedError(RuntimeError):
+    """The engine must not start like this."""
+
+
+@dataclass
+class Entry:
+    hook: str = "not-loaded"
+    """not-loaded, disabled, installed or unrecognised. Installed does not mean it took effect."""
+    problem: str = ""
+    layers: set[Hashable] = field(default_factory=set)
+    effects: list[str] = field(default_factory=list)
+
+
+entries = {fix_id: Entry() for fix_id in FIX_IDS}
+zero_fill: dict[str, str] = {}
+"""The latest finding for each checked layer: clean, dummy, or the dirty tensors."""
+
+
+def took_effect(fix_id: str, layer: Hashable, message: str) -> None:
+    """Count `layer` as mended. Layers of the same sizes share one log line."""
+    entry = entries[fix_id]
+    entry.layers.add(layer)
+    if message not in entry.effects:
+        entry.effects.append(message)
+        logger.info("moepad: %s took effect: %s", fix_id, message)
+
+
+def warn_or_refuse(message: str) -> None:
+    if Settings.from_env().strict:
+        raise RefusedError(f"moepad: {message} Refused, because {STRICT}=1.")
+    logger.warning("moepad: %s", message)
+
+
+def unrecognised(fix_id: str, problem: str) -> None:
+    entry = entries[fix_id]
+    repeated = entry.problem == problem
+    entry.hook, entry.problem = "unrecognised", problem
+    if not repeated or Settings.from_env().strict:
+        warn_or_refuse(f"{fix_id} is NOT applied: {problem}. Run `moepad status`.")
+
+
+def snapshot() -> dict[str, Any]:
+    return {
+        "fixes": [
+            {
+                "id": fix_id,
+                "hook": entry.hook,
+                "problem": entry.problem,
+                "layers": len(entry.layers),
+                "effects": list(entry.effects),
+            }
+            for fix_id, entry in entries.items()
+        ],
+        "zero_fill": dict(zero_fill),
+    }

@@ -1,0 +1,81 @@
+"""Puts a fix's wrappers on vLLM as its modules are imported, or none of them."""
+
+import functools
+import inspect
+import os
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from moepad.shared import ledger
+from moepad.shared.fix import Fix, Function, Patch
+
+
+def module_exists(name: str) -> bool:
+    """Looks for the file. `find_spec` would import every package on the way to it."""
+    if name in sys.modules:
+        return True
+    top, *middle, _ = name.split(".")
+    spec = find_spec(top)
+    roots = (spec and spec.submodule_search_locations) or ()
+    return PathFinder.find_spec(name, [os.path.join(root, *middle) for root in roots]) is not None
+
+
+def _rebind(name: str, old: Function, new: Function) -> None:
+    """Replace a function in its module, and in those that have imported it by name."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("vllm.") and getattr(module, "__dict__", {}).get(name) is old:
+            setattr(module, name, new)
+
+
+class Installation:
+    """One fix in this process."""
+
+    def __init__(self, fix: Fix) -> None:
+        self.fix = fix
+        self.abandoned = False
+
+    def start(self) -> None:
+        ledger.entries[self.fix.id].hook = "installed"
+        for patch in self.fix.patches:
+            if module_exists(patch.module):
+                hook = functools.partial(self._apply, patch)
+                wrapt.register_post_import_hook(hook, patch.module)
+            elif not patch.optional:
+                self._abandon(f"this vLLM has no module {patch.module}")
+
+    def _abandon(self, problem: str) -> None:
+        if not self.abandoned:
+            self.abandoned = True
+            ledger.unrecognised(self.fix.id, problem)
+
+    def _apply(self, patch: Patch, module: ModuleType) -> None:
+        class_name, _, name = patch.name.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        original = inspect.getattr_static(owner, name, None) if owner else None
+        if not inspect.isfunction(original):
+            if not patch.optional:
+                self._abandon(f"{patch.module} has no {patch.name}")
+            return
+        found = tuple(inspect.signature(original).parameters)[: len(patch.parameters)]
+        if found != patch.parameters:
+            self._abandon(
+                f"{patch.name} takes ({', '.join(found)}), not ({', '.join(patch.parameters)})"
+            )
+        if self.abandoned or patch.wrap is None:
+            return
+        wrapper = patch.wrap(original)
+
+        # Modules load one by one, so a later target may yet turn out to be unrecognised.
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return (original if self.abandoned else wrapper)(*args, **kwargs)
+
+        if class_name:
+            setattr(owner, name, patched)
+        else:
+            _rebind(name, original, patched)

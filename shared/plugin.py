@@ -1,0 +1,45 @@
+"""What the three `vllm.general_plugins` entry points do."""
+
+import functools
+import os
+from types import ModuleType
+
+import wrapt
+
+from moepad.shared import ledger, settings, worker_rpc
+from moepad.shared.patching import Installation
+from moepad.shared.registry import FIX_MODULES, load_fix
+
+
+class StartupError(SystemExit, ValueError):
+    """Uncaught, it ends `vllm serve` with its message and no traceback."""
+
+
+def _declare_variables(envs: ModuleType) -> None:
+    """Known variables pass vLLM's check, reach Ray's workers and enter the compile cache key."""
+    known = getattr(envs, "environment_variables", {})
+    for name in settings.VARIABLES:
+        known[name] = functools.partial(os.getenv, name, "")
+
+
+@functools.cache
+def _install_common_hooks() -> None:
+    wrapt.register_post_import_hook(_declare_variables, "vllm.envs")
+    wrapt.register_post_import_hook(worker_rpc.offer, "vllm.v1.worker.worker_base")
+
+
+def register_package(package: str) -> None:
+    """Install the fixes that live in `package`. Calling it again changes nothing."""
+    try:
+        disabled = settings.Settings.from_env().disabled
+    except settings.SettingsError as error:
+        raise StartupError(f"moepad: {error}") from None
+    _install_common_hooks()
+    for fix_id, module in FIX_MODULES.items():
+        entry = ledger.entries[fix_id]
+        if not module.startswith(package + ".") or entry.hook not in ("not-loaded", "disabled"):
+            continue
+        if fix_id in disabled:
+            entry.hook = "disabled"
+        else:
+            Installation(load_fix(fix_id)).start()

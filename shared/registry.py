@@ -1,0 +1,26 @@
+"""Every fix, by id. A fix is its module and its line here."""
+
+from importlib import import_module
+
+from moepad.shared.fix import Fix
+
+FIX_MODULES = {
+    "finalize-width": "moepad.cuda_fix.finalize_width",
+    "aiter-intermediate-pad": "moepad.rocm_fix.aiter_intermediate_pad",
+    "reload-padding": "moepad.load_fix.reload_padding",
+    "split-quant-group": "moepad.load_fix.split_quant_group",
+    "gate-up-padding": "moepad.cuda_fix.gate_up_padding",
+    "lora-slice": "moepad.load_fix.lora_slice",
+}
+FIX_IDS = tuple(FIX_MODULES)
+
+
+def load_fix(fix_id: str) -> Fix:
+    """The fix's record. Imports neither torch nor vLLM."""
+    fix: Fix = import_module(FIX_MODULES[fix_id]).FIX
+    return fix
+
+
+def plugin_name(fix_id: str) -> str:
+    """The entry point that installs the fix, as VLLM_PLUGINS names it."""
+    return "moepad_" + FIX_MODULES[fix_id].split(".")[1].removesuffix("_fix")
