@@ -25,7 +25,7 @@ def module_exists(name: str) -> bool:
     return PathFinder.find_spec(name, [os.path.join(root, *middle) for root in roots]) is not None
 
 
-def _rebind(name: str, old: Function, new: Function) -> None:
+def rebind(name: str, old: Function, new: Function) -> None:
     """Replace a function in its module, and in those that have imported it by name."""
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith("vllm.") and getattr(module, "__dict__", {}).get(name) is old:
@@ -78,4 +78,4 @@ class Installation:
         if class_name:
             setattr(owner, name, patched)
         else:
-            _rebind(name, original, patched)
+            rebind(name, original, patched)

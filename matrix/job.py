@@ -1,0 +1,61 @@
+"""What goes to a rank and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from moepad.matrix.lanes import Lane
+from moepad.matrix.spec import Case
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    lane: Lane
+    repeat: int = 1
+    force_pad: int | None = None
+    """Give AITER this `intermediate_pad`, whatever vLLM and the fix would declare."""
+    mended_aiter: bool = False
+    """Have the AITER stand-in zero its scratch, as a mended AITER would."""
+
+    @property
+    def reads_back(self) -> bool:
+        """No stand-in computes these kernels, so the loaded tensors are read back instead."""
+        case = self.case
+        flashinfer_only = case.vendor == "nvidia" and case.experts.quant in ("nvfp4", "fp8")
+        return case.lora or (flashinfer_only and not self.lane.real)
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        if self.reads_back:
+            return ("read-back",)
+        modes = ("compiled", "opcheck") if self.case.compiled else ("eager",)
+        if not self.lane.gpus:
+            return modes
+        # The gpu lane's ranks talk over gloo, which a graph cannot hold.
+        graph = ("graph",) if self.lane.real or self.case.ranks == 1 else ()
+        return tuple(dict.fromkeys((*modes, "compiled", *graph)))
+
+
+@dataclass(frozen=True)
+class Output:
+    mode: str
+    run: int
+    batch: int
+    dp_rank: int
+    values: Any
+    """A float32 NumPy array, tokens by hidden size."""
+
+
+@dataclass
+class Observation:
+    """One rank's account of one job."""
+
+    outputs: list[Output] = field(default_factory=list)
+    stage: str = "start"
+    """How far the rank got: start, build, load, process, run or done."""
+    unsupported: str = ""
+    kernel: str = ""
+    pads: set[tuple[int, int]] = field(default_factory=set)
+    """Each (hidden_pad, intermediate_pad) that reached AITER's op."""
+    ledger: dict[str, Any] = field(default_factory=dict)
+    stand_ins: set[str] = field(default_factory=set)

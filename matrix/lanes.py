@@ -1,0 +1,108 @@
+"""The four lanes, and which of them this machine can run."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+
+from moepad.matrix import environment
+from moepad.matrix.spec import Case, Vendor
+from moepad.shared.errors import UndeterminedError
+
+LANES = ("b200", "mi355x", "gpu", "cpu")
+_VENDORS: dict[str, Vendor] = {"b200": "nvidia", "mi355x": "amd"}
+_CHIPS = {"b200": "sm_10", "mi355x": "gfx950"}
+
+# In a process of its own: one that has touched the GPU can no longer fork.
+_LIST_GPUS = """
+import json, torch
+def chip(p):
+    return p.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{p.major}{p.minor}"
+gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([[p.name, chip(p)] for p in gpus]))
+"""
+
+
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    device: str = "CPU"
+    gpus: int = 0
+
+    @property
+    def vendor(self) -> Vendor | None:
+        return _VENDORS.get(self.name)
+
+    @property
+    def real(self) -> bool:
+        """Nothing is stood in."""
+        return self.vendor is not None
+
+    @property
+    def slots(self) -> int:
+        """How many ranks of different groups may run at once."""
+        return 1 if self.real else min(2 * len(os.sched_getaffinity(0)), 20)
+
+    def skip(self, case: Case) -> tuple[str, str] | None:
+        """The verdict and the reason, for a case that this lane does not run."""
+        if not self.real:
+            return None
+        if case.vendor != self.vendor:
+            return "not applicable", "the other vendor's case"
+        if case.lora:
+            return "not run", "it checks loaded tensors, not a kernel: see the cpu lane"
+        if case.ranks > self.gpus:
+            return "not run", f"needs {case.ranks} GPUs; this machine has {self.gpus}"
+        return None
+
+    def sized(self, case: Case) -> Case:
+        """The case as this lane runs it."""
+        if not self.real:
+            return case
+        count, top_k = case.experts.full_size or (case.experts.count, case.experts.top_k)
+        # In an engine an idle rank runs one dummy token; real kernels never get none.
+        batches = tuple(tuple(max(n, 1) for n in tokens) for tokens in case.batches)
+        if case.repeated:
+            batches = ((4096,), *((n,) for n in (1, 2, 4, 7, 8, 16, 32, 64)))
+        experts = replace(case.experts, count=count, top_k=top_k)
+        return replace(case, experts=experts, batches=batches)
+
+
+CPU = Lane("cpu")
+
+
+def list_gpus() -> list[tuple[str, str]]:
+    """The name and the chip of each GPU that torch can use."""
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+        return []
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, timeout=300
+        )
+    except subprocess.TimeoutExpired:
+        raise UndeterminedError("the GPU driver did not answer; try --lane cpu") from None
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("\n")[2]
+        raise UndeterminedError(f"torch could not list the GPUs ({cause}); try --lane cpu")
+    return [(name, chip) for name, chip in json.loads(probe.stdout.splitlines()[-1])]
+
+
+def find_lane(wanted: str | None = None) -> Lane:
+    """The lane asked for, or else the most real one that this machine has."""
+    environment.require_vllm()
+    gpus = [] if wanted == "cpu" else list_gpus()
+    if not gpus:
+        if wanted in (None, "cpu"):
+            return CPU
+        raise UndeterminedError(f"the {wanted} lane needs a GPU, and torch finds none here")
+    device, chip = gpus[0]
+    native = next((name for name, prefix in _CHIPS.items() if chip.startswith(prefix)), "gpu")
+    name = wanted or native
+    if name not in (native, "gpu"):
+        raise UndeterminedError(f"the {name} lane needs that GPU, and this is {device} ({chip})")
+    if name == "b200":
+        environment.require_flashinfer()
+    if name == "mi355x":
+        environment.require_aiter()
+    return Lane(name, f"{device} ({chip})", len(gpus))

@@ -1,0 +1,34 @@
+"""Everything that the matrix does differently from one vLLM release to another."""
+
+import inspect
+from typing import Any
+
+from moepad.matrix.spec import Case
+
+A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
+
+
+def layer_factory() -> Any:
+    from vllm.model_executor.layers.fused_moe import layer
+
+    return getattr(layer, "FusedMoEFactory", None) or layer.FusedMoE
+
+
+def missing_feature(case: Case) -> str:
+    """What the case needs that this vLLM lacks; empty if nothing."""
+    import vllm.envs
+
+    parameters = inspect.signature(layer_factory()).parameters
+    if case.experts.situ and "activation_situ_beta" not in parameters:
+        return "this vLLM has no SITU activation"
+    if A4W4_VARIABLE in case.env and A4W4_VARIABLE not in vllm.envs.environment_variables:
+        return "this vLLM has no A4W4_DSV4 opt-in"
+    return ""
+
+
+def compile_environment() -> dict[str, str]:
+    """Before torch 2.12, Inductor takes the op's layer name only through vLLM's own backend."""
+    from importlib.metadata import version
+
+    major, minor = (int(part) for part in version("torch").split(".")[:2])
+    return {"VLLM_USE_LAYERNAME": "0"} if (major, minor) < (2, 12) else {}

@@ -1,0 +1,51 @@
+"""Turns a process into a rank of the cpu or gpu lane."""
+
+import contextlib
+from importlib import import_module
+
+from moepad.matrix.spec import Vendor
+from moepad.shared.layers import FUSED_MOE
+
+_SLOW_IMPORTS = (
+    "moepad.matrix.rank",
+    "moepad.matrix.standins.aiter",
+    "moepad.matrix.standins.communicator",
+    "moepad.matrix.standins.flashinfer",
+    "vllm.model_executor.model_loader",
+    "vllm.model_executor.models.gpt_oss",
+    "vllm.model_executor.models.mixtral",
+    "vllm.v1.attention.backends.cpu_attn",
+    "vllm.lora.layers.fused_moe",
+    f"{FUSED_MOE}.experts.trtllm_mxfp4_moe",
+)
+
+
+def preload_vllm(gpu: bool) -> None:
+    """Choose the platform and do the imports that all ranks share. Loads no plugin."""
+    import vllm.platforms
+
+    from moepad.matrix.standins.platform import GpuLayerPlatform, LayerPlatform
+
+    vllm.platforms._current_platform = GpuLayerPlatform() if gpu else LayerPlatform()
+    import_module(FUSED_MOE)
+    # Importing FlashInfer touches the GPU, after which this process could not fork.
+    for name in (*_SLOW_IMPORTS, *(() if gpu else ("flashinfer",))):
+        with contextlib.suppress(ImportError):  # a case that needs it will say so
+            import_module(name)
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    get_quantization_config("mxfp4")  # imports every scheme
+
+
+def install(vendor: Vendor, *, gpu: bool = False, mended_aiter: bool = False) -> None:
+    from moepad.matrix.standins import aiter, flashinfer, ops, usage
+    from moepad.matrix.standins.platform import Pretence
+
+    import_module(FUSED_MOE)
+    Pretence.vendor = vendor
+    usage.used.add("the GPU's identity, so that vLLM picks the vendor's backend")
+    ops.install(gpu)
+    if vendor == "amd":
+        aiter.install(mended_aiter)
+    else:
+        flashinfer.install()

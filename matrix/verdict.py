@@ -1,0 +1,61 @@
+"""From a case's two outcomes to its verdict."""
+
+import re
+
+from moepad.matrix.results import FAILED, Outcome
+from moepad.matrix.spec import Case
+
+_HINTS = {
+    "disabled": "VLLM_MOEPAD_DISABLE turns the fix off",
+    "not-loaded": "vLLM did not load the plugin; see `moepad status`",
+    "unrecognised": "the fix does not recognise this vLLM; see `moepad status`",
+}
+
+
+def shows_fault(case: Case, stock: Outcome) -> bool:
+    """Whether stock vLLM failed in the way that the case is about, not in some other."""
+    if stock.kind == "error":
+        return (
+            "error" in case.faults
+            and stock.stage in (("load", "process", "run") if case.refused else ("run",))
+            and bool(re.search(case.error, stock.detail))
+        )
+    return stock.kind in (case.faults or ("nan", "wrong")) and not case.control
+
+
+def is_right(case: Case, fixed: Outcome) -> bool:
+    if case.refused and fixed.kind == "error":
+        return fixed.stage == "build" and f"moepad: {case.fix}" in fixed.detail
+    return fixed.kind == "ok"
+
+
+def decide(case: Case, stock: Outcome, fixed: Outcome, same: bool) -> tuple[str, str]:
+    """The verdict and its reason. `same` is whether the two sides' outputs are equal."""
+    if not is_right(case, fixed):
+        hint = _HINTS.get(fixed.hooks.get(case.fix, ""))
+        return FAILED, f"with the plugin: {fixed.detail}" + (f" ({hint})" if hint else "")
+    if stock.effects:
+        return FAILED, "a fix acted although all were disabled"
+    if stock.kind != "ok" and not shows_fault(case, stock):
+        return FAILED, f"stock vLLM failed in a way that this case does not expect: {stock.detail}"
+    if case.control:
+        if fixed.effects:
+            return FAILED, f"{', '.join(fixed.effects)} acted on a layer that needs no fix"
+        if not same or stock.pads != fixed.pads:
+            return FAILED, "the plugin changed a layer that needs no fix"
+        return "unchanged", ""
+    acted = case.fix in fixed.effects or fixed.kind == "error"
+    if stock.kind != "ok":
+        if not acted:
+            return FAILED, f"stock vLLM fails, but it was not {case.fix} that mended it"
+        return "mended", "refused before any weight is read" if fixed.kind == "error" else ""
+    if fixed.kind == "error":
+        return FAILED, "the plugin refused a layout that stock vLLM gets right"
+    if acted:
+        return "not reproduced", "the fix acted, but stock vLLM was right too"
+    if case.fix == "aiter-intermediate-pad" and any(pad for _, pad in fixed.pads) and not case.env:
+        # A lucky run must not pass for a protected one.
+        return FAILED, "AITER still gets an intermediate_pad: " + _HINTS.get(
+            fixed.hooks.get(case.fix, ""), "the fix did not act"
+        )
+    return ("fixed upstream", "") if case.faults else ("unchanged", "stock vLLM is right here")
