@@ -1,11 +1,15 @@
 """gate-up-padding: pad the gate half and the up half of `w13` each on its own."""
 
+import inspect
+import sys
 from typing import Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Fix, Function, Patch
 
 _UTILS = "vllm.model_executor.layers.quantization.utils.flashinfer_utils"
+_FP4_MOE = "vllm.model_executor.layers.quantization.utils.flashinfer_fp4_moe"
+_TRTLLM_ALIGNMENT = 64
 
 
 def _is_paired(align: Function, fp4: bool) -> bool:
@@ -64,6 +68,26 @@ def _wrap_fp8(original: Function) -> Function:
     return align
 
 
+def _wrap_prepare(original: Function) -> Function:
+    """The oldest releases ask for too little alignment, and then fail an assertion in FlashInfer."""
+    signature = inspect.signature(original)
+
+    def prepare(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        align = sys.modules[_UTILS].align_fp4_moe_weights_for_fi
+        if (
+            given["backend"].name == "FLASHINFER_TRTLLM"
+            and given["is_act_and_mul"]
+            and not _is_paired(inspect.unwrap(align), fp4=True)
+        ):
+            names = ("w13", "w13_scale", "w2", "w2_scale")
+            padded = align(*(given[name] for name in names), True, _TRTLLM_ALIGNMENT)
+            given.update(zip(names, padded, strict=False))
+        return original(**given)
+
+    return prepare
+
+
 FIX = Fix(
     id="gate-up-padding",
     symptom="NVFP4 or per-tensor FP8 experts on FlashInfer write wrong text with no error: "
@@ -82,6 +106,12 @@ FIX = Fix(
             "align_moe_weights_for_fi",
             _wrap_fp8,
             ("w13", "w2", "is_act_and_mul", "min_alignment"),
+        ),
+        Patch(
+            _FP4_MOE,
+            "prepare_nvfp4_moe_layer_for_fi_or_cutlass",
+            _wrap_prepare,
+            ("backend", "layer", "w13", "w13_scale"),
         ),
     ),
 )

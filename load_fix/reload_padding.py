@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from moepad.shared import ledger
+from moepad.shared.dirty import dirty_allocator
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import layer_padding
 
@@ -14,19 +15,10 @@ _META = "vllm.model_executor.model_loader.reload.meta"
 
 @functools.cache
 def _leaves_garbage(materialize: Function) -> bool:
-    """Runs vLLM's function against an allocator that hands out ones."""
     import torch
-    from torch.overrides import TorchFunctionMode
-
-    class DirtyAllocator(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            result = func(*args, **(kwargs or {}))
-            return result.fill_(1) if "empty" in func.__name__ else result
 
     meta = torch.empty(8, device="meta")
-    with torch.device("cpu"), DirtyAllocator():
+    with torch.device("cpu"), dirty_allocator():
         return bool(materialize(meta).any())
 
 

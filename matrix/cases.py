@@ -24,7 +24,14 @@ PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
 WIDTH_ERROR = r"\(3072\) must match .* \(2880\)|3072.*2880|2880.*3072"
 A4W4 = {A4W4_VARIABLE: "1"}
 
-finalize = partial(Case, fix="finalize-width", vendor="nvidia", backend=TRTLLM, faults=("error",))
+finalize = partial(
+    Case,
+    fix="finalize-width",
+    vendor="nvidia",
+    backend=TRTLLM,
+    faults=("error",),
+    error="must match the size|output shape is expected to match",
+)
 finalize_control = partial(finalize, faults=(), control=True)
 pad = partial(
     Case, fix="aiter-intermediate-pad", vendor="amd", backend="aiter", faults=("nan", "wrong")
@@ -35,7 +42,14 @@ reload = partial(Case, fix="reload-padding", faults=("nan", "wrong"), reload=Tru
 split = partial(
     Case, fix="split-quant-group", vendor="nvidia", backend=TRTLLM, faults=("wrong", "nan")
 )
-gate_up = partial(Case, fix="gate-up-padding", vendor="nvidia", backend=TRTLLM, faults=("wrong",))
+gate_up = partial(
+    Case,
+    fix="gate-up-padding",
+    vendor="nvidia",
+    backend=TRTLLM,
+    faults=("wrong", "error"),
+    error="AssertionError",
+)
 lora = partial(
     Case, fix="lora-slice", vendor="nvidia", backend="marlin", faults=("wrong",), lora=True
 )

@@ -52,6 +52,8 @@ def _config(case: Case, rank: int, folder: Path) -> Any:
             is_moe_model=True,
         ),
     )
+    # A GPU platform sets this itself; some releases' experts read it even in eager mode.
+    vllm_config.compilation_config.max_cudagraph_capture_size = 0
     if releases.A4W4_VARIABLE in case.env:
         model.hf_config.model_type = "deepseek_v41"  # vLLM allows the opt-in for no other
     return vllm_config

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -36,6 +37,26 @@ def lane_environment(lane: Lane) -> dict[str, str]:
         **({} if lane.gpus else NO_GPU),
         "PYTHONUNBUFFERED": "1",
     }
+
+
+def _group_is_alive(group: int) -> bool:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, process_group = stat.read_text().rpartition(")")[2].split()[:3]
+            if int(process_group) == group and state != "Z":
+                return True
+    return False
+
+
+def stop_process_group(leader: "subprocess.Popen[bytes]", patience: float = 5) -> None:
+    """SIGTERM first, which lets Python's resource tracker free the ranks' shared memory."""
+    for signal_number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader.pid, signal_number)
+        end = time.monotonic() + patience
+        while _group_is_alive(leader.pid) and time.monotonic() < end:
+            time.sleep(0.02)
+    leader.wait()
 
 
 class Host:
@@ -84,8 +105,7 @@ class Host:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        stop_process_group(self._process)
         self._process.communicate()
         os.close(self._folder_fd)
         self._temporary.cleanup()

@@ -13,7 +13,7 @@ from moepad.matrix.ranks import die_with_parent, run_group
 
 def _end_with_client() -> None:
     sys.stdin.buffer.raw.read(1)  # type: ignore[attr-defined]
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, signal.SIGTERM)
 
 
 def serve(listener: socket.socket, preload: str) -> None:

@@ -50,7 +50,7 @@ class Layer:
             hidden_size=spec.hidden,
             intermediate_size=spec.intermediate,
             renormalize=spec.renormalize,
-            quant_config=self.config.quant_config,
+            quant_config=releases.bare_layer_quant_config(self.config),
             prefix="model.layers.0.mlp.experts",
             shared_experts=SharedExpert(spec) if spec.shared else None,
             **(situ if spec.situ else {}),

@@ -11,9 +11,9 @@ from moepad.matrix import engine, reference, releases, weights
 from moepad.matrix.job import Job, Observation, Output
 from moepad.matrix.layer import Layer
 from moepad.matrix.modes import MODES, Call
-from moepad.matrix.poison import poisoned
 from moepad.matrix.ranks import RankError
 from moepad.shared import ledger
+from moepad.shared.dirty import dirty_allocator
 
 
 def _watch_aiter(job: Job, seen: Observation) -> None:
@@ -59,7 +59,7 @@ def _exercise(job: Job, layer: Layer, seen: Observation) -> None:
         return
     if job.case.reload:
         seen.outputs += run_batches(job, layer, "before reload", MODES["eager"](layer))
-        with poisoned(layer.device):
+        with dirty_allocator():
             layer.reload()
     for mode in job.modes:
         call = MODES[mode](layer)

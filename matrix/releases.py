@@ -14,6 +14,23 @@ def layer_factory() -> Any:
     return getattr(layer, "FusedMoEFactory", None) or layer.FusedMoE
 
 
+def bare_layer_quant_config(config: Any) -> Any:
+    """Through 0.26, plain `mxfp4` means gpt-oss's method, and only DeepSeek asks for the other."""
+    from vllm.model_executor.layers.quantization import mxfp4
+
+    quant = config.quant_config
+    if type(quant) is mxfp4.Mxfp4Config and not hasattr(quant, "_make_moe_method"):
+        quant.get_quant_method = lambda layer, prefix: mxfp4.Mxfp4MoEMethod(layer.moe_config)
+    return quant
+
+
+def expects_gate_mode() -> bool:
+    """0.24 shuffles for an AITER that has no `gate_mode` and interleaves only for gpt-oss."""
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp4
+
+    return "is_guinterleave" in inspect.getsource(mxfp4)
+
+
 def missing_feature(case: Case) -> str:
     """What the case needs that this vLLM lacks; empty if nothing."""
     import vllm.envs

@@ -17,7 +17,7 @@ def shows_fault(case: Case, stock: Outcome) -> bool:
     if stock.kind == "error":
         return (
             "error" in case.faults
-            and stock.stage in (("load", "process", "run") if case.refused else ("run",))
+            and stock.stage in ("load", "process", "run")
             and bool(re.search(case.error, stock.detail))
         )
     return stock.kind in (case.faults or ("nan", "wrong")) and not case.control

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from moepad.matrix import releases
 from moepad.matrix.standins import aiter_layout, ops
 from moepad.matrix.standins.mixture import mix, swiglu
 from moepad.matrix.standins.usage import provide, require, stand_in
@@ -19,7 +20,7 @@ from moepad.shared.padding import round_down
 KERNEL = "AITER's fused MoE (a model of its tiles and scratch, not the GPU kernel)"
 STAGE_1_TILE, STAGE_2_TILE, HIDDEN_TILE = 64, 128, 128
 
-behaviour = SimpleNamespace(mended=False)
+behaviour = SimpleNamespace(mended=False, gate_mode=True)
 
 
 class ActivationType(enum.IntEnum):
@@ -77,6 +78,8 @@ def _run(call: Any) -> torch.Tensor:
     inner = packed * (hidden // call.w1.shape[2])
     _check(call, hidden, inner)
     interleaved = GateMode(call.gate_mode) is GateMode.INTERLEAVE
+    if not behaviour.gate_mode:
+        interleaved = call.activation == ActivationType.Swiglu
     written = inner - round_down(call.intermediate_pad, STAGE_1_TILE)
     read = inner - round_down(call.intermediate_pad, STAGE_2_TILE)
     used = hidden - round_down(call.hidden_pad, HIDDEN_TILE)
@@ -125,6 +128,11 @@ def _topk_softmax(
     ops.topk_softmax(weights, ids, None, logits, renormalize)
 
 
+def _topk_gating(weights: Any, ids: Any, logits: Any, *, need_renorm: bool, **options: Any) -> None:
+    require(options["score_func"] == "softmax", "not modelled: this score_func")
+    ops.topk_softmax(weights, ids, None, logits, need_renorm)
+
+
 def _import_rocm_platform() -> None:
     """vLLM's module asks for the chip's name as it is imported."""
     from unittest import mock
@@ -139,8 +147,9 @@ def _import_rocm_platform() -> None:
 def install(mended: bool) -> None:
     from vllm import _aiter_ops
 
-    behaviour.mended = mended
+    behaviour.mended, behaviour.gate_mode = mended, releases.expects_gate_mode()
     provide("aiter", ActivationType=ActivationType, QuantType=QuantType, topk_softmax=_topk_softmax)
+    provide("aiter.ops.topk", topk_gating=_topk_gating)
     provide("aiter.dtypes", fp4x2=torch.float4_e2m1fn_x2)
     provide("aiter.fused_moe", fused_moe=fused_moe)
     provide("aiter.ops.flydsl.moe_common", GateMode=GateMode)
