@@ -69,7 +69,7 @@ def _wrap_fp8(original: Function) -> Function:
 
 
 def _wrap_prepare(original: Function) -> Function:
-    """The oldest releases ask for too little alignment, and then fail an assertion in FlashInfer."""
+    """The oldest releases ask for too little alignment, and fail FlashInfer's assertion."""
     signature = inspect.signature(original)
 
     def prepare(*args: Any, **kwargs: Any) -> Any:

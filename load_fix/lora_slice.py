@@ -11,6 +11,6 @@ FIX = Fix(
     symptom="a MoE LoRA adapter gives wrong output with no error under TP: it is sliced at other "
     "columns than the base weights",
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/lora/layers/fused_moe.py",
-    retirement="vLLM slices and pads adapters like the base weights, gpt-oss's blocks of 32 included",
+    retirement="vLLM slices and pads every adapter like its base weights, at every TP size",
     patches=(*lora_patches(_ID, lambda config: True), TRACK_STREAMED_EXPERTS),
 )

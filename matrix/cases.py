@@ -12,6 +12,7 @@ from moepad.shared.settings import AITER_SCOPE
 GPT_OSS = Experts("gpt-oss", 2880, 2880, full_size=(128, 4))
 DEEPSEEK_V41 = Experts("mxfp4", 5120, 2304, full_size=(384, 6))
 GEMMA_4 = Experts("nvfp4", 2816, 704, count=3, full_size=(128, 8))
+SERVED = Experts("gpt-oss", 2880, 320, count=8, top_k=4, full_size=(32, 4))
 # Padded in both dimensions on every backend, and quick.
 SMALL = Experts("mxfp4", 448, 192, count=4, full_size=(32, 4))
 SMALL_GPT_OSS = replace(SMALL, quant="gpt-oss")
@@ -80,6 +81,8 @@ CASES = (
     pad("w4a16", experts=MEDIUM, probe=True),
     pad("w4a16-bias", experts=SMALL_GPT_OSS, probe=True),
     pad("w4a4", experts=replace(MEDIUM, quant="quark-w4a4"), probe=True),
+    pad("w4a4-clamped-swiglu", experts=replace(MEDIUM, quant="quark-w4a4", clamped=True),
+        probe=True),
     pad("a4w4-dsv4-opt-in", experts=MEDIUM, env=A4W4, probe=True),
     pad_control("control-situ", experts=replace(MEDIUM, situ=True)),
     pad_control("control-aligned-aiter", experts=replace(MEDIUM, intermediate=512)),
@@ -114,16 +117,28 @@ CASES = (
     lora("gpt-oss-lora-tp2", experts=replace(GPT_OSS, hidden=448), tp=2, probe=True),
     lora("gpt-oss-lora-tp4", experts=replace(GPT_OSS, hidden=448), tp=4, probe=True),
     lora("gpt-oss-lora-tp8", experts=replace(GPT_OSS, hidden=448), tp=8, faults=()),
+    lora("fused-lora-tp1", experts=SMALL, fused_adapter=True, probe=True),
     lora("control-lora-unpadded", experts=replace(SMALL, intermediate=256), tp=2, faults=(),
          control=True),
+
+    finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
+    pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
 )
 # fmt: on
+BY_ID = {case.id: case for case in CASES}
 
 
-def select(names: Sequence[str] = ()) -> list[Case]:
-    """The cases with these ids, or of these fixes. No name selects them all."""
+def select(names: Sequence[str] = (), servers: bool = False) -> list[Case]:
+    """The cases with these ids, or of these fixes. No name selects them all.
+
+    A server case is left out unless it is named, or `servers` is set.
+    """
     known = {name: None for case in CASES for name in (case.fix, case.id)}
     for name in names:
         if name not in known:
             raise BadInputError(f"there is no case or fix {name!r}; valid: {', '.join(known)}")
-    return [case for case in CASES if not names or case.id in names or case.fix in names]
+    return [
+        case
+        for case in CASES
+        if case.id in names or ((not names or case.fix in names) and (servers or not case.server))
+    ]

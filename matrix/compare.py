@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moepad.matrix.job import Job, Output
+from moepad.matrix.job import BEFORE_RELOAD, Job, Output
 from moepad.matrix.releases import A4W4_VARIABLE
+from moepad.matrix.results import Outcome
 
 # Limits on a token's error, relative to its norm. One dropped block of 32 of 2880 columns is 0.1.
 BF16_TOLERANCE = 0.02
@@ -35,8 +36,7 @@ def token_errors(values: Any, expected: Any) -> Any:
 
 def judge(
     outputs: Sequence[Output], expected: Mapping[tuple[int, int], Any], limit: float
-) -> tuple[str, str, float | None]:
-    """The kind (ok, nan or wrong), words that say where, and the largest finite error."""
+) -> Outcome:
     import numpy
 
     worst, where, with_nan = 0.0, "", set()
@@ -44,21 +44,21 @@ def judge(
         reference = expected[output.batch, output.dp_rank]
         place = f"{output.mode}, DP rank {output.dp_rank}, batch of {len(reference)}"
         if output.values.shape != reference.shape:
-            return "wrong", f"shape {output.values.shape}, not {reference.shape} ({place})", None
+            return Outcome("wrong", f"shape {output.values.shape}, not {reference.shape} ({place})")
         if not numpy.isfinite(output.values).all():
             with_nan.add((output.mode, output.run))
         elif len(reference) and (errors := token_errors(output.values, reference)).max() > worst:
             worst, where = float(errors.max()), f"token {errors.argmax()}, {place}"
-    runs = len({(output.mode, output.run) for output in outputs})
+    runs = len({(output.mode, output.run) for output in outputs if output.mode != BEFORE_RELOAD})
     count = f"NaN in {len(with_nan)} of {runs} run{'s' * (runs != 1)}"
     if with_nan:
-        return "nan", count, None
+        return Outcome("nan", count, None, runs, len(with_nan))
     if not outputs:
-        return "wrong", "no output", None
+        return Outcome("wrong", "no output")
     if worst > limit:
-        return "wrong", f"off by {worst:.1%} ({where})", worst
+        return Outcome("wrong", f"off by {worst:.1%} ({where})", worst, runs)
     repeated = any(output.run for output in outputs)
-    return "ok", f"within {worst:.1%}" + (f", {count}" if repeated else ""), worst
+    return Outcome("ok", f"within {worst:.1%}" + (f", {count}" if repeated else ""), worst, runs)
 
 
 def identical(ours: Sequence[Output], theirs: Sequence[Output]) -> bool:

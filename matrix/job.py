@@ -6,14 +6,17 @@ from typing import Any
 from moepad.matrix.lanes import Lane
 from moepad.matrix.spec import Case
 
+BEFORE_RELOAD = "before reload"
+
 
 @dataclass(frozen=True)
 class Job:
     case: Case
     lane: Lane
     repeat: int = 1
-    force_pad: int | None = None
-    """Give AITER this `intermediate_pad`, whatever vLLM and the fix would declare."""
+    declare_pad: bool = False
+    """Give AITER the layer's true `intermediate_pad`, whatever vLLM and the fix would declare."""
+    eager_only: bool = False
     mended_aiter: bool = False
     """Have the AITER stand-in zero its scratch, as a mended AITER would."""
 
@@ -29,7 +32,7 @@ class Job:
         if self.reads_back:
             return ("read-back",)
         modes = ("compiled", "opcheck") if self.case.compiled else ("eager",)
-        if not self.lane.gpus:
+        if self.eager_only or not self.lane.gpus:
             return modes
         # The gpu lane's ranks talk over gloo, which a graph cannot hold.
         graph = ("graph",) if self.lane.real or self.case.ranks == 1 else ()
@@ -57,5 +60,7 @@ class Observation:
     kernel: str = ""
     pads: set[tuple[int, int]] = field(default_factory=set)
     """Each (hidden_pad, intermediate_pad) that reached AITER's op."""
+    hidden_rows: int = 0
+    """The live rows that those pads cover."""
     ledger: dict[str, Any] = field(default_factory=dict)
     stand_ins: set[str] = field(default_factory=set)

@@ -46,6 +46,8 @@ class Lane:
 
     def skip(self, case: Case) -> tuple[str, str] | None:
         """The verdict and the reason, for a case that this lane does not run."""
+        if self.name == "gpu" and case.server:
+            return "not run", "the stand-in server runs on the CPU: see the cpu lane"
         if not self.real:
             return None
         if case.vendor != self.vendor:

@@ -20,7 +20,7 @@ class SharedExpert(torch.nn.Module):
 
 
 class Layer:
-    """`runner` is vLLM's MoE layer. For gpt-oss it sits in the whole model, whose loader it needs."""
+    """`runner` is vLLM's MoE layer. For gpt-oss it sits in the model, for that one's loader."""
 
     def __init__(self, spec: Experts, config: Any, device: torch.device) -> None:
         from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
@@ -44,6 +44,12 @@ class Layer:
             "activation_situ_beta": weights.SITU_BETA,
             "activation_situ_linear_beta": weights.SITU_LINEAR_BETA,
         }
+        clamped = {
+            "activation": releases.CLAMPED_SWIGLU,
+            "swiglu_limit": 7.0,
+            "swiglu_alpha": 1.702,
+            "swiglu_beta": 1.0,
+        }
         return releases.layer_factory()(
             num_experts=spec.count,
             top_k=spec.top_k,
@@ -54,6 +60,7 @@ class Layer:
             prefix="model.layers.0.mlp.experts",
             shared_experts=SharedExpert(spec) if spec.shared else None,
             **(situ if spec.situ else {}),
+            **(clamped if spec.clamped else {}),
         )
 
     def load(self) -> None:

@@ -8,22 +8,27 @@ from typing import Any
 import torch
 
 from moepad.matrix import engine, reference, releases, weights
-from moepad.matrix.job import Job, Observation, Output
+from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
 from moepad.matrix.layer import Layer
 from moepad.matrix.modes import MODES, Call
 from moepad.matrix.ranks import RankError
 from moepad.shared import ledger
+from moepad.shared.aiter_pad import INTERMEDIATE_STEP, hidden_live_rows
 from moepad.shared.dirty import dirty_allocator
+from moepad.shared.layers import layer_padding
+from moepad.shared.padding import round_down
 
 
-def _watch_aiter(job: Job, seen: Observation) -> None:
+def _watch_aiter(job: Job, layer: Layer, seen: Observation) -> None:
     from vllm._aiter_ops import rocm_aiter_ops
 
     op = rocm_aiter_ops.fused_moe
 
     def fused_moe(*args: Any, **kwargs: Any) -> Any:
-        if job.force_pad is not None:
-            kwargs["intermediate_pad"] = job.force_pad
+        extent = layer_padding(layer.experts.moe_config).intermediate
+        if job.declare_pad:
+            kwargs["intermediate_pad"] = round_down(extent.pad, INTERMEDIATE_STEP)
+        seen.hidden_rows = hidden_live_rows(kwargs["intermediate_pad"], extent)
         seen.pads.add((kwargs["hidden_pad"], kwargs["intermediate_pad"]))
         return op(*args, **kwargs)
 
@@ -58,7 +63,7 @@ def _exercise(job: Job, layer: Layer, seen: Observation) -> None:
         seen.outputs += run_batches(job, layer, "read-back", read_back(job.case, layer))
         return
     if job.case.reload:
-        seen.outputs += run_batches(job, layer, "before reload", MODES["eager"](layer))
+        seen.outputs += run_batches(job, layer, BEFORE_RELOAD, MODES["eager"](layer))
         with dirty_allocator():
             layer.reload()
     for mode in job.modes:
@@ -74,7 +79,6 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
             seen.unsupported = releases.missing_feature(job.case)
             if seen.unsupported:
                 return seen
-            _watch_aiter(job, seen)
             seen.stage = "build"
             layer = Layer(job.case.experts, config, device)
             seen.stage = "load"
@@ -82,6 +86,7 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
             seen.stage = "process"
             layer.process()
             seen.stage, seen.kernel = "run", layer.kernel()
+            _watch_aiter(job, layer, seen)
             _exercise(job, layer, seen)
             seen.stage = "done"
     except Exception as error:

@@ -14,7 +14,7 @@ def route(spec: Experts, logits: torch.Tensor) -> torch.Tensor:
 
 
 def activate(spec: Experts, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    if spec.quant == "gpt-oss":
+    if spec.quant == "gpt-oss" or spec.clamped:
         clamped = gate.clamp(max=7)
         return clamped * torch.sigmoid(1.702 * clamped) * (up.clamp(-7, 7) + 1)
     if spec.situ:

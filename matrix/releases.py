@@ -6,6 +6,7 @@ from typing import Any
 from moepad.matrix.spec import Case
 
 A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
+CLAMPED_SWIGLU = "swigluoai_uninterleave"
 
 
 def layer_factory() -> Any:
@@ -34,10 +35,16 @@ def expects_gate_mode() -> bool:
 def missing_feature(case: Case) -> str:
     """What the case needs that this vLLM lacks; empty if nothing."""
     import vllm.envs
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
     parameters = inspect.signature(layer_factory()).parameters
     if case.experts.situ and "activation_situ_beta" not in parameters:
         return "this vLLM has no SITU activation"
+    if case.experts.clamped:
+        activation = getattr(MoEActivation, CLAMPED_SWIGLU.upper(), None)
+        if not AiterExperts._supports_activation(activation):
+            return "this vLLM runs no such activation on AITER"
     if A4W4_VARIABLE in case.env and A4W4_VARIABLE not in vllm.envs.environment_variables:
         return "this vLLM has no A4W4_DSV4 opt-in"
     return ""

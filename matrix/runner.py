@@ -1,6 +1,7 @@
 """Runs cases: the reference, stock vLLM, and vLLM with the plugin."""
 
 import hashlib
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,10 @@ from typing import Any
 
 from moepad.matrix import compare, verdict
 from moepad.matrix.host import Host
-from moepad.matrix.job import Job, Observation, Output
+from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
 from moepad.matrix.lanes import Lane
 from moepad.matrix.ranks import Group, RankResult
+from moepad.matrix.releases import A4W4_VARIABLE
 from moepad.matrix.results import FAILED, CaseResult, Outcome
 from moepad.matrix.spec import Case
 from moepad.shared.settings import AITER_SCOPE, DISABLE
@@ -30,14 +32,18 @@ def make_job(case: Case, lane: Lane, repeat: int | None = None) -> Job:
     return Job(lane.sized(case), lane, runs if case.repeated else 1)
 
 
+def case_environment(case: Case) -> dict[str, str]:
+    """The user's settings apply, but for the scope and the opt-in: each case sets what it tests."""
+    aiter = AITER_ON if case.vendor == "amd" else {}
+    opt_in = {A4W4_VARIABLE: "0"} if A4W4_VARIABLE in os.environ else {}
+    return {AITER_SCOPE: "all", **aiter, **opt_in, **case.env}
+
+
 def job_group(
     job: Job, env: Mapping[str, str], deadline: float | None = None, function: str = OBSERVE
 ) -> Group:
-    """The user's settings apply, but for the scope: each case sets the one that it tests."""
-    case = job.case
-    variables = {AITER_SCOPE: "all", **(AITER_ON if case.vendor == "amd" else {}), **case.env}
     seconds = deadline or default_deadline(job.lane)
-    return Group(function, (job,), case.ranks, {**variables, **env}, seconds)
+    return Group(function, (job,), job.case.ranks, {**case_environment(job.case), **env}, seconds)
 
 
 def observations(results: Sequence[RankResult]) -> list[Observation]:
@@ -55,22 +61,17 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
         detail = f"rank {failed.rank}: {failed.error}"
         found = Outcome("error", detail, stage=stage, log=failed.log[-6000:])
     else:
-        found = Outcome(*compare.judge(values, expected, compare.tolerance(job)))
+        found = compare.judge(values, expected, compare.tolerance(job))
         found.digest = hashlib.sha256(b"".join(v.values.tobytes() for v in values)).hexdigest()
-    before, after = ([v for v in values if v.mode == mode] for mode in ("before reload", "eager"))
+    before, after = ([v for v in values if v.mode == mode] for mode in (BEFORE_RELOAD, "eager"))
     # Real kernels add with atomics, so even two equal runs differ in their last bits.
     if found.kind == "ok" and before and not job.lane.real and not compare.identical(before, after):
         found.kind, found.detail = "wrong", "the reload changed the output"
     for seen in observations(results):
         found.kernel = seen.kernel or found.kernel
         found.pads = sorted({*found.pads, *seen.pads})
-        for fix in seen.ledger["fixes"]:
-            found.hooks[fix["id"]] = fix["hook"]
-            if fix["problem"]:
-                found.problems[fix["id"]] = fix["problem"]
-            if fix["layers"]:
-                lines = (*found.effects.get(fix["id"], ()), *fix["effects"])
-                found.effects[fix["id"]] = list(dict.fromkeys(lines))
+        found.hidden_rows = max(found.hidden_rows, seen.hidden_rows)
+        found.add_ledger(seen.ledger)
     return found
 
 

@@ -20,6 +20,8 @@ class Experts:
     full_size: tuple[int, int] | None = None
     """The real model's count and top-k, which hardware lanes use."""
     situ: bool = False
+    clamped: bool = False
+    """gpt-oss's activation, on gate and up rows that do not alternate."""
     shared: bool = False
     renormalize: bool = True
 
@@ -51,8 +53,12 @@ class Case:
     """The fault comes and goes on hardware, so --repeat applies."""
     reload: bool = False
     lora: bool = False
+    fused_adapter: bool = False
+    """Gate and up come as one LoRA matrix, as gpt-oss's always do."""
     mxfp8: bool = False
     env: dict[str, str] = field(default_factory=dict)
+    server: bool = False
+    """A whole `vllm serve`, not one layer."""
     probe: bool = False
     """Tiny, and what `moepad status` runs."""
 

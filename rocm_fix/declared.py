@@ -7,7 +7,7 @@ from typing import Any
 from moepad.shared.aiter_pad import declared_intermediate_pad
 
 
-class _Intercepted(Exception):  # noqa: N818
+class _Intercepted(Exception):
     pass
 
 

@@ -1,5 +1,6 @@
 """Exit codes, and the errors that a command shows as one message with no traceback."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 
@@ -23,3 +24,9 @@ class UndeterminedError(CommandError):
     """This machine or install cannot answer the question."""
 
     exit_code = Exit.UNDETERMINED
+
+
+def worst(codes: Iterable[Exit]) -> Exit:
+    """A known problem outranks what could not be determined."""
+    found = set(codes)
+    return next((code for code in (Exit.PROBLEM, Exit.UNDETERMINED) if code in found), Exit.FINE)

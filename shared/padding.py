@@ -66,7 +66,7 @@ def splits_group(logical: int, ranks: int, group: int) -> bool:
 
 
 def fits_whole_groups(logical: int, ranks: int, group: int, allocated: int) -> bool:
-    """Whether every rank can hold at least one whole group, and all of its share, in `allocated`."""
+    """Whether every rank gets at least one whole group, and its share fits in `allocated`."""
     if logical % group or logical // group < ranks:
         return False
     return len(shard(logical, ranks, 0, Sharding.BALANCED, group)) <= allocated

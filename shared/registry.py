@@ -13,6 +13,8 @@ FIX_MODULES = {
     "lora-slice": "moepad.load_fix.lora_slice",
 }
 FIX_IDS = tuple(FIX_MODULES)
+# Ids of deleted fixes, which VLLM_MOEPAD_DISABLE must go on accepting.
+RETIRED_IDS: tuple[str, ...] = ()
 
 
 def load_fix(fix_id: str) -> Fix:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moepad.shared.aiter_pad import Scope
 from moepad.shared.errors import BadInputError
-from moepad.shared.registry import FIX_IDS
+from moepad.shared.registry import FIX_IDS, RETIRED_IDS
 
 DISABLE = "VLLM_MOEPAD_DISABLE"
 STRICT = "VLLM_MOEPAD_STRICT"
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> "Settings":
         disabled = {
-            _checked(DISABLE, word, ("all", *FIX_IDS))
+            _checked(DISABLE, word, ("all", *FIX_IDS, *RETIRED_IDS))
             for word in env.get(DISABLE, "").split(",")
             if word.strip()
         }

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from moepad.matrix import releases
-from moepad.matrix.standins import aiter_layout, ops
+from moepad.matrix.standins import aiter_layout, labels, ops
 from moepad.matrix.standins.mixture import mix, swiglu
 from moepad.matrix.standins.usage import provide, require, stand_in
 from moepad.shared.padding import round_down
 
-KERNEL = "AITER's fused MoE (a model of its tiles and scratch, not the GPU kernel)"
 STAGE_1_TILE, STAGE_2_TILE, HIDDEN_TILE = 64, 128, 128
 
 behaviour = SimpleNamespace(mended=False, gate_mode=True)
@@ -108,7 +107,7 @@ def _run(call: Any) -> torch.Tensor:
     return padded.to(call.dtype or call.hidden_states.dtype)
 
 
-@stand_in(KERNEL)
+@stand_in(labels.AITER)
 def fused_moe(
     hidden_states: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, topk_weight: torch.Tensor,
     topk_ids: torch.Tensor, expert_mask: Any = None, activation: int = ActivationType.Silu,

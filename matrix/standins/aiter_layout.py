@@ -6,9 +6,9 @@ They keep the real ones' shape rules, padding and gate/up order, but not their o
 import torch
 
 from moepad.matrix import fp4
+from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import require, stand_in
 
-_LABEL = "AITER's weight and scale shuffles"
 _TILE = 16
 
 decoded: dict[int, torch.Tensor] = {}
@@ -24,7 +24,7 @@ def _deinterleave(rows: torch.Tensor) -> torch.Tensor:
     return rows.reshape(-1, 2, _TILE, rows.shape[-1]).transpose(0, 1).reshape(rows.shape)
 
 
-@stand_in(_LABEL)
+@stand_in(labels.AITER_SHUFFLES)
 def shuffle_weight(
     x: torch.Tensor,
     layout: tuple[int, int] = (16, 16),
@@ -46,7 +46,7 @@ def shuffle_weight(
     return shuffled
 
 
-@stand_in(_LABEL)
+@stand_in(labels.AITER_SHUFFLES)
 def shuffle_scale(
     src: torch.Tensor,
     experts_cnt: int | None = None,

@@ -7,9 +7,10 @@ import torch.distributed as dist
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
+from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import stand_in
 
-_gloo = stand_in("NCCL or RCCL (gloo instead)")
+_gloo = stand_in(labels.GLOO)
 
 
 class GlooCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]

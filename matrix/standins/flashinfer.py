@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from moepad.matrix import fp4
-from moepad.matrix.standins import trtllm_layout
+from moepad.matrix.standins import labels, trtllm_layout
 from moepad.matrix.standins.mixture import mix, swiglu, top_k
 from moepad.matrix.standins.usage import held_to, provide, replace_everywhere, require, stand_in
 from moepad.shared.padding import round_up
 
-KERNEL = "FlashInfer's TRT-LLM MXFP4 kernel (plain torch)"
 _SWIGLU = 3
 _RENORMALIZING = (1, 4)
 
@@ -63,7 +62,11 @@ def _compute(call: Any, ids: torch.Tensor, weights: torch.Tensor) -> list[torch.
 
     def expert(index: int, x: torch.Tensor) -> torch.Tensor:
         both = project(x, "gemm1", index)
-        given = dict(alpha=call.gemm1_alpha, beta=call.gemm1_beta, limit=call.gemm1_clamp_limit)
+        given = {
+            "alpha": call.gemm1_alpha,
+            "beta": call.gemm1_beta,
+            "limit": call.gemm1_clamp_limit,
+        }
         constants = {name: value[index] for name, value in given.items() if value is not None}
         return project(swiglu(both[:, 1::2], both[:, ::2], **constants), "gemm2", index)[:, :width]
 
@@ -72,7 +75,7 @@ def _compute(call: Any, ids: torch.Tensor, weights: torch.Tensor) -> list[torch.
     return [call.output]
 
 
-@stand_in(KERNEL)
+@stand_in(labels.TRTLLM)
 def trtllm_fp4_block_scale_routed_moe(*, topk_ids: Any, **arguments: Any) -> list[torch.Tensor]:
     if isinstance(topk_ids, tuple):
         ids, weights = topk_ids
@@ -85,7 +88,7 @@ def trtllm_fp4_block_scale_routed_moe(*, topk_ids: Any, **arguments: Any) -> lis
     return _compute(call, ids, weights)
 
 
-@stand_in(KERNEL)
+@stand_in(labels.TRTLLM)
 def trtllm_fp4_block_scale_moe(**arguments: Any) -> list[torch.Tensor]:
     call = SimpleNamespace(**arguments)
     logits = call.routing_logits
@@ -96,7 +99,7 @@ def trtllm_fp4_block_scale_moe(**arguments: Any) -> list[torch.Tensor]:
     return _compute(call, ids, weights)
 
 
-@stand_in("FlashInfer's MXFP8 quantiser")
+@stand_in(labels.MXFP8_QUANTISER)
 def mxfp8_quantize(
     states: torch.Tensor, is_sf_swizzled_layout: bool = True, alignment: int = 32, **_: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:

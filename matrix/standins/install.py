@@ -4,6 +4,7 @@ import contextlib
 from importlib import import_module
 
 from moepad.matrix.spec import Vendor
+from moepad.matrix.standins import labels
 from moepad.shared.layers import FUSED_MOE
 
 _SLOW_IMPORTS = (
@@ -20,6 +21,13 @@ _SLOW_IMPORTS = (
 )
 
 
+def _import_moe_code() -> None:
+    """Before the platform pretends, since some modules probe compiled ops as they load."""
+    import_module(FUSED_MOE)
+    quantization = import_module("vllm.model_executor.layers.quantization")
+    quantization.get_quantization_config("mxfp4")  # imports every scheme
+
+
 def preload_vllm(gpu: bool) -> None:
     """Choose the platform and do the imports that all ranks share. Loads no plugin."""
     import vllm.platforms
@@ -27,23 +35,20 @@ def preload_vllm(gpu: bool) -> None:
     from moepad.matrix.standins.platform import GpuLayerPlatform, LayerPlatform
 
     vllm.platforms._current_platform = GpuLayerPlatform() if gpu else LayerPlatform()
-    import_module(FUSED_MOE)
+    _import_moe_code()
     # Importing FlashInfer touches the GPU, after which this process could not fork.
     for name in (*_SLOW_IMPORTS, *(() if gpu else ("flashinfer",))):
         with contextlib.suppress(ImportError):  # a case that needs it will say so
             import_module(name)
-    from vllm.model_executor.layers.quantization import get_quantization_config
-
-    get_quantization_config("mxfp4")  # imports every scheme
 
 
 def install(vendor: Vendor, *, gpu: bool = False, mended_aiter: bool = False) -> None:
     from moepad.matrix.standins import aiter, flashinfer, ops, usage
     from moepad.matrix.standins.platform import Pretence
 
-    import_module(FUSED_MOE)
+    _import_moe_code()
     Pretence.vendor = vendor
-    usage.used.add("the GPU's identity, so that vLLM picks the vendor's backend")
+    usage.used.add(labels.IDENTITY)
     ops.install(gpu)
     if vendor == "amd":
         aiter.install(mended_aiter)

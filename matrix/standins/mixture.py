@@ -13,7 +13,7 @@ def mix(
     expert: Callable[[int, torch.Tensor], torch.Tensor],
     width: int,
 ) -> torch.Tensor:
-    """`expert(index, tokens)` for each of `count` local experts. Other ids belong to other ranks."""
+    """`expert(index, tokens)` for each of `count` local experts. Other ids are not ours."""
     total = states.new_zeros((len(states), width))
     for index in range(count):
         share = ((local_ids == index) * weights.float()).sum(-1, keepdim=True)

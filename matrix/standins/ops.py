@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from moepad.matrix.standins import labels
 from moepad.matrix.standins.mixture import top_k
 from moepad.matrix.standins.usage import replace_everywhere, stand_in
 from moepad.shared.layers import FUSED_MOE
 
 
-@stand_in("the router's top-k op")
+@stand_in(labels.TOP_K)
 def topk_softmax(
     weights: torch.Tensor, ids: torch.Tensor, _: Any, logits: torch.Tensor,
     renormalize: bool = False, *unused: Any, **more_unused: Any,
@@ -20,17 +21,17 @@ def topk_softmax(
     ids.copy_(indices)
 
 
-@stand_in("vLLM's top-k packing op")
+@stand_in(labels.TOP_K_PACKING)
 def pack_topk(ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return (ids.int() << 16) | (weights.bfloat16().view(torch.int16).int() & 0xFFFF)
 
 
-@stand_in("vLLM's FP8 quantiser")
+@stand_in(labels.FP8_QUANTISER)
 def scaled_fp8_quant(values: torch.Tensor, scale: torch.Tensor) -> tuple[Any, Any]:
     return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
-@stand_in("Marlin's weight repacking (left out)")
+@stand_in(labels.MARLIN)
 def keep_marlin_weights(layer: Any, *tensors: Any) -> tuple[Any, ...]:
     return tensors
 

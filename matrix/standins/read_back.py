@@ -11,7 +11,7 @@ from moepad.matrix import fp4, reference, weights
 from moepad.matrix.layer import Layer
 from moepad.matrix.modes import Call
 from moepad.matrix.spec import Case
-from moepad.matrix.standins import trtllm_layout
+from moepad.matrix.standins import labels, trtllm_layout
 from moepad.matrix.standins.usage import stand_in
 
 
@@ -20,9 +20,11 @@ def _adapted(case: Case, layer: Layer) -> Any:
     from vllm.lora.layers import fused_moe
 
     parts = {name: part.to(layer.device) for name, part in weights.adapter(case.experts).items()}
-    if case.experts.quant == "gpt-oss":
+    alternating = case.experts.quant == "gpt-oss"
+    if alternating or case.fused_adapter:
         adapted = fused_moe.FusedMoE3DWithLoRA(layer.runner)
-        gate_up_b = torch.stack([parts["gate_b"], parts["up_b"]], 2).flatten(1, 2)
+        halves = torch.stack([parts["gate_b"], parts["up_b"]], 2 if alternating else 1)
+        gate_up_b = halves.flatten(1, 2)
         a, b = [parts["gate_up_a"], parts["down_a"]], [gate_up_b, parts["down_b"]]
     else:
         adapted = fused_moe.FusedMoEWithLoRA(layer.runner)
@@ -55,7 +57,7 @@ def _gate_and_up(case: Case, both: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     }.get(case.experts.quant, (first, second))
 
 
-@stand_in("the expert and LoRA kernels (plain arithmetic on the tensors that vLLM loaded)")
+@stand_in(labels.READ_BACK)
 def read_back(case: Case, layer: Layer) -> Call:
     from vllm.distributed import tensor_model_parallel_all_reduce
 

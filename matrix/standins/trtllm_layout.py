@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from moepad.matrix import fp4
+from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import require, stand_in
 
 decoded: dict[int, torch.Tensor] = {}
@@ -16,7 +17,7 @@ def unshuffle_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unflatten(0, (-1, 4, 8)).transpose(1, 2).flatten(0, 2)
 
 
-@stand_in("FlashInfer's row order (FlashInfer is not installed)")
+@stand_in(labels.TRTLLM_ROWS)
 def row_order(cache: Any, tensor: torch.Tensor, epilogue_tile_m: int, **_: Any) -> torch.Tensor:
     require(len(tensor) % 32 == 0, "the rows must be a multiple of 32")
     return torch.arange(len(tensor), device="cpu").view(-1, 8, 4).transpose(1, 2).flatten()
@@ -27,7 +28,7 @@ def gated_row_order(cache: Any, tensor: torch.Tensor, *args: Any, **_: Any) -> t
     return alternating[row_order(cache, tensor, *args)]
 
 
-@stand_in("FlashInfer's scale interleave")
+@stand_in(labels.TRTLLM_INTERLEAVE)
 def block_scale_interleave(unswizzled_sf: torch.Tensor) -> torch.Tensor:
     """Tiles of 128 rows by 4 columns, padded with zeros."""
     require(unswizzled_sf.dtype in (torch.uint8, torch.bfloat16), "scales must be uint8 or bf16")

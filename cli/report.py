@@ -1,0 +1,19 @@
+"""`moepad report`."""
+
+import argparse
+from pathlib import Path
+
+from moepad.matrix import formats
+from moepad.shared.errors import Exit, worst
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="moepad report",
+        description="Merges the output of `moepad verify --json` into one Markdown table. "
+        f"Exits {Exit.PROBLEM:d} if a case failed, and {Exit.UNDETERMINED:d} if a lane ran none.",
+    )
+    parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+    reports = [formats.read_report(path) for path in parser.parse_args(argv).reports]
+    print(formats.markdown(reports), end="")
+    return worst(report.exit_code for report in reports)

@@ -1,0 +1,87 @@
+"""One real `vllm serve` on loopback, with a deadline, that leaves no process behind."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from moepad.matrix.host import stop_process_group
+
+_TRACEBACK = "Traceback (most recent call last)"
+_ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+)")
+# The shell leads the group and holds our pipe. If we are killed outright, it ends the server.
+_GUARD = 'exec 3<&0; (read _ <&3; kill -TERM 0) & "$@" </dev/null 3<&-; kill -TERM 0'
+
+
+class ServerError(Exception):
+    pass
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    def __init__(
+        self, args: Sequence[str], env: Mapping[str, str], log: Path, deadline: float
+    ) -> None:
+        port = _free_port()
+        self.url, self._log = f"http://127.0.0.1:{port}", log
+        self._end, self._deadline = time.monotonic() + deadline, deadline
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *args]
+        with open(log, "w") as file:
+            self._process = subprocess.Popen(
+                ["sh", "-c", _GUARD, "sh", *command, "--host", "127.0.0.1", "--port", str(port)],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        stop_process_group(self._process, patience=15)
+        self._process.communicate()
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    @property
+    def time_left(self) -> float:
+        left = self._end - time.monotonic()
+        if left <= 0:
+            raise ServerError(f"no answer within {self._deadline:g} s")
+        return left
+
+    def first_error(self) -> str:
+        """The last line of the first traceback: later ones only say that the engine died."""
+        found = _ERROR.search(self.log.partition(_TRACEBACK)[2])
+        return found[1].strip() if found else ""
+
+    def excerpt(self) -> str:
+        """The log around its first traceback, or else its end."""
+        before, marker, after = self.log.partition(_TRACEBACK)
+        return before[-2000:] + marker + after[:20000]
+
+    def wait_until_ready(self) -> None:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        while self._process.poll() is None:
+            timeout = min(self.time_left, 5)
+            try:
+                opener.open(f"{self.url}/health", timeout=timeout).close()
+                return
+            except OSError:
+                time.sleep(0.5)
+        last_line = self.log.strip().rpartition(os.linesep)[2]
+        raise ServerError(f"the server exited while starting: {last_line}")
