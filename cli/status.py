@@ -34,7 +34,8 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
     for worker in workers:
         print(f"Worker {worker['rank']}")
         for fix in worker["fixes"]:
-            done = f"took effect on {fix['layers']} layers" if fix["layers"] else "not needed"
+            layers = fix["layers"]
+            done = f"took effect on {layers} layers" if layers else "no layer needed it"
             text = done if fix["hook"] == "installed" else f"{fix['hook']} {fix['problem']}"
             print(printable(f"  {fix['id']:<24}{text}"))
         findings = Counter(found.partition(":")[0] for found in worker["zero_fill"].values())
@@ -52,7 +53,7 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="moepad status",
-        description="Exercises the installed vLLM, with no GPU, to see which fixes it needs and has.",
+        description="Exercises the installed vLLM, with no GPU, to see what it needs and has.",
     )
     parser.add_argument("--url", help="ask this running server's workers instead")
     parser.add_argument("--json", action="store_true")

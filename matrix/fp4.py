@@ -28,4 +28,4 @@ def from_e8m0(scales: torch.Tensor) -> torch.Tensor:
 
 def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """`scales` are float32, one for each equal run of the last dimension."""
-    return unpack(codes).unflatten(-1, (scales.shape[-1], -1)).mul_(scales[..., None]).flatten(-2)
+    return unpack(codes).view(*scales.shape, -1).mul_(scales[..., None]).flatten(-2)

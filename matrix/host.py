@@ -24,7 +24,8 @@ LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
 }
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+# Not the empty string, which vLLM reads as "Ray will assign a GPU later".
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 _STAND_IN = {"OMP_NUM_THREADS": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
 _START_UP = 300
 

@@ -12,7 +12,7 @@ from moepad.matrix.ranks import die_with_parent, run_group
 
 
 def _end_with_client() -> None:
-    sys.stdin.buffer.raw.read(1)  # type: ignore[attr-defined]
+    os.read(0, 1)
     os.killpg(0, signal.SIGTERM)
 
 

@@ -13,7 +13,7 @@ def poison_gpu_allocator(device: torch.device) -> None:
     stream = torch.cuda.current_stream(device).cuda_stream
     free = [
         block["size"]
-        for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        for segment in torch.cuda.memory_snapshot()
         if segment["device"] == device.index and segment["stream"] == stream
         for block in segment["blocks"]
         if block["state"] == "inactive"

@@ -110,6 +110,6 @@ def _record(cls: type, data: dict[str, Any]) -> Any:
         if member.name in data or (member.default is member.default_factory is MISSING):
             values[member.name] = value = data[member.name]
             plain = get_origin(member.type) or member.type
-            if plain in (str, int, list, dict) and not isinstance(value, plain):  # type: ignore[arg-type]
+            if plain in (str, int, list, dict) and not isinstance(value, plain):
                 raise TypeError(f"its {member.name} is a {type(value).__name__}")
     return cls(**values)

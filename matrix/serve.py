@@ -16,10 +16,11 @@ from moepad.matrix.server import Server, ServerError
 from moepad.matrix.spec import Case
 from moepad.shared.errors import UndeterminedError
 
-PROMPTS = [[(7 * i * i + 13 * seed) % 250 + 3 for i in range(n)] for seed, n in enumerate((24, 5))]
+# The longer prompt outgrows the sliding window.
+PROMPTS = [[(7 * i * i + 13 * seed) % 250 + 3 for i in range(n)] for seed, n in enumerate((140, 5))]
 NEW_TOKENS = 6
-# On a logprob. bfloat16 costs a few hundredths; real AITER also quantises activations to FP8.
-TOLERANCE, FP8_TOLERANCE = 0.1, 0.4
+# On the worst logprob. bfloat16 costs about 0.1; real AITER also quantises activations to FP8.
+TOLERANCE, FP8_TOLERANCE = 0.25, 0.6
 _REAL_MODEL_ROUNDS = 20
 
 

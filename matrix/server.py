@@ -15,7 +15,11 @@ from moepad.matrix.host import stop_process_group
 _TRACEBACK = "Traceback (most recent call last)"
 _ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+)")
 # The shell leads the group and holds our pipe. If we are killed outright, it ends the server.
-_GUARD = 'exec 3<&0; (read _ <&3; kill -TERM 0) & "$@" </dev/null 3<&-; kill -TERM 0'
+_GUARD = """
+exec 3<&0
+(trap '' TERM; read _ <&3; kill -TERM 0; sleep 3; kill -KILL 0) &
+"$@" </dev/null 3<&-
+"""
 
 
 class ServerError(Exception):
@@ -50,7 +54,7 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        stop_process_group(self._process, patience=15)
+        stop_process_group(self._process, patience=3)
         self._process.communicate()
 
     @property
@@ -64,14 +68,19 @@ class Server:
             raise ServerError(f"no answer within {self._deadline:g} s")
         return left
 
+    def _at_first_traceback(self) -> tuple[str, str, str]:
+        """vLLM also logs harmless tracebacks, as warnings."""
+        lines = (line for line in self.log.splitlines() if "WARNING " not in line)
+        return "\n".join(lines).partition(_TRACEBACK)
+
     def first_error(self) -> str:
         """The last line of the first traceback: later ones only say that the engine died."""
-        found = _ERROR.search(self.log.partition(_TRACEBACK)[2])
+        found = _ERROR.search(self._at_first_traceback()[2])
         return found[1].strip() if found else ""
 
     def excerpt(self) -> str:
         """The log around its first traceback, or else its end."""
-        before, marker, after = self.log.partition(_TRACEBACK)
+        before, marker, after = self._at_first_traceback()
         return before[-2000:] + marker + after[:20000]
 
     def wait_until_ready(self) -> None:

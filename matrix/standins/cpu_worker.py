@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops
+from vllm.v1.worker.block_table import BlockTable
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -13,8 +14,10 @@ from moepad.matrix.standins.cpu_server import VENDOR
 from moepad.matrix.standins.install import install
 
 
-def slot_mapping(starts: Any, positions: Any, table: Any, slots: Any, block_size: int) -> None:
-    for request in range(len(starts) - 1):
+def slot_mapping(blocks: Any, requests: int, starts: Any, positions: Any) -> None:
+    table, slots, block_size = blocks.block_table.gpu, blocks.slot_mapping.gpu, blocks.block_size
+    slots.fill_(-1)
+    for request in range(requests):
         span = slice(int(starts[request]), int(starts[request + 1]))
         own = positions[span]
         slots[span] = table[request, own // block_size] * block_size + own % block_size
@@ -59,7 +62,6 @@ class StandInWorker(CPUWorker):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         vars(torch.ops._C).update(
             init_cpu_memory_env=lambda nodes: None,
-            compute_slot_mapping_kernel_impl=slot_mapping,
             greedy_argmax=lambda logits: logits.argmax(-1),
         )
         vars(_custom_ops).update(
@@ -67,6 +69,7 @@ class StandInWorker(CPUWorker):  # type: ignore[misc]
             cpu_attn_reshape_and_cache=store,
             cpu_attention_with_kv_cache=attend,
         )
+        BlockTable.compute_slot_mapping = slot_mapping
         install("amd" if os.environ[VENDOR] == "amd" else "nvidia")
         super().__init__(*args, **kwargs)
         init_workspace_manager(torch.device("cpu"))

@@ -10,6 +10,9 @@ from moepad.shared.layers import FUSED_MOE
 
 _MOE_CODE = (FUSED_MOE, "vllm.model_executor.layers.quantization", "vllm._aiter_ops")
 
+# No case uses this kernel library, and its import starts compilers in the background.
+sys.modules.setdefault("humming", None)  # type: ignore[arg-type]
+
 
 class Pretence:
     """So vLLM's own oracles choose the backend and the padding, while the rest of vLLM, which would

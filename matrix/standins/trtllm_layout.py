@@ -14,7 +14,7 @@ decoded: dict[int, torch.Tensor] = {}
 
 def unshuffle_rows(tensor: torch.Tensor) -> torch.Tensor:
     """The kernel wants each 32 rows dealt out in four piles of eight."""
-    return tensor.unflatten(0, (-1, 4, 8)).transpose(1, 2).flatten(0, 2)
+    return tensor.reshape(-1, 4, 8, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
 @stand_in(labels.TRTLLM_ROWS)

@@ -1,0 +1,41 @@
+import argparse
+import sys
+
+from moepad.bench import plan, tables
+from moepad.cli import output
+from moepad.matrix.lanes import LANES, find_lane
+from moepad.shared.errors import CommandError, Exit
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m moepad.bench", description="Measures what the fixes cost."
+    )
+    add = parser.add_argument
+    add("--lane", choices=LANES, help="default: the most real lane that this machine has")
+    add("--pairs", type=output.count, default=200, help="timed pairs at each size")
+    add(
+        "--upstream",
+        metavar="PYTHON",
+        help="an interpreter with moepad and a vLLM of 0.33 or later",
+    )
+    add("--counts-only", action="store_true", help="count memory, and time nothing")
+    add("--json", action="store_true")
+    args = parser.parse_args()
+    try:
+        lane = find_lane(args.lane)
+        found = plan.benchmark(lane, max(args.pairs, 2), args.upstream, args.counts_only)
+    except CommandError as error:
+        print(f"moepad.bench: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    if args.json:
+        output.print_json(found)
+    else:
+        print(*tables.lines(found), sep="\n")
+    return Exit.FINE
+
+
+if __name__ == "__main__":
+    sys.exit(main())
