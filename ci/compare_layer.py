@@ -1,0 +1,245 @@
+"""What the installed vLLM builds: its own model block, oracle, rounding, repacking and pads.
+
+Import this only after `compare_gpu.pretend`.
+"""
+
+import contextlib
+import inspect
+import re
+import traceback
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from compare_gpu import OnMeta
+from vllm._aiter_ops import rocm_aiter_ops
+from vllm.config import (
+    EPLBConfig,
+    LoadConfig,
+    LoRAConfig,
+    ModelConfig,
+    ParallelConfig,
+    VllmConfig,
+    set_current_vllm_config,
+)
+from vllm.config.quantization import QuantizationConfigArgs
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    MergedColumnParallelLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
+from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+
+from moepad.preflight.serve import Serve
+
+# The class that builds a model's MoE layer, and the file that has it.
+BLOCKS = {
+    "gpt_oss": "model_executor.models.gpt_oss:MLPBlock",
+    "qwen3_moe": "model_executor.models.qwen3_moe:Qwen3MoeSparseMoeBlock",
+    "deepseek_v3": "model_executor.models.deepseek_v2:DeepseekV2MoE",
+    "llama4_text": "model_executor.models.llama4:Llama4MoE",
+    "nemotron_h": "model_executor.models.nemotron_h:NemotronHMoE",
+    "gemma4": "model_executor.models.gemma4:Gemma4DecoderLayer",
+    "deepseek_v4": "models.deepseek_v4.{vendor}.model:DeepseekV4MoE",
+    "deepseek_v41": "models.deepseek_v41.{vendor}.model:DeepseekV4MoE",
+    "minimax_m3_vl": "models.minimax_m3.{vendor}.model:MiniMaxM3MoE",
+    "kimi_k3": "models.kimi_k3.{vendor}.{kimi}:KimiMoE",
+}
+LAYER = 3
+# Backends whose repacking can pad or refuse a size. Humming does that inside its own library.
+REPACKS = re.compile(r"FLASHINFER_[A-Z]+(_BATCHED)?|VLLM_CUTLASS|MARLIN|CUTLASS_MXFP4_MXFP4")
+
+_repacked: dict[object, dict[str, Any]] = {}
+registry._run_in_subprocess = lambda inspect_model: inspect_model()
+
+
+class RealModel:
+    def __init__(self, folder: Path, quantization_config: Any, dense_too: bool) -> None:
+        model = ModelConfig(
+            model=str(folder),
+            skip_tokenizer_init=True,
+            max_model_len=128,
+            dtype="bfloat16",
+            quantization_config=quantization_config
+            and QuantizationConfigArgs(**quantization_config),
+        )
+        self.config = VllmConfig()
+        self.config.model_config = model
+        self.config.quant_config = VllmConfig._get_quantization_config(model, LoadConfig())
+        if self.config.quant_config and not dense_too:
+            _quantise_experts_only(self.config.quant_config)
+        rocm = current_platform.is_rocm()
+        target = BLOCKS[model.hf_config.model_type].format(
+            vendor="amd" if rocm else "nvidia", kimi="linear" if rocm else "model"
+        )
+        module, _, name = target.partition(":")
+        self.module = import_module(f"vllm.{module}")
+        self.block = getattr(self.module, name)
+        # Parts of a block that need the GPU, and that have no say in the experts' sizes.
+        self.module.Gemma4Attention = self.module.LatentMoERunner = mock.MagicMock
+
+    def observe(self, serve: Serve) -> dict[str, Any]:
+        with self._serving(serve), torch.device("meta"), OnMeta():
+            dense_refusals: list[Exception] = []
+            try:
+                layer = self._build(dense_refusals)
+            except (ValueError, NotImplementedError) as error:
+                return {"refused": str(error)[:300]}
+            except Exception as error:
+                frames = traceback.extract_tb(error.__traceback__)
+                where = next(frame for frame in reversed(frames) if "vllm" in frame.filename)
+                return {"crashed": f"{error!r:.200} in {where.filename}:{where.lineno}"}
+            config, method = layer.moe_config, layer.quant_method
+            seen = {
+                "backend": _backend(method),
+                "created": [config.hidden_dim, config.intermediate_size_per_partition],
+                "shared_refused": bool(dense_refusals),
+            }
+            if "TRTLLM_MXFP4" in seen["backend"]:
+                seen["monolithic"] = method.experts_cls.is_monolithic()
+            key = (type(method), seen["backend"], config.activation, *seen["created"])
+            key += (layer.w13_weight_scale.ndim,) if hasattr(layer, "w13_weight_scale") else ()
+            if key not in _repacked:
+                repacks = REPACKS.fullmatch(seen["backend"]) and current_platform.is_cuda()
+                # Marlin repacks MXFP4 at the sizes that it is given.
+                repacks = repacks and not (seen["backend"] == "MARLIN" and _is_mxfp4(method))
+                _repacked[key] = _repack(layer) if repacks else {}
+            seen |= {"allocated": seen["created"], **_repacked[key]}
+            if any(cls.__name__ == "AiterExperts" for cls in method.experts_cls.__mro__):
+                seen["pads"] = _aiter_pads(layer)
+            return seen
+
+    @contextlib.contextmanager
+    def _serving(self, serve: Serve) -> Iterator[None]:
+        layout, config = serve.layout, self.config
+        all2all = (
+            {} if serve.all2all_backend == "auto" else {"all2all_backend": serve.all2all_backend}
+        )
+        config.parallel_config = ParallelConfig(
+            tensor_parallel_size=layout.tp,
+            data_parallel_size=layout.dp,
+            data_parallel_size_local=layout.dp,
+            prefill_context_parallel_size=layout.pcp,
+            enable_expert_parallel=layout.expert_parallel,
+            enable_eplb=serve.eplb,
+            eplb_config=EPLBConfig(num_redundant_experts=0),
+            nnodes=serve.nodes,
+            distributed_executor_backend="mp",
+            **all2all,
+        )
+        config.kernel_config.moe_backend = serve.moe_backend
+        config.lora_config = LoRAConfig() if serve.lora else None
+        getattr(config, "_maybe_fall_back_from_auto_one_sided_all2all", lambda: None)()
+        config.compilation_config.static_forward_context.clear()
+        sizes = {"TP": layout.tp, "DP": layout.dp, "PCP": layout.pcp, "EP": layout.ranks, "PP": 1}
+        for name, size in sizes.items():
+            ranks = SimpleNamespace(size=lambda size=size: size, rank=lambda: 0)
+            group = SimpleNamespace(world_size=size, rank_in_group=0, device_group=ranks)
+            setattr(parallel_state, f"_{name}", group)
+        torch.set_default_dtype(torch.bfloat16)
+        with set_current_vllm_config(config):
+            yield
+
+    def _build(self, dense_refusals: list[Exception]) -> Any:
+        config = self.config
+        known = {
+            "vllm_config": config,
+            "config": config.model_config.hf_text_config,
+            "quant_config": config.quant_config,
+            "parallel_config": config.parallel_config,
+            "prefix": f"model.layers.{LAYER}.mlp",
+            "layer_idx": LAYER,
+            "layer_id": LAYER,
+            "num_hash_layers": 0,
+            "use_sequence_parallel": config.parallel_config.use_sequence_parallel_moe,
+        }
+        wanted = inspect.signature(self.block.__init__).parameters
+        built = []
+        original = RoutedExperts.__init__
+
+        def record(layer: Any, *args: Any, **kwargs: Any) -> None:
+            original(layer, *args, **kwargs)
+            built.append(layer)
+
+        def carry_on(linear: Any, *args: Any, **kwargs: Any) -> None:
+            try:
+                inits[type(linear)](linear, *args, **kwargs)
+            except ValueError as error:
+                dense_refusals.append(error)
+            except ImportError:  # Humming's linear kernels load the CUDA driver.
+                pass
+
+        inits = {cls: cls.__init__ for cls in (MergedColumnParallelLinear, RowParallelLinear)}
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(RoutedExperts, "__init__", record))
+            for cls in inits:
+                patches.enter_context(mock.patch.object(cls, "__init__", carry_on))
+            self.block(**{name: value for name, value in known.items() if name in wanted})
+        return built[0]
+
+
+def _quantise_experts_only(quant_config: Any) -> None:
+    choose = quant_config.get_quant_method
+    quant_config.get_quant_method = lambda layer, prefix: (
+        UnquantizedLinearMethod() if isinstance(layer, LinearBase) else choose(layer, prefix)
+    )
+
+
+def _is_mxfp4(method: Any) -> bool:
+    return hasattr(method, "mxfp4_backend")
+
+
+def _backend(method: Any) -> str:
+    if getattr(method, "use_cutlass_mxfp4", False):
+        return "CUTLASS_MXFP4_MXFP4"
+    names = (f"{scheme}_backend" for scheme in ("mxfp4", "nvfp4", "fp8", "unquantized"))
+    return next(str(getattr(method, name).name) for name in names if hasattr(method, name))
+
+
+class _RepackedError(Exception):
+    """Ends `process_weights_after_loading` where it would go on to build the kernel."""
+
+
+def _repack(layer: Any) -> dict[str, Any]:
+    """The sizes after vLLM's conversion to the kernel's layout, which one expert shows."""
+    config, method = layer.moe_config, layer.quant_method
+    for name, weight in list(layer.named_parameters(recurse=False)):
+        if weight.ndim and name.startswith(("w13_", "w2_")):
+            setattr(layer, name, torch.nn.Parameter(weight[:1], requires_grad=False))
+    layer.num_experts = layer.local_num_experts = config.num_local_experts = 1
+    before = getattr(layer, "w2_weight_packed", None)
+    before = layer.w2_weight if before is None else before
+    values_a_byte = config.hidden_dim * config.intermediate_size_per_partition / before.nbytes
+    try:
+        with mock.patch.object(method, "get_fused_moe_quant_config", side_effect=_RepackedError):
+            method.process_weights_after_loading(layer)
+    except _RepackedError:
+        values = layer.w2_weight.nbytes * values_a_byte
+        return {"allocated": [config.hidden_dim, int(values / config.hidden_dim)]}
+    except (AssertionError, RuntimeError, ValueError) as error:
+        return {"allocated": None, "after_loading": repr(error)[:300]}
+    raise LookupError(f"{type(method).__name__} built no kernel")
+
+
+def _aiter_pads(layer: Any) -> list[int]:
+    config, method = layer.moe_config, layer.quant_method
+    experts = method.experts_cls(config, method.get_fused_moe_quant_config(layer))
+    tokens, ids = torch.empty(1, config.hidden_dim), torch.empty(1, config.experts_per_token)
+    given = dict.fromkeys(inspect.signature(experts.apply).parameters) | {
+        "output": tokens,
+        "hidden_states": tokens,
+        "topk_weights": ids,
+        "topk_ids": ids,
+        "activation": config.activation,
+    }
+    with mock.patch.object(rocm_aiter_ops, "fused_moe", return_value=tokens) as kernel:
+        experts.apply(**given)
+    return [kernel.call_args.kwargs[name] for name in ("hidden_pad", "intermediate_pad")]

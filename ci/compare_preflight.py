@@ -1,0 +1,154 @@
+"""Compare `moepad check` with what the installed vLLM really builds. Needs no GPU.
+
+For each point of a grid, vLLM builds the model's own MoE block on the meta device, believing in a
+GPU that is not there. Its backend, sizes, refusals and AITER pads must be the preflight's.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from compare_grid import VENDORS, serves, variants
+
+from moepad.preflight.assess import assess
+from moepad.preflight.deployment import Deployment
+from moepad.preflight.gpus import resolve_gpu
+from moepad.preflight.layout import why_impossible
+from moepad.preflight.limits import LIMITS
+from moepad.preflight.model import read_model
+from moepad.preflight.pads import stock_pads
+from moepad.preflight.releases import resolve_release
+from moepad.preflight.scope import why_not_modelled
+
+STOCK = {
+    "VLLM_PLUGINS": "",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "HF_HUB_OFFLINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
+    result = assess(d)
+    layer = result.layer
+    if layer is None:
+        return {"refused": result.findings[0].detail}
+    raised = [limit.id for limit in LIMITS if limit.in_python and limit.breach(layer)]
+    ids = {finding.id for finding in result.findings}
+    if "fp8-block-split" in raised:
+        return {"refused": raised[0]}
+    if "kimi-rank-floor" in ids:
+        return {"crashed": "w13_weight_packed"}
+    if "no-weight-layout" in ids and not d.gpu.rocm:
+        raised.append("no-weight-layout")
+    expected: dict[str, Any] = {"backend": layer.backend.name, "created": list(layer.created)}
+    expected["shared_refused"] = dense_too and "shared-expert-split" in ids
+    if "TRTLLM_MXFP4" in layer.backend.name:
+        expected["monolithic"] = layer.backend.kind == "monolithic"
+    if pads := stock_pads(layer):
+        expected["pads"] = [pads.hidden, pads.intermediate]
+    unmended = {f.id for f in result.findings if f.severity == "error" and not f.handled}
+    if not unmended - set(raised):  # Otherwise a kernel fails, and repacking may happen to first.
+        expected["allocated"] = None if raised else list(layer.allocated)
+    return expected
+
+
+def agrees(expected: dict[str, Any], seen: dict[str, Any]) -> bool:
+    if "refused" in expected:
+        return "refused" in seen
+    if "crashed" in expected:
+        return expected["crashed"] in seen.get("crashed", "") or "refused" in seen
+    same = all(seen.get(key) == value for key, value in expected.items())
+    return same and "refused" not in seen and ("pads" in seen) == ("pads" in expected)
+
+
+def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, Any]:
+    import compare_gpu
+
+    compare_gpu.pretend(VENDORS[vendor][0])
+    from compare_layer import RealModel
+
+    release, _ = resolve_release(None)
+    compared, disagreements = 0, []
+    for gpu in VENDORS[vendor]:
+        for variant in variants():
+            model = read_model(variant.config)
+            assert model is not None
+            if release < model.family.since or only not in variant.name:
+                continue
+            dense_too = variant.published and model.shared_block > 1
+            (work / "config.json").write_text(json.dumps(variant.config))
+            compare_gpu.switch(gpu)
+            real = RealModel(work, variant.quantization_config, dense_too)
+            for serve in serves(variant, model.quants[0], gpu, release, draws):
+                d = Deployment(model, model.quants[0], resolve_gpu(gpu), release, serve)
+                if why_impossible(model, serve.layout, serve.eplb, 0) or why_not_modelled(d):
+                    continue
+                expected = predict(d, dense_too)
+                with mock.patch.dict(os.environ, serve.env):
+                    compare_gpu.read_variables()
+                    seen = real.observe(serve)
+                compared += 1
+                if not agrees(expected, seen):
+                    flags = {
+                        k: v for k, v in serve._asdict().items() if v != serve._field_defaults[k]
+                    }
+                    case = {"model": variant.name, "gpu": gpu, **flags, "layout": serve.layout.name}
+                    disagreements.append({**case, "preflight": expected, "vllm": seen})
+    return {"compared": compared, "disagreements": disagreements}
+
+
+def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:
+    """In a process of its own, because vLLM fixes its vendor at import."""
+    with tempfile.TemporaryDirectory() as work:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+        command = [sys.executable, __file__, f"--vendor={vendor}", f"--draws={draws}"]
+        code = subprocess.run(
+            [*command, f"--only={only}", f"--work={work}"],
+            env=env | STOCK | {"VLLM_CACHE_ROOT": work},
+            stdout=sys.stderr,
+            check=False,
+        ).returncode
+        if code:
+            failure = {"vendor": vendor, "error": f"the comparison ended with status {code}"}
+            return {"compared": 0, "disagreements": [failure]}
+        return dict(json.loads(Path(work, "result.json").read_text()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--vendor", choices=VENDORS, help="default: both")
+    parser.add_argument("--draws", type=int, default=3, help="for each model, format and GPU")
+    parser.add_argument("--only", default="", help="the models with this in their name")
+    parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.work:
+        result = compare_vendor(args.vendor, args.draws, args.only, args.work)
+        (args.work / "result.json").write_text(json.dumps(result))
+        return 0
+    vendors = [args.vendor] if args.vendor else VENDORS
+    results = [run_vendor(vendor, args.draws, args.only) for vendor in vendors]
+    compared = sum(result["compared"] for result in results)
+    disagreements = [each for result in results for each in result["disagreements"]]
+    report = {"schema": 1, "vllm": version("vllm"), "compared": compared}
+    if args.json:
+        print(json.dumps(report | {"disagreements": disagreements}))
+    else:
+        print(*map(json.dumps, disagreements), sep="\n")
+        print(f"vLLM {report['vllm']}: {compared} compared, {len(disagreements)} disagree")
+    return 0 if compared and not disagreements else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

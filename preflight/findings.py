@@ -1,0 +1,72 @@
+"""Everything that is wrong with a layer on stock vLLM, and what the plugin does about it."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from moepad.preflight.faults import FAULTS, Severity
+from moepad.preflight.hazards import HAZARDS
+from moepad.preflight.limits import LIMITS, VLLM
+from moepad.preflight.sizes import Layer
+from moepad.shared.registry import load_fix, plugin_name
+from moepad.shared.settings import DISABLE, Settings
+
+SEVERITIES = ("error", "warning", "note")
+NO_FIX = "the plugin has no fix for this"
+
+
+class Finding(NamedTuple):
+    id: str
+    severity: Severity
+    detail: str
+    """This deployment's numbers."""
+    symptom: str
+    upstream: str
+    handled: bool = False
+    plugin: str = NO_FIX
+    """What the plugin does, in words."""
+
+
+def why_inactive(fix_id: str, env: Mapping[str, str]) -> str | None:
+    if fix_id in Settings.from_env(env).disabled:
+        return f"{DISABLE} turns the fix off"
+    plugin = plugin_name(fix_id)
+    if plugin not in env.get("VLLM_PLUGINS", plugin).split(","):
+        return f"VLLM_PLUGINS leaves out {plugin}"
+    return None
+
+
+def no_backend(reason: str) -> Finding:
+    oracles = f"{VLLM}/tree/main/vllm/model_executor/layers/fused_moe/oracle"
+    return Finding("no-backend", "error", reason, "vLLM refuses to start", oracles)
+
+
+def find(layer: Layer) -> list[Finding]:
+    """At most one finding for each id."""
+    found: dict[str, Finding] = {}
+    for finding in (*_with_a_fix(layer), *_beyond_limits(layer), *_hazards(layer)):
+        found.setdefault(finding.id, finding)
+    return list(found.values())
+
+
+def _with_a_fix(layer: Layer) -> Iterator[Finding]:
+    env = layer.d.serve.env
+    settings = Settings.from_env(env)
+    for fix_id, rule in FAULTS.items():
+        if fault := rule(layer, settings):
+            fix, why_not = load_fix(fix_id), why_inactive(fix_id, env) or fault.unmended
+            plugin = f"the plugin does not mend it: {why_not}" if why_not else "the plugin mends it"
+            yield Finding(
+                fix_id, fault.severity, fault.detail, fix.symptom, fix.upstream, not why_not, plugin
+            )
+
+
+def _beyond_limits(layer: Layer) -> Iterator[Finding]:
+    for limit in LIMITS:
+        if detail := limit.breach(layer):
+            yield Finding(limit.id, limit.severity, detail, limit.symptom, limit.upstream)
+
+
+def _hazards(layer: Layer) -> Iterator[Finding]:
+    for rule in HAZARDS:
+        if hazard := rule(layer):
+            yield Finding(*hazard)

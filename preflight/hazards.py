@@ -1,0 +1,130 @@
+"""Findings that have no fix in the plugin and are more than a size's multiple."""
+
+from typing import NamedTuple
+
+from moepad.preflight.backend import refines_blocks
+from moepad.preflight.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
+from moepad.preflight.faults import Severity
+from moepad.preflight.limits import CT_MXFP4, VLLM
+from moepad.preflight.sizes import Layer
+
+WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
+SOURCE = f"{VLLM}/blob/main/vllm"
+
+
+class Hazard(NamedTuple):
+    id: str
+    severity: Severity
+    detail: str
+    symptom: str
+    upstream: str
+
+
+def trtllm_hidden_padding(layer: Layer) -> Hazard | None:
+    d, hidden = layer.d, layer.hidden
+    if (d.quant.scheme, layer.backend.name) != ("nvfp4", "FLASHINFER_TRTLLM") or not hidden.pad:
+        return None
+    return Hazard(
+        "trtllm-hidden-padding",
+        "warning" if d.release == 27 else "note",
+        f"the hidden size {hidden.live} is padded to {hidden.allocated}",
+        "on vLLM 0.27, Nemotron-3-Nano is reported to write fluent, wrong text with this",
+        f"{VLLM}/issues/52308",
+    )
+
+
+def kimi_rank_floor(layer: Layer) -> Hazard | None:
+    d = layer.d
+    if d.built_intermediate == d.model.intermediate or not d.gpu.rocm or d.release > 34:
+        return None
+    return Hazard(
+        "kimi-rank-floor",
+        "error",
+        f"Kimi-K3 widens {d.model.intermediate} to {d.model.rank_floor} for each TP rank",
+        "on ROCm vLLM then stops with `object has no attribute 'w13_weight_packed'`",
+        f"{SOURCE}/models/kimi_k3/amd/linear.py",
+    )
+
+
+def shared_expert_split(layer: Layer) -> Hazard | None:
+    d, model = layer.d, layer.d.model
+    deepseek_v4 = model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
+    # DeepSeek-V4's NVIDIA code pads it; sequence parallelism, which its AMD code lacks, spares it.
+    spared = not d.gpu.rocm if deepseek_v4 else d.sequence_parallel
+    if spared or d.layout.tp == 1 or model.shared_size % (d.layout.tp * model.shared_block) == 0:
+        return None
+    return Hazard(
+        "shared-expert-split",
+        "warning",
+        f"the shared expert's {model.shared_size} columns over {d.layout.tp} TP ranks are no "
+        f"whole number of blocks of {model.shared_block}, with or without expert parallelism",
+        "vLLM refuses to start, unless it fuses the shared expert into the routed ones",
+        f"{SOURCE}/model_executor/layers/quantization/utils/fp8_utils.py",
+    )
+
+
+def shard_overflow(layer: Layer) -> Hazard | None:
+    if sum(layer.live) == layer.d.model.intermediate:
+        return None
+    return Hazard(
+        "shard-overflow",
+        "error",
+        f"gpt-oss's loader cuts whole groups of 32, and {layer.backend.name} allocates only "
+        f"{layer.created.intermediate} columns",
+        "vLLM stops while loading: the shapes do not match",
+        f"{SOURCE}/model_executor/models/gpt_oss.py",
+    )
+
+
+def no_weight_layout(layer: Layer) -> Hazard | None:
+    d, name = layer.d, layer.backend.name
+    quark = d.quant.method == "quark" and (d.release <= 33 or d.model.family is GPT_OSS)
+    if quark and name == "CUTLASS_MXFP4_MXFP4":
+        source = f"{SOURCE}/model_executor/layers/quantization/quark/quark_moe.py"
+    elif d.gpu.rocm and name == "MARLIN":
+        source = CT_MXFP4
+    else:
+        return None
+    return Hazard(
+        "no-weight-layout",
+        "error",
+        f"vLLM picks {name}, but cannot convert {d.quant.method} MXFP4 for it on {d.gpu.name}",
+        "vLLM stops once the weights have loaded",
+        source,
+    )
+
+
+def fp8_blocks_refined(layer: Layer) -> Hazard | None:
+    if not refines_blocks(layer.d):
+        return None
+    return Hazard(
+        "fp8-blocks-refined",
+        "note",
+        f"shards of {layer.d.shard} cut FP8 blocks, so vLLM repeats the scales over smaller ones",
+        "the output is right, but only Triton's kernel can run the layer",
+        f"{SOURCE}/model_executor/layers/fused_moe/oracle/fp8.py",
+    )
+
+
+def padding_waste(layer: Layer) -> Hazard | None:
+    lost, whole = sum(layer.padding_gib) / len(layer.live), layer.gib(*layer.allocated)
+    if lost < max(WASTEFUL_GIB, WASTEFUL_SHARE * whole):
+        return None
+    return Hazard(
+        "padding-waste",
+        "note",
+        f"{lost / whole:.0%} of the experts' memory is padding, {lost:.1f} GiB a GPU on average",
+        "less room for the KV cache, or the model does not fit",
+        f"{VLLM}/issues/{56359 if layer.d.gpu.rocm else 51124}",
+    )
+
+
+HAZARDS = (
+    trtllm_hidden_padding,
+    kimi_rank_floor,
+    shared_expert_split,
+    shard_overflow,
+    no_weight_layout,
+    fp8_blocks_refined,
+    padding_waste,
+)
