@@ -5,7 +5,7 @@ from typing import Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Fix, Function, Patch
-from moepad.shared.layers import FUSED_MOE, layer_padding
+from moepad.shared.layers import FUSED_MOE, hidden_extent
 from moepad.shared.padding import emitted_width
 
 _KERNEL = f"{FUSED_MOE}.modular_kernel"
@@ -58,7 +58,7 @@ def _wrap_init(original: Function) -> Function:
         if not _has_fault(kernel.fused_experts):
             return
         config = kernel.fused_experts.moe_config
-        hidden = layer_padding(config).hidden
+        hidden = hidden_extent(config)
         width = emitted_width(hidden, unpadded_output=True)
         if width < hidden.allocated:
             narrow_output(kernel, width)

@@ -6,7 +6,7 @@ from typing import Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Function, Patch
-from moepad.shared.layers import is_gpt_oss, live_columns, logical_intermediate
+from moepad.shared.layers import is_gpt_oss, live_columns, loaded_config, logical_intermediate
 
 _LORA = "vllm.lora.layers.fused_moe"
 
@@ -36,7 +36,7 @@ def _wrap(
     def slice_adapter(layer: Any, tensor: Any) -> Any:
         import torch
 
-        config = layer.moe_config
+        config = loaded_config(layer.base_layer.routed_experts)
         size = halves * logical_intermediate(config)
         # Warm-up adapters come at the padded size, and hold only zeros.
         if tensor.shape[dim] != size or not wanted(config):

@@ -8,7 +8,7 @@ from typing import Any
 from moepad.shared import ledger
 from moepad.shared.dirty import dirty_allocator
 from moepad.shared.fix import Fix, Function, Patch
-from moepad.shared.layers import layer_padding
+from moepad.shared.layers import layer_padding, loaded_config
 
 _META = "vllm.model_executor.model_loader.reload.meta"
 
@@ -39,8 +39,8 @@ def _wrap_layer(original: Function) -> Function:
         on_meta = any(parameter.is_meta for parameter in layer.parameters(recurse=False))
         result = original(layer, *args, **kwargs)
         stock = inspect.unwrap(sys.modules[_META].materialize_meta_tensor)
-        if on_meta and hasattr(layer, "moe_config") and _leaves_garbage(stock):
-            padding = layer_padding(layer.moe_config)
+        if on_meta and hasattr(layer, "expert_map_manager") and _leaves_garbage(stock):
+            padding = layer_padding(loaded_config(layer))
             if padding.hidden_pad or padding.intermediate_pad:
                 ledger.took_effect(
                     FIX.id,

@@ -101,7 +101,7 @@ CASES = (
     split("split-352-tp2-lora", experts=replace(SMALL, intermediate=352), backend="marlin",
           lora=True, tp=2),
     split("split-nvfp4-1856-tp8", experts=replace(GEMMA_4, hidden=512, intermediate=1856), tp=8,
-          faults=("error", "wrong"), refused=True),
+          faults=("error", "wrong"), error="AssertionError", refused=True),
     split("control-whole-groups", experts=replace(SMALL, intermediate=320), tp=2, faults=(),
           control=True),
 

@@ -97,6 +97,7 @@ class Host:
                     **releases.compile_environment(),
                     "HF_HUB_OFFLINE": "1",
                     "TMPDIR": str(self.folder),
+                    "VLLM_RPC_BASE_PATH": ".",
                     "TORCHINDUCTOR_COMPILE_THREADS": "1",
                     **(env or {}),
                 },

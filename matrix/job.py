@@ -62,5 +62,6 @@ class Observation:
     """Each (hidden_pad, intermediate_pad) that reached AITER's op."""
     hidden_rows: int = 0
     """The live rows that those pads cover."""
+    weights_digest: str = ""
     ledger: dict[str, Any] = field(default_factory=dict)
     stand_ins: set[str] = field(default_factory=set)

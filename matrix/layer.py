@@ -1,5 +1,6 @@
 """Builds, loads and reloads a case's MoE layer with vLLM's own classes and loaders."""
 
+import hashlib
 from typing import Any
 
 import torch
@@ -85,6 +86,13 @@ class Layer:
         reload.initialize_layerwise_reload(self.runner)
         self.load()
         reload.finalize_layerwise_reload(self.runner, self.config.model_config)
+
+    def weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.experts.named_parameters()):
+            if tensor.ndim == 3:
+                digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def kernel(self) -> str:
         kernel = self.experts.quant_method.moe_kernel

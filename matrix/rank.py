@@ -60,6 +60,7 @@ def _exercise(job: Job, layer: Layer, seen: Observation) -> None:
     if job.reads_back:
         from moepad.matrix.standins.read_back import read_back
 
+        seen.weights_digest = layer.weights_digest()
         seen.outputs += run_batches(job, layer, "read-back", read_back(job.case, layer))
         return
     if job.case.reload:

@@ -31,6 +31,8 @@ class Outcome:
     problems: dict[str, str] = field(default_factory=dict)
     digest: str = ""
     """Of the outputs' bytes, to compare releases on one machine."""
+    weights_digest: str = ""
+    """Likewise, of the converted weights, in the cases that read them back."""
     log: str = ""
     """The end of the failing rank's log."""
 

@@ -71,6 +71,7 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
         found.kernel = seen.kernel or found.kernel
         found.pads = sorted({*found.pads, *seen.pads})
         found.hidden_rows = max(found.hidden_rows, seen.hidden_rows)
+        found.weights_digest += seen.weights_digest
         found.add_ledger(seen.ledger)
     return found
 

@@ -4,6 +4,7 @@ import re
 
 from moepad.matrix.results import FAILED, Outcome
 from moepad.matrix.spec import Case
+from moepad.shared.settings import AITER_SCOPE
 
 _HINTS = {
     "disabled": "VLLM_MOEPAD_DISABLE turns the fix off",
@@ -29,10 +30,17 @@ def is_right(case: Case, fixed: Outcome) -> bool:
     return fixed.kind == "ok"
 
 
+def _may_be_luck(case: Case, fixed: Outcome) -> bool:
+    if case.server:  # its pads cannot be seen from outside
+        return fixed.hooks.get(case.fix) != "installed"
+    keeps_a_pad = case.experts.situ or AITER_SCOPE in case.env
+    return not keeps_a_pad and any(pad for _, pad in fixed.pads)
+
+
 def decide(case: Case, stock: Outcome, fixed: Outcome, same: bool) -> tuple[str, str]:
     """The verdict and its reason. `same` is whether the two sides' outputs are equal."""
+    hint = _HINTS.get(fixed.hooks.get(case.fix, ""))
     if not is_right(case, fixed):
-        hint = _HINTS.get(fixed.hooks.get(case.fix, ""))
         return FAILED, f"with the plugin: {fixed.detail}" + (f" ({hint})" if hint else "")
     if stock.effects:
         return FAILED, "a fix acted although all were disabled"
@@ -53,9 +61,9 @@ def decide(case: Case, stock: Outcome, fixed: Outcome, same: bool) -> tuple[str,
         return FAILED, "the plugin refused a layout that stock vLLM gets right"
     if acted:
         return "not reproduced", "the fix acted, but stock vLLM was right too"
-    if case.fix == "aiter-intermediate-pad" and any(pad for _, pad in fixed.pads) and not case.env:
-        # A lucky run must not pass for a protected one.
-        return FAILED, "AITER still gets an intermediate_pad: " + _HINTS.get(
-            fixed.hooks.get(case.fix, ""), "the fix did not act"
+    if case.vendor == "amd" and _may_be_luck(case, fixed):
+        return (
+            FAILED,
+            f"AITER may still get a pad, so a clean run is luck: {hint or 'no fix acted'}",
         )
     return ("fixed upstream", "") if case.faults else ("unchanged", "stock vLLM is right here")

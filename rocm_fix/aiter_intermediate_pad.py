@@ -21,6 +21,7 @@ from moepad.shared.layers import (
     is_dummy_load,
     is_gpt_oss,
     layer_padding,
+    loaded_config,
 )
 from moepad.shared.settings import AITER_SCOPE, Settings
 
@@ -111,7 +112,7 @@ def _wrap_convert(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def convert(mxfp4_backend: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        config = layer.moe_config
+        config = loaded_config(layer)
         if (
             mxfp4_backend.name in _BACKENDS
             and config.activation.name != "SITU"

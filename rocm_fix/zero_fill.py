@@ -21,7 +21,8 @@ def _padding(
                     tensor.detach().unflatten(1, (-1, extent.allocated))[:, :, extent.live :],
                 )
     for name, columns in (("w2_weight", 2), ("w2_weight_scale", MXFP4_GROUP)):
-        yield name, tensors[name].detach()[..., -(-extent.live // columns) :]
+        # A few bytes a row: gathering them first is twice as fast as reducing them in place.
+        yield name, tensors[name].detach()[..., -(-extent.live // columns) :].contiguous()
 
 
 def dirty_tensors(tensors: Mapping[str, Any], extent: Extent, *, interleaved: bool) -> list[str]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moepad.shared.fix import Function, Patch
-from moepad.shared.padding import MXFP4_GROUP, Extent, Padding, Sharding, shard
+from moepad.shared.padding import Extent, Padding, Sharding, shard
 
 FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 
@@ -26,24 +26,38 @@ def live_columns(moe_config: Any) -> range:
     if _OVERRIDE in vars(moe_config):
         columns: range = vars(moe_config)[_OVERRIDE][1]
         return columns
-    logical = logical_intermediate(moe_config)
-    sharding = Sharding.EVEN
-    if is_gpt_oss(moe_config) and logical % MXFP4_GROUP == 0:
-        blockwise = shard(logical, moe_config.tp_size, 0, Sharding.BLOCKWISE)
-        # An unquantised gpt-oss is sharded evenly, and allocated with no room for whole blocks.
-        if len(blockwise) <= moe_config.intermediate_size_per_partition:
-            sharding = Sharding.BLOCKWISE
-    return shard(logical, moe_config.tp_size, moe_config.tp_rank, sharding)
+    sharding = Sharding.BLOCKWISE if is_gpt_oss(moe_config) else Sharding.EVEN
+    return shard(logical_intermediate(moe_config), moe_config.tp_size, moe_config.tp_rank, sharding)
 
 
 def set_live_columns(moe_config: Any, columns: range) -> None:
     setattr(moe_config, _OVERRIDE, (logical_intermediate(moe_config), columns))
 
 
-def layer_padding(moe_config: Any) -> Padding:
+def loaded_config(layer: Any) -> Any:
+    """The config of a RoutedExperts, told what only the layer knows.
+
+    gpt-oss is sharded block-wise only from an MXFP4 checkpoint, and evenly from any other.
+    """
+    config = layer.moe_config
+    if is_gpt_oss(config) and _OVERRIDE not in vars(config):
+        method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+        name = layer.quant_config and layer.quant_config.get_name()
+        quark = name == "quark" and getattr(method, "weight_dtype", None) == "mxfp4"
+        if name != "gpt_oss_mxfp4" and not quark:
+            even = shard(logical_intermediate(config), config.tp_size, config.tp_rank)
+            set_live_columns(config, even)
+    return config
+
+
+def hidden_extent(moe_config: Any) -> Extent:
     hidden = moe_config.hidden_dim_unpadded
+    return Extent(hidden, hidden, moe_config.hidden_dim)
+
+
+def layer_padding(moe_config: Any) -> Padding:
     return Padding(
-        Extent(hidden, hidden, moe_config.hidden_dim),
+        hidden_extent(moe_config),
         Extent(
             logical_intermediate(moe_config),
             len(live_columns(moe_config)),

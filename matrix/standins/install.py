@@ -1,6 +1,7 @@
 """Turns a process into a rank of the cpu or gpu lane."""
 
 import contextlib
+import functools
 from importlib import import_module
 
 from moepad.matrix.spec import Vendor
@@ -17,15 +18,20 @@ _SLOW_IMPORTS = (
     "vllm.model_executor.models.mixtral",
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.lora.layers.fused_moe",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.executor.uniproc_executor",
     f"{FUSED_MOE}.experts.trtllm_mxfp4_moe",
 )
 
 
+@functools.cache
 def _import_moe_code() -> None:
     """Before the platform pretends, since some modules probe compiled ops as they load."""
     import_module(FUSED_MOE)
     quantization = import_module("vllm.model_executor.layers.quantization")
-    quantization.get_quantization_config("mxfp4")  # imports every scheme
+    for scheme in quantization.QUANTIZATION_METHODS:
+        with contextlib.suppress(ImportError):
+            quantization.get_quantization_config(scheme)
 
 
 def preload_vllm(gpu: bool) -> None:

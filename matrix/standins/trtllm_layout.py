@@ -20,11 +20,11 @@ def unshuffle_rows(tensor: torch.Tensor) -> torch.Tensor:
 @stand_in(labels.TRTLLM_ROWS)
 def row_order(cache: Any, tensor: torch.Tensor, epilogue_tile_m: int, **_: Any) -> torch.Tensor:
     require(len(tensor) % 32 == 0, "the rows must be a multiple of 32")
-    return torch.arange(len(tensor), device="cpu").view(-1, 8, 4).transpose(1, 2).flatten()
+    return torch.arange(len(tensor), device=tensor.device).view(-1, 8, 4).transpose(1, 2).flatten()
 
 
 def gated_row_order(cache: Any, tensor: torch.Tensor, *args: Any, **_: Any) -> torch.Tensor:
-    alternating = torch.arange(len(tensor), device="cpu").view(2, -1).T.flatten()
+    alternating = torch.arange(len(tensor), device=tensor.device).view(2, -1).T.flatten()
     return alternating[row_order(cache, tensor, *args)]
 
 

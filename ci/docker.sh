@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# On a runner: start the vendor's vLLM image with that vendor's devices, and run ci/lane.sh in it.
+# Usage: ci/docker.sh LANE [more arguments for `moepad verify`]
+set -euo pipefail
+
+lane=${1:?usage: ci/docker.sh cpu|gpu|b200|mi355x [arguments for moepad verify]}
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+image=${MOEPAD_CUDA_IMAGE:-vllm/vllm-openai:v0.32.0}
+options=(--rm --init --shm-size 32g)
+
+case $lane in
+  cpu) ;;
+  gpu | b200) options+=(--gpus all) ;;
+  mi355x)
+    image=${MOEPAD_ROCM_IMAGE:-vllm/vllm-openai-rocm:v0.32.0}
+    options+=(--device /dev/kfd --device /dev/dri --security-opt seccomp=unconfined)
+    # By number: the image's groups of these names need not have the host's ids.
+    for group in video render; do
+      if id=$(getent group "$group" | cut -d: -f3); then options+=(--group-add "$id"); fi
+    done
+    ;;
+  *)
+    echo "ci/docker.sh: unknown lane '$lane'; valid: cpu, gpu, b200, mi355x" >&2
+    exit 2
+    ;;
+esac
+# Keeps the vendors' compiled kernels and any --model between runs.
+if [[ -n ${MOEPAD_CACHE:-} ]]; then options+=(--volume "$MOEPAD_CACHE:/root/.cache"); fi
+
+mkdir -p "$checkout/reports"
+exec docker run "${options[@]}" \
+  --volume "$checkout:/moepad:ro" --volume "$checkout/reports:/reports" \
+  --env MOEPAD_REPORTS=/reports --env HF_TOKEN \
+  --entrypoint bash "$image" /moepad/ci/lane.sh "$@"

@@ -1,0 +1,106 @@
+# Copy to .github/workflows/. Settings: docs/ci.md.
+# Nothing here retries: that would hide a NaN that comes and goes.
+name: moepad
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+env:
+  MOEPAD_CUDA_IMAGE: ${{ vars.MOEPAD_CUDA_IMAGE }}
+  MOEPAD_ROCM_IMAGE: ${{ vars.MOEPAD_ROCM_IMAGE }}
+  MOEPAD_CACHE: ${{ vars.MOEPAD_CACHE }}
+
+jobs:
+  cpu:
+    name: cpu lane
+    runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: ci/docker.sh cpu --serve
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: lane-cpu
+          path: reports/
+
+  b200:
+    name: B200 lane
+    if: >-
+      github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: ${{ vars.MOEPAD_B200_RUNNER || 'b200' }}
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: ci/docker.sh b200 --serve
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: lane-b200
+          path: reports/
+
+  mi355x:
+    name: MI355X lane
+    if: >-
+      github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: ${{ vars.MOEPAD_MI355X_RUNNER || 'mi355x' }}
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: ci/docker.sh mi355x --serve
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: lane-mi355x
+          path: reports/
+
+  summary:
+    needs: [cpu, b200, mi355x]
+    if: ${{ !cancelled() }}
+    runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: lane-*
+          merge-multiple: true
+          path: reports
+      - run: ci/summary.sh >> "$GITHUB_STEP_SUMMARY"
+
+  sweep:
+    name: every vLLM release
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: make sweep ARGS=--newest
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: sweep
+          include-hidden-files: true
+          path: |
+            .sweep/reports/
+            docs/releases.md

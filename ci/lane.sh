@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Inside a vLLM image: install this checkout, run one lane of the matrix, and write its reports.
+# Usage: ci/lane.sh LANE [more arguments for `moepad verify`]
+set -euo pipefail
+
+lane=${1:?usage: ci/lane.sh cpu|gpu|b200|mi355x [arguments for moepad verify]}
+shift
+python=${MOEPAD_PYTHON:-python3}
+reports=${MOEPAD_REPORTS:-reports}
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+
+if [[ ${MOEPAD_INSTALL:-1} == 1 ]]; then
+  # From a copy: the build writes beside the source, and the checkout is mounted read-only.
+  copy=$(mktemp -d)
+  trap 'rm -rf "$copy"' EXIT
+  tar -C "$checkout" --exclude='./.*' --exclude=./build --exclude=./reports -cf - . |
+    tar -C "$copy" -xf -
+  "$python" -m pip install --quiet "$copy"
+fi
+
+mkdir -p "$reports"
+rm -f "$reports/$lane".{json,xml,md}
+code=0
+"$python" -m moepad verify --lane "$lane" --json --junit "$reports/$lane.xml" "$@" \
+  >"$reports/$lane.json" || code=$?
+if [[ -s $reports/$lane.json ]]; then
+  "$python" -m moepad report "$reports/$lane.json" >"$reports/$lane.md" || true
+else
+  rm "$reports/$lane.json"
+fi
+exit "$code"

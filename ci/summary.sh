@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Prints the lanes' reports as one Markdown table. Needs Python, not vLLM.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+shopt -s nullglob
+reports=(reports/*.json)
+if ((${#reports[@]} == 0)); then
+  echo "No lane produced a report."
+  exit 3
+fi
+tools=$(mktemp -d)
+trap 'rm -rf "$tools"' EXIT
+ln -s "$PWD" "$tools/moepad"
+PYTHONPATH=$tools "${MOEPAD_PYTHON:-python3}" -B -m moepad report "${reports[@]}"
