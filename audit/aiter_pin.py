@@ -8,7 +8,7 @@ from moepad.audit.checklist import Item, Result
 from moepad.matrix import environment
 from moepad.shared.errors import BadInputError, UndeterminedError
 
-_PIN = re.compile(r"""^\s*(?i:ARG|ENV)\s+AITER_BRANCH[=\s]\s*["']?([^\s"'#]+)""", re.MULTILINE)
+_PIN = re.compile(r"""^[ \t]*(?i:ARG|ENV)[ \t]+AITER_BRANCH[= \t]+["']?([^\s"'#]+)""", re.MULTILINE)
 
 
 def identify() -> Item:

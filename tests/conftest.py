@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from moepad.matrix import environment, runner
+from moepad.matrix.cases import BY_ID
+from moepad.matrix.host import Host
+from moepad.matrix.lanes import CPU, LANES, find_lane
+from moepad.matrix.ranks import Group
+from moepad.shared.errors import Exit, UndeterminedError
+from moepad.shared.settings import VARIABLES
+
+TESTS = Path(__file__).parent
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--lane", choices=LANES, help="for the matrix's cases (default: detect)")
+    parser.addoption("--repeat", type=int, help="runs of each NaN case")
+
+
+def pytest_sessionstart(session):
+    if name := session.config.getoption("--lane"):
+        try:
+            find_lane(name)
+        except UndeterminedError as error:
+            pytest.exit(str(error), Exit.UNDETERMINED)
+
+
+def pytest_sessionfinish(session):
+    """A run of the matrix in which every case was skipped is not a pass."""
+    ran = getattr(session.config, "cases_ran", None)
+    if ran is not None and not any(ran) and session.exitstatus == 0:
+        session.exitstatus = Exit.UNDETERMINED
+
+
+def pytest_configure(config):
+    for name in (*VARIABLES, "VLLM_PLUGINS"):
+        if name in os.environ:
+            config.issue_config_time_warning(UserWarning(f"{name} applies to the tests too"), 2)
+
+
+def _host(lane):
+    """Its ranks can import tests/programs."""
+    path = [str(TESTS / "programs"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return Host(lane, {"PYTHONPATH": os.pathsep.join(path)})
+
+
+@pytest.fixture(scope="session")
+def cpu_host():
+    with _host(CPU) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def lane_host(request):
+    lane = find_lane(request.config.getoption("--lane"))
+    if lane == CPU:
+        yield request.getfixturevalue("cpu_host")
+    else:
+        with _host(lane) as host:
+            yield host
+
+
+@pytest.fixture(scope="session")
+def in_ranks(cpu_host):
+    """Runs `module:function` of tests/programs in each rank of a case. Results are by rank."""
+
+    def run(function, case, *args, env=None, host=cpu_host, may_fail=False):
+        job = runner.make_job(BY_ID.get(case) if isinstance(case, str) else case, host.lane)
+        variables = runner.job_group(job, env or {}).env
+        results = host.run(Group(function, (job, *args), job.case.ranks, variables))
+        if not may_fail:
+            assert not any(result.error for result in results), results[0].log
+        return sorted(results, key=lambda result: result.rank)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def needs_both_bugs():
+    if environment.installed("vllm") != "0.32.0":
+        pytest.skip("states what vLLM 0.32.0 does; `make sweep` covers the other releases")
+
+
+@pytest.fixture(scope="session")
+def moepad():
+    def run(*args, **env):
+        command = [sys.executable, "-m", "moepad", *map(str, args)]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run
