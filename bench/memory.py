@@ -16,7 +16,7 @@ def _storages(values: Any) -> list[torch.UntypedStorage]:
 
 class MemoryCounter(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts = {"allocations": 0, "bytes_copied": 0, "peak_bytes": 0}
         self._live = 0
 

@@ -13,7 +13,7 @@ _SAMPLE_SECONDS = 0.004
 
 def seconds(call: Callable[[], Any], device: torch.device, calls: int = 1) -> float:
     """For each call, with the device drained before and after."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     for _ in range(calls):

@@ -1,3 +1,6 @@
+import doctest
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,3 +108,9 @@ def test_the_chosen_pad(kind, extent, scope, doubled):
 def test_impossible_sizes_name_their_cause(call, cause):
     with pytest.raises(LayoutError, match=cause):
         call()
+
+
+def test_the_example_in_the_docs():
+    page = Path(__file__).parent.parent / "docs/padding.md"
+    result = doctest.testfile(str(page), module_relative=False)
+    assert result.attempted > 0 == result.failed
