@@ -1,6 +1,7 @@
 """finalize-width: allocate the modular kernel's output as wide as the experts write it."""
 
 import sys
+import weakref
 from typing import Any
 
 from moepad.shared import ledger
@@ -31,7 +32,9 @@ def narrow_output(kernel: Any, width: int) -> None:
     gets a view without the padding, and `_prepare` gets the padded tensor back. Resizing the
     output afterwards would work too, but would keep the padded allocation alive.
     """
-    stock_apply, stock_prepare = kernel.apply, kernel._prepare
+    stock_apply, stock_prepare = type(kernel).apply, type(kernel)._prepare
+    # Weak, or the kernel that a reload replaces would hold its scales until the collector runs.
+    owner = weakref.ref(kernel)
     # Micro-batch threads share this safely: they switch only from inside the stock `_prepare` on.
     padded: list[Any] = []
 
@@ -40,10 +43,12 @@ def narrow_output(kernel: Any, width: int) -> None:
         # `empty_like` would keep the padded stride of a view with one row or none.
         stride = hidden_states.stride() if rows > 1 else (width, 1)
         padded.append(hidden_states)
-        return stock_apply(hidden_states.as_strided((rows, width), stride), *args, **kwargs)
+        return stock_apply(
+            owner(), hidden_states.as_strided((rows, width), stride), *args, **kwargs
+        )
 
     def prepare(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = stock_prepare(padded.pop(), *args, **kwargs)
+        prepared = stock_prepare(owner(), padded.pop(), *args, **kwargs)
         if prepared[0].shape[0]:
             return prepared
         # A rank that received no token skips the experts and returns a tensor like this one.

@@ -10,6 +10,10 @@ from moepad.shared.fix import Fix, Function, Patch
 _UTILS = "vllm.model_executor.layers.quantization.utils.flashinfer_utils"
 _FP4_MOE = "vllm.model_executor.layers.quantization.utils.flashinfer_fp4_moe"
 _TRTLLM_ALIGNMENT = 64
+_PREPARE = (
+    "backend", "layer", "w13", "w13_scale", "w13_scale_2", "a13_scale",
+    "w2", "w2_scale", "w2_scale_2", "a2_scale", "is_act_and_mul",
+)  # fmt: skip
 
 
 def _is_paired(align: Function, fp4: bool) -> bool:
@@ -73,7 +77,8 @@ def _wrap_prepare(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def prepare(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments
         align = sys.modules[_UTILS].align_fp4_moe_weights_for_fi
         if (
             given["backend"].name == "FLASHINFER_TRTLLM"
@@ -83,7 +88,7 @@ def _wrap_prepare(original: Function) -> Function:
             names = ("w13", "w13_scale", "w2", "w2_scale")
             padded = align(*(given[name] for name in names), True, _TRTLLM_ALIGNMENT)
             given.update(zip(names, padded, strict=False))
-        return original(**given)
+        return original(*call.args, **call.kwargs)
 
     return prepare
 
@@ -111,7 +116,7 @@ FIX = Fix(
             _FP4_MOE,
             "prepare_nvfp4_moe_layer_for_fi_or_cutlass",
             _wrap_prepare,
-            ("backend", "layer", "w13", "w13_scale"),
+            _PREPARE,
         ),
     ),
 )

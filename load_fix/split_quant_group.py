@@ -56,7 +56,8 @@ def _load_groups(config: Any, group: int, original: Function) -> Function:
     logical, columns = logical_intermediate(config), live_columns(config)
 
     def load(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments
         tensor, dim = given["loaded_weight"], given["shard_dim"]
         if tensor.ndim and not given.get("load_full"):
             # Rows hold one column each, packed weights two, and scales a group.
@@ -68,7 +69,7 @@ def _load_groups(config: Any, group: int, original: Function) -> Function:
                 )
             given["loaded_weight"] = tensor.narrow(dim, columns.start // step, len(columns) // step)
             given["load_full"] = True
-        return original(**given)
+        return original(*call.args, **call.kwargs)
 
     return load
 

@@ -68,3 +68,7 @@ def test_no_host_sync(in_ranks, lane_host, name):
 
     assert run(False).value == (5, BY_ID[name].experts.hidden)
     assert "synchronizing" in run(True).error
+
+
+def test_a_reload_frees_the_old_kernel_without_the_collector(in_ranks):
+    assert in_ranks("rank_finalize:replaced_kernel_is_freed", "modular-without-dp")[0].value

@@ -1,6 +1,8 @@
 """Run inside ranks by test_finalize_width.py."""
 
+import gc
 import sys
+import weakref
 
 import torch
 
@@ -73,3 +75,12 @@ def under_sync_watch(rank, folder, job, planted):
             if planted:
                 output.sum().item()
         return tuple(output.shape)
+
+
+def replaced_kernel_is_freed(rank, folder, job):
+    with started(job, rank, folder) as (config, device):
+        layer = _ready(job, config, device)
+        old = weakref.ref(layer.experts.quant_method.moe_kernel.impl)
+        gc.disable()
+        layer.reload()
+        return old() is None
