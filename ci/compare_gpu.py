@@ -71,6 +71,10 @@ class OnMeta(TorchFunctionMode):
 _card = SimpleNamespace(multi_processor_count=128, total_memory=2**37)
 
 
+def _module(name: str) -> Any:
+    return import_module(name)
+
+
 def _describe(gpu: str) -> None:
     _card.name, _card.gcnArchName = gpu, GFX.get(gpu)
     _card.major, _card.minor = CAPABILITY[gpu]
@@ -94,18 +98,18 @@ def pretend(gpu: str) -> None:
         (torch, "Event", MagicMock),
         (torch.ops, "_C", _Library("_C")),
         (torch.library, "register_fake", _register_fake),
-        (import_module("torch.fx.experimental._config"), "meta_nonzero_assume_all_nonzero", True),
+        (_module("torch.fx.experimental._config"), "meta_nonzero_assume_all_nonzero", True),
     ):
         setattr(owner, name, value)
     if rocm:
-        import_module("amdsmi").amdsmi_get_processor_handles.return_value = []
+        _module("amdsmi").amdsmi_get_processor_handles.return_value = []
     else:
-        import_module("nixl_ep").topk_idx_t = torch.int64
+        _module("nixl_ep").topk_idx_t = torch.int64
 
-    platforms = import_module("vllm.platforms")
+    platforms = _module("vllm.platforms")
     # The vendor's module itself asks for the current platform while it is imported.
     platform = platforms._current_platform = platforms.interface.UnspecifiedPlatform()
-    module = import_module("vllm.platforms.rocm" if rocm else "vllm.platforms.cuda")
+    module = _module("vllm.platforms.rocm" if rocm else "vllm.platforms.cuda")
     real = module.RocmPlatform if rocm else module.NonNvmlCudaPlatform
     capability = platforms.interface.DeviceCapability
     real.get_device_capability = classmethod(lambda *_, **__: capability(_card.major, _card.minor))
@@ -125,9 +129,9 @@ def switch(gpu: str) -> None:
 
 def read_variables() -> None:
     """Have vLLM forget what it made of the environment and the GPU."""
-    import_module("vllm._aiter_ops").rocm_aiter_ops.refresh_env_variables()
+    _module("vllm._aiter_ops").rocm_aiter_ops.refresh_env_variables()
     for name in ("vllm.utils.deep_gemm", "vllm.config.parallel"):
-        for value in vars(import_module(name)).values():
+        for value in vars(_module(name)).values():
             if isinstance(value, type(cache(id))):
                 value.cache_clear()
 
@@ -137,12 +141,12 @@ def _marlin_repack(*_: object, size_k: int, size_n: int, num_bits: int, **__: ob
 
 
 def _find_cuda_libraries() -> None:
-    flashinfer = import_module("vllm.utils.flashinfer")
+    flashinfer = _module("vllm.utils.flashinfer")
     for name in dir(flashinfer):
         if name.startswith("has_flashinfer"):
             setattr(flashinfer, name, lambda *_, **__: True)
-    import_module("vllm.utils.import_utils").has_deep_ep_v2 = lambda: True
-    ops = import_module("vllm._custom_ops")
+    _module("vllm.utils.import_utils").has_deep_ep_v2 = lambda: True
+    ops = _module("vllm._custom_ops")
     ops.mxfp4_experts_quant_supported = lambda capability: capability >= 100
     ops.gptq_marlin_repack = _marlin_repack
-    import_module("flashinfer").nvfp4_block_scale_interleave = torch.flatten
+    _module("flashinfer").nvfp4_block_scale_interleave = torch.flatten

@@ -81,17 +81,19 @@ def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -
         yield from (_on(plain, layout) for layout in USUAL)
     rng = random.Random(f"{variant.name} {gpu} {release}")
     backends = [name for name, spec in REQUESTS[quant.scheme].items() if listed(spec, release)]
-    all2all = f"{ALL2ALL} {'' if amd else NVIDIA_ALL2ALL}".split()
+    all2all = f"{ALL2ALL} {'mori_high_throughput' if amd else NVIDIA_ALL2ALL}".split()
     # Which methods refuse EPLB has nothing to do with padding, and is not modelled.
     takes_eplb = quant.method == "fp8" or quant in (("bf16", "native"), ("nvfp4", "modelopt"))
+    takes_eplb = takes_eplb and not (amd and "v4.1" in variant.name)
     for _ in range(draws * (4 if variant.published else 1)):
         dp = rng.choice((1, 1, 2, 8))
         layout = Layout(rng.choice((1, 2, 4, 8, 16)), dp, expert_parallel=rng.random() < 0.45)
+        layout = layout._replace(pcp=2 if dp == 1 and rng.random() < 0.15 else 1)
         yield _on(plain, layout)._replace(
             moe_backend=rng.choice(backends) if rng.random() < 0.4 else "auto",
             all2all_backend=rng.choice(all2all) if rng.random() < 0.5 else "auto",
             lora=rng.random() < 0.12,
-            eplb=takes_eplb and layout.ep > 1 and rng.random() < 0.15,
+            eplb=takes_eplb and layout.ep > layout.pcp and rng.random() < 0.15,
             env=(aiter if rng.random() < 0.75 else {})
             | (rng.choice(VARIABLES) if rng.random() < 0.2 else {}),
         )

@@ -80,11 +80,11 @@ class RealModel:
         target = BLOCKS[model.hf_config.model_type].format(
             vendor="amd" if rocm else "nvidia", kimi="linear" if rocm else "model"
         )
-        module, _, name = target.partition(":")
-        self.module = import_module(f"vllm.{module}")
-        self.block = getattr(self.module, name)
+        file, _, name = target.partition(":")
+        module = import_module(f"vllm.{file}")
+        self.block = getattr(module, name)
         # Parts of a block that need the GPU, and that have no say in the experts' sizes.
-        self.module.Gemma4Attention = self.module.LatentMoERunner = mock.MagicMock
+        vars(module).update(Gemma4Attention=mock.MagicMock, LatentMoERunner=mock.MagicMock)
 
     def observe(self, serve: Serve) -> dict[str, Any]:
         with self._serving(serve), torch.device("meta"), OnMeta():
@@ -94,28 +94,12 @@ class RealModel:
             except (ValueError, NotImplementedError) as error:
                 return {"refused": str(error)[:300]}
             except Exception as error:
+                if isinstance(error, AssertionError) and str(error).lower().startswith("mori"):
+                    return {"refused": str(error)}
                 frames = traceback.extract_tb(error.__traceback__)
                 where = next(frame for frame in reversed(frames) if "vllm" in frame.filename)
                 return {"crashed": f"{error!r:.200} in {where.filename}:{where.lineno}"}
-            config, method = layer.moe_config, layer.quant_method
-            seen = {
-                "backend": _backend(method),
-                "created": [config.hidden_dim, config.intermediate_size_per_partition],
-                "shared_refused": bool(dense_refusals),
-            }
-            if "TRTLLM_MXFP4" in seen["backend"]:
-                seen["monolithic"] = method.experts_cls.is_monolithic()
-            key = (type(method), seen["backend"], config.activation, *seen["created"])
-            key += (layer.w13_weight_scale.ndim,) if hasattr(layer, "w13_weight_scale") else ()
-            if key not in _repacked:
-                repacks = REPACKS.fullmatch(seen["backend"]) and current_platform.is_cuda()
-                # Marlin repacks MXFP4 at the sizes that it is given.
-                repacks = repacks and not (seen["backend"] == "MARLIN" and _is_mxfp4(method))
-                _repacked[key] = _repack(layer) if repacks else {}
-            seen |= {"allocated": seen["created"], **_repacked[key]}
-            if any(cls.__name__ == "AiterExperts" for cls in method.experts_cls.__mro__):
-                seen["pads"] = _aiter_pads(layer)
-            return seen
+            return _describe(layer) | {"shared_refused": bool(dense_refusals)}
 
     @contextlib.contextmanager
     def _serving(self, serve: Serve) -> Iterator[None]:
@@ -193,8 +177,22 @@ def _quantise_experts_only(quant_config: Any) -> None:
     )
 
 
-def _is_mxfp4(method: Any) -> bool:
-    return hasattr(method, "mxfp4_backend")
+def _describe(layer: Any) -> dict[str, Any]:
+    config, method = layer.moe_config, layer.quant_method
+    backend, created = _backend(method), [config.hidden_dim, config.intermediate_size_per_partition]
+    seen: dict[str, Any] = {"backend": backend, "created": created, "allocated": created}
+    if "TRTLLM_MXFP4" in backend:
+        seen["monolithic"] = method.experts_cls.is_monolithic()
+    if any(cls.__name__ == "AiterExperts" for cls in method.experts_cls.__mro__):
+        seen["pads"] = _aiter_pads(layer)
+    as_created = backend == "MARLIN" and hasattr(method, "mxfp4_backend")
+    if REPACKS.fullmatch(backend) and current_platform.is_cuda() and not as_created:
+        scales = getattr(getattr(layer, "w13_weight_scale", None), "ndim", 0)
+        key = (type(method), backend, config.activation, scales, *created)
+        if key not in _repacked:
+            _repacked[key] = _repack(layer)
+        seen |= _repacked[key]
+    return seen
 
 
 def _backend(method: Any) -> str:

@@ -49,6 +49,9 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
         return {"refused": raised[0]}
     if "kimi-rank-floor" in ids:
         return {"crashed": "w13_weight_packed"}
+    if layer.created.intermediate % 2 and (d.quant.scheme, d.quant.method) == ("mxfp4", "quark"):
+        assert ids & {"split-quant-group", "shard-overflow"}
+        return {"crashed": "AssertionError"}  # Two values share a byte.
     if "no-weight-layout" in ids and not d.gpu.rocm:
         raised.append("no-weight-layout")
     expected: dict[str, Any] = {"backend": layer.backend.name, "created": list(layer.created)}

@@ -1,5 +1,6 @@
 """The backend that vLLM would choose."""
 
+from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
@@ -40,14 +41,15 @@ def choose_backend(d: Deployment) -> Backend:
                 first = first and d.mxfp4_oracle == "gpt-oss"
                 return Backend(name, (kernels[0] if first else kernel).kind)
             if objection != d.gpu.name:
-                objections.setdefault(name, objection)
+                objections[name] = objection
     raise NoBackendError(_explain(d, objections))
 
 
 def _without_oracle(d: Deployment) -> Backend | None:
     """The cases in which vLLM ignores --moe-backend and its own priorities."""
     if d.quant.scheme == "bf16" and d.serve.lora:
-        if TRTLLM_BF16_LORA.objection(d, "bf16") is None:
+        unasked = replace(d, serve=d.serve._replace(moe_backend="auto"))
+        if TRTLLM_BF16_LORA.objection(unasked, "bf16") is None:
             return Backend("FLASHINFER_TRTLLM", "modular")
         triton = KERNELS["bf16"]["TRITON"][0].objection(d, "bf16")
         if d.release >= 34 and (triton or d.all2all == "deepep_v2"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from moepad.preflight.errors import NotModelledError
-from moepad.preflight.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS, KIMI_K3
+from moepad.preflight.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS, KIMI_K3, MINIMAX_M3
 from moepad.preflight.gpus import Gpu
 from moepad.preflight.layout import Layout
 from moepad.preflight.model import Model
@@ -86,6 +86,8 @@ class Deployment:
     @property
     def routing(self) -> str:
         scaled = self.model.routing == "sigmoid-bias" and self.model.scales_routes
+        if self.model.family is MINIMAX_M3 and self.release <= 25:
+            scaled = False  # It scaled its output then, not its routes.
         return "other" if scaled and self.release <= 30 else self.model.routing
 
     @property

@@ -89,6 +89,7 @@ BATCHED_TRITON = Kernel(
     f"{NVIDIA} {AMD}",
     f"{GATED} relu2 swigluoai_uninterleave@30 situ@30",
     f"bf16 {FP8}",
+    not_all2all="",
     batched=True,
 )
 MARLIN = Kernel(
@@ -155,7 +156,7 @@ TRTLLM_BF16_LORA = Kernel(
     lora=True,
     needs=lambda d: _no_eplb(d) and d.shard % 128 == 0,
 )
-TRTLLM_MXFP4_LORA = Kernel("sm100@34", "silu swigluoai", lora=True, needs=_one_replica)
+TRTLLM_MXFP4_LORA = Kernel("sm100@33", "silu swigluoai", lora=True, needs=_one_replica)
 OAI_TRITON = Kernel(f"{NVIDIA} {AMD}", "swigluoai")
 
 # For each scheme and backend, its kernels in the order that vLLM tries them.
