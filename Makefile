@@ -17,7 +17,8 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/moepad" && \
-		MYPYPATH="$$links" $(BIN)/mypy -p moepad
+		MYPYPATH="$$links" $(BIN)/mypy -p moepad && \
+		MYPYPATH="$$links:ci" $(BIN)/mypy --explicit-package-bases ci/*.py
 
 wheel: $(BIN)/uv
 	rm -rf build

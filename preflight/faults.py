@@ -6,6 +6,7 @@ A new fix needs one function here and its line in FAULTS.
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from moepad.preflight.families import GPT_OSS
 from moepad.preflight.pads import stock_pads
 from moepad.preflight.quant import GROUPS
 from moepad.preflight.sizes import Layer, live_widths, shards_by_group
@@ -83,8 +84,13 @@ def gate_up_padding(layer: Layer, _: Settings) -> Fault | None:
 
 def lora_slice(layer: Layer, _: Settings) -> Fault | None:
     d = layer.d
-    if not d.serve.lora or d.layout.shards == 1:
+    if not d.serve.lora:
         return None
+    if d.layout.shards == 1:
+        halves = d.model.gated and d.model.family is not GPT_OSS
+        if not halves or layer.created.intermediate == layer.live[0]:
+            return None
+        return Fault("warning", "only if the model's adapters fuse gate and up, as Gemma-4's do")
     if d.release <= 32:  # Marlin keeps the padding that it adds after loading to itself.
         step = (layer.created if layer.backend.name == "MARLIN" else layer.allocated).intermediate
     elif d.release >= 34 and shards_by_group(d) and d.quant.method == "native":

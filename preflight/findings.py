@@ -48,22 +48,27 @@ def find(layer: Layer) -> list[Finding]:
     return list(found.values())
 
 
+def _given_its_fix(finding: Finding, env: Mapping[str, str], unmended: str = "") -> Finding:
+    why_not = why_inactive(finding.id, env) or unmended
+    plugin = f"the plugin does not mend it: {why_not}" if why_not else "the plugin mends it"
+    return finding._replace(handled=not why_not, plugin=plugin)
+
+
 def _with_a_fix(layer: Layer) -> Iterator[Finding]:
     env = layer.d.serve.env
     settings = Settings.from_env(env)
     for fix_id, rule in FAULTS.items():
         if fault := rule(layer, settings):
-            fix, why_not = load_fix(fix_id), why_inactive(fix_id, env) or fault.unmended
-            plugin = f"the plugin does not mend it: {why_not}" if why_not else "the plugin mends it"
-            yield Finding(
-                fix_id, fault.severity, fault.detail, fix.symptom, fix.upstream, not why_not, plugin
-            )
+            fix = load_fix(fix_id)
+            finding = Finding(fix_id, fault.severity, fault.detail, fix.symptom, fix.upstream)
+            yield _given_its_fix(finding, env, fault.unmended)
 
 
 def _beyond_limits(layer: Layer) -> Iterator[Finding]:
     for limit in LIMITS:
         if detail := limit.breach(layer):
-            yield Finding(limit.id, limit.severity, detail, limit.symptom, limit.upstream)
+            finding = Finding(limit.id, limit.severity, detail, limit.symptom, limit.upstream)
+            yield _given_its_fix(finding, layer.d.serve.env) if limit.id in FAULTS else finding
 
 
 def _hazards(layer: Layer) -> Iterator[Finding]:

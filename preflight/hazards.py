@@ -33,6 +33,19 @@ def trtllm_hidden_padding(layer: Layer) -> Hazard | None:
     )
 
 
+def deepep_combine_width(layer: Layer) -> Hazard | None:
+    trtllm = layer.backend.name.startswith("FLASHINFER_TRTLLM_MXFP4")
+    if not trtllm or layer.d.all2all not in ("deepep_ht", "deepep_v2") or not layer.hidden.pad:
+        return None
+    return Hazard(
+        "deepep-combine-width",
+        "warning",
+        f"the experts hand DeepEP {layer.hidden.live} columns, not {layer.hidden.allocated}",
+        "across nodes, DeepEP's combine is reported to fail an assertion at such a width",
+        "https://github.com/deepseek-ai/DeepEP/issues/506",
+    )
+
+
 def kimi_rank_floor(layer: Layer) -> Hazard | None:
     d = layer.d
     if d.built_intermediate == d.model.intermediate or not d.gpu.rocm or d.release > 34:
@@ -121,6 +134,7 @@ def padding_waste(layer: Layer) -> Hazard | None:
 
 HAZARDS = (
     trtllm_hidden_padding,
+    deepep_combine_width,
     kimi_rank_floor,
     shared_expert_split,
     shard_overflow,

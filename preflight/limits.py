@@ -1,4 +1,4 @@
-"""Sizes that a backend cannot take and that vLLM does not pad. The plugin mends none of these."""
+"""Sizes that a backend cannot take and vLLM does not pad. A row with a fix's id is mended."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -92,7 +92,7 @@ LIMITS = (
         in_python=True,
     ),
     Limit(
-        "nvfp4-gated-alignment",
+        "gate-up-padding",
         "nvfp4",
         "FLASHINFER_TRTLLM@24-25",
         64,

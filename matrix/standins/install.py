@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import sys
 from importlib import import_module
+from typing import Any
+
+import wrapt
 
 from moepad.matrix.spec import Vendor
 from moepad.matrix.standins import labels
 from moepad.shared.layers import FUSED_MOE
 
 _SLOW_IMPORTS = (
+    "flashinfer",
     "moepad.matrix.rank",
     "moepad.matrix.standins.aiter",
     "moepad.matrix.standins.communicator",
@@ -36,16 +41,22 @@ def _import_moe_code() -> None:
 
 def preload_vllm(gpu: bool) -> None:
     """Choose the platform and do the imports that all ranks share. Loads no plugin."""
-    import vllm.platforms
 
-    from moepad.matrix.standins.platform import GpuLayerPlatform, LayerPlatform
+    def choose(platforms: Any) -> None:
+        from moepad.matrix.standins.platform import GpuLayerPlatform, LayerPlatform
 
-    vllm.platforms._current_platform = GpuLayerPlatform() if gpu else LayerPlatform()
+        platforms._current_platform = GpuLayerPlatform() if gpu else LayerPlatform()
+
+    # From a hook, since in some releases `import vllm` already asks for the platform.
+    wrapt.register_post_import_hook(choose, "vllm.platforms")
+    if gpu:  # Importing FlashInfer touches the GPU, after which this process could not fork.
+        sys.modules["flashinfer"] = None  # type: ignore[assignment]
     _import_moe_code()
-    # Importing FlashInfer touches the GPU, after which this process could not fork.
-    for name in (*_SLOW_IMPORTS, *(() if gpu else ("flashinfer",))):
+    for name in _SLOW_IMPORTS:
         with contextlib.suppress(ImportError):  # a case that needs it will say so
             import_module(name)
+    if gpu:
+        del sys.modules["flashinfer"]
 
 
 def install(vendor: Vendor, *, gpu: bool = False, mended_aiter: bool = False) -> None:

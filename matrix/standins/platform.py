@@ -10,8 +10,10 @@ from moepad.shared.layers import FUSED_MOE
 
 _MOE_CODE = (FUSED_MOE, "vllm.model_executor.layers.quantization", "vllm._aiter_ops")
 
-# No case uses this kernel library, and its import starts compilers in the background.
-sys.modules.setdefault("humming", None)  # type: ignore[arg-type]
+# No case uses these. Importing the first starts compilers in the background, and some versions of
+# the second cannot be imported on Python 3.11.
+for _unused in ("humming", "flashinfer.comm"):
+    sys.modules.setdefault(_unused, None)  # type: ignore[arg-type]
 
 
 class Pretence:

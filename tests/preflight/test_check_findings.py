@@ -15,6 +15,7 @@ from moepad.shared.errors import BadInputError
 from moepad.shared.registry import FIX_IDS, load_fix
 
 AITER = "VLLM_ROCM_USE_AITER=1"
+DEEPEP = "--all2all-backend deepep_high_throughput"
 OSS, FLASH = "gpt-oss-120b", "deepseek-v4.1-flash"
 
 
@@ -61,7 +62,7 @@ CASES = (
         "cutedsl-alignment",
     ),
     Case(f"{OSS} quark-w4a4", "mi300x 0.25.1", "-tp 8", "shard-overflow", 1),
-    Case("gemma-4", "b200 0.25.1", "-tp 2", "nvfp4-gated-alignment", 1),
+    Case("gemma-4", "b200 0.25.1", "-tp 2", "gate-up-padding"),
     Case("gemma-4", "b200 0.28.0", "-tp 2", "gate-up-padding"),
     Case("gemma-4", "b200 0.29.0", "-tp 2"),
     Case("gemma-4", "h100 0.28.0", "-tp 2"),
@@ -72,6 +73,8 @@ CASES = (
     Case("gemma-4 ct-mxfp4", "b200 0.35.0", "", "cutlass-mxfp4-alignment", 1),
     Case(f"{OSS} ct-mxfp4", "h100 0.35.0", "", "marlin-alignment", 1),
     Case("qwen3-235b ct-mxfp4", "mi355x 0.35.0", "", "no-weight-layout", 1),
+    Case(OSS, "b200 0.35.0", f"-dp 8 -ep {DEEPEP}", also="deepep-combine-width"),
+    Case("gemma-4 mxfp4", "h100 0.35.0", "--enable-lora", also="lora-slice"),
     Case(OSS, "h100 0.32.0", "-tp 2 --enable-lora", "lora-slice"),
     Case(OSS, "h100 0.33.0", "-tp 2 --enable-lora"),
     Case(OSS, "h100 0.33.0", "-tp 4 --enable-lora", "lora-slice"),
