@@ -37,10 +37,15 @@ def missing_feature(case: Case) -> str:
     import vllm.envs
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
+    from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 
     parameters = inspect.signature(layer_factory()).parameters
     if case.experts.situ and "activation_situ_beta" not in parameters:
         return "this vLLM has no SITU activation"
+    if case.experts.situ and "is_k3_situ_aiter" in inspect.getsource(
+        Mxfp4MoEMethod.maybe_roundup_sizes
+    ):
+        return "this vLLM never pads SITU layers on AITER"
     if case.experts.clamped:
         activation = getattr(MoEActivation, CLAMPED_SWIGLU.upper(), None)
         if not AiterExperts._supports_activation(activation):
