@@ -52,6 +52,8 @@ def _stock_splits(layer: Any, logical: int, group: int) -> bool:
 
 def _load_groups(config: Any, group: int, original: Function) -> Function:
     """Hands one of the layer's loaders this rank's groups, as a tensor to take whole."""
+    import torch
+
     signature = inspect.signature(original)
     logical, columns = logical_intermediate(config), live_columns(config)
 
@@ -67,8 +69,11 @@ def _load_groups(config: Any, group: int, original: Function) -> Function:
                     f"moepad: {_ID} cannot shard a tensor of shape {tuple(tensor.shape)} for an "
                     f"intermediate size of {logical}. Use --enable-expert-parallel."
                 )
-            given["loaded_weight"] = tensor.narrow(dim, columns.start // step, len(columns) // step)
-            given["load_full"] = True
+            mine = tensor.narrow(dim, columns.start // step, len(columns) // step)
+            if "load_full" in signature.parameters:
+                given.update(loaded_weight=mine, load_full=True)
+            else:  # this loader always takes an equal share, so make every share ours
+                given["loaded_weight"] = torch.cat([mine] * config.tp_size, dim)
         return original(*call.args, **call.kwargs)
 
     return load
@@ -145,21 +150,13 @@ FIX = Fix(
             _LAYER,
             "RoutedExperts._load_w13",
             None,
-            (
-                "self",
-                "expert_data",
-                "shard_dim",
-                "shard_id",
-                "loaded_weight",
-                "tp_rank",
-                "load_full",
-            ),
+            ("self", "expert_data", "shard_dim", "shard_id", "loaded_weight", "tp_rank"),
         ),
         Patch(
             _LAYER,
             "RoutedExperts._load_w2",
             None,
-            ("self", "expert_data", "shard_dim", "loaded_weight", "tp_rank", "load_full"),
+            ("self", "expert_data", "shard_dim", "loaded_weight", "tp_rank"),
         ),
         Patch(_LAYER, "RoutedExperts.__init__", _wrap_init),
         *lora_patches(_ID, lambda config: getattr(config, _RESHARDED, False)),
