@@ -22,7 +22,9 @@ MEDIUM = Experts("mxfp4", 1024, 576, count=4, full_size=(32, 4))
 TRTLLM = "flashinfer_trtllm"
 UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
 PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
-WIDTH_ERROR = r"\(3072\) must match .* \(2880\)|3072.*2880|2880.*3072"
+# Where vLLM has NCCL write straight into the output, an assertion fails in place of the copy.
+NCCL_WIDTH_ERROR = r"assert output\.shape == output_shape"
+WIDTH_ERROR = rf"3072.*2880|2880.*3072|{NCCL_WIDTH_ERROR}"
 A4W4 = {A4W4_VARIABLE: "1"}
 
 finalize = partial(
@@ -31,7 +33,7 @@ finalize = partial(
     vendor="nvidia",
     backend=TRTLLM,
     faults=("error",),
-    error="must match the size|output shape is expected to match",
+    error=f"must match the size|output shape is expected to match|{NCCL_WIDTH_ERROR}",
 )
 finalize_control = partial(finalize, faults=(), control=True)
 pad = partial(

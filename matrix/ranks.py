@@ -58,7 +58,9 @@ def _rank_main(group: Group, rank: int, folder: Path, pipe: Connection) -> None:
         if isinstance(raised, RankError) and raised.__cause__:
             result.value, error = raised.args[0], raised.__cause__
         traceback.print_exception(error)
-        result.error = f"{type(error).__name__}: {error}".strip()
+        # A bare assertion says nothing but its line.
+        words = str(error).strip() or traceback.extract_tb(error.__traceback__)[-1].line
+        result.error = f"{type(error).__name__}: {words}"
     pipe.send(result)
     # Leaving now would break the collectives of the ranks that are still at work.
     signal.pause()

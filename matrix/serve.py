@@ -12,7 +12,7 @@ from moepad.matrix import live, runner, verdict
 from moepad.matrix.host import Host, lane_environment
 from moepad.matrix.ranks import Group
 from moepad.matrix.results import FAILED, CaseResult, Outcome
-from moepad.matrix.server import Server, ServerError
+from moepad.matrix.server import Server, ServerError, excerpt, first_error
 from moepad.matrix.spec import Case
 from moepad.shared.errors import UndeterminedError
 
@@ -49,9 +49,8 @@ def _complete(server: Server, prompt: list[int], dp_rank: int) -> Completion:
         "return_tokens_as_token_ids": True,
     }
     headers = {"X-data-parallel-rank": str(dp_rank)}
-    choice = live.post(f"{server.url}/v1/completions", body, server.time_left, **headers)[
-        "choices"
-    ][0]
+    answer = live.post(f"{server.url}/v1/completions", body, server.time_left, **headers)
+    choice = answer["choices"][0]
     scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
     logprobs = [top[str(token)]["logprob"] for token, top in scored]
     new = [int(token.removeprefix("token_id:")) for token in choice["logprobs"]["tokens"]]
@@ -85,8 +84,8 @@ def _ask(server: Server, case: Case, rounds: int) -> tuple[list[Completion], Out
             )
     except (ServerError, UndeterminedError, OSError, HTTPException) as error:
         cause = error.read().decode() if isinstance(error, urllib.error.HTTPError) else str(error)
-        found.kind, found.stage, found.log = "error", "run", server.excerpt()
-        found.detail = f"server: {server.first_error() or cause}"
+        found.kind, found.stage, found.log = "error", "run", excerpt(server.log)
+        found.detail = f"server: {first_error(server.log) or cause}"
         # vLLM cannot write a NaN logprob as JSON, and says so instead.
         if "not JSON compliant" in found.detail + cause:
             found.kind, found.detail = "nan", "NaN logprobs"

@@ -13,7 +13,8 @@ from pathlib import Path
 from moepad.matrix.host import stop_process_group
 
 _TRACEBACK = "Traceback (most recent call last)"
-_ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+)")
+_ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+|AssertionError$)", re.MULTILINE)
+_ASSERTION = re.compile(r"\bassert .+")
 # The shell leads the group and holds our pipe. If we are killed outright, it ends the server.
 _GUARD = """
 exec 3<&0
@@ -24,6 +25,28 @@ exec 3<&0
 
 class ServerError(Exception):
     pass
+
+
+def _at_first_traceback(log: str) -> tuple[str, str, str]:
+    """vLLM also logs harmless tracebacks, as warnings."""
+    lines = (line for line in log.splitlines() if "WARNING " not in line)
+    return "\n".join(lines).partition(_TRACEBACK)
+
+
+def first_error(log: str) -> str:
+    """The end of the first traceback: later ones only say that the engine died."""
+    trace = _at_first_traceback(log)[2]
+    if not (found := _ERROR.search(trace)):
+        return ""
+    if found[1] == "AssertionError" and (lines := _ASSERTION.findall(trace, 0, found.start())):
+        return f"AssertionError: {lines[-1]}"
+    return found[1].strip()
+
+
+def excerpt(log: str) -> str:
+    """The log around its first traceback, or else its end."""
+    before, marker, after = _at_first_traceback(log)
+    return before[-2000:] + marker + after[:20000]
 
 
 def _free_port() -> int:
@@ -67,21 +90,6 @@ class Server:
         if left <= 0:
             raise ServerError(f"no answer within {self._deadline:g} s")
         return left
-
-    def _at_first_traceback(self) -> tuple[str, str, str]:
-        """vLLM also logs harmless tracebacks, as warnings."""
-        lines = (line for line in self.log.splitlines() if "WARNING " not in line)
-        return "\n".join(lines).partition(_TRACEBACK)
-
-    def first_error(self) -> str:
-        """The last line of the first traceback: later ones only say that the engine died."""
-        found = _ERROR.search(self._at_first_traceback()[2])
-        return found[1].strip() if found else ""
-
-    def excerpt(self) -> str:
-        """The log around its first traceback, or else its end."""
-        before, marker, after = self._at_first_traceback()
-        return before[-2000:] + marker + after[:20000]
 
     def wait_until_ready(self) -> None:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

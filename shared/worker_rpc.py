@@ -31,7 +31,7 @@ def worker_status(worker: Any) -> dict[str, Any]:
 
         store = _get_default_store()
         store.set(f"moepad/{status['rank']}", json.dumps(status))
-        keys = [f"moepad/{rank}" for rank in range(worker.rank, total, parallel.world_size)]
-        keys.remove(f"moepad/{status['rank']}")
+        same_place = range(worker.rank, total, parallel.world_size)
+        keys = [f"moepad/{rank}" for rank in same_place if rank != status["rank"]]
         peers = [json.loads(store.get(key)) for key in keys if store.check([key])]
     return {**status, "peers": peers}

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import runner
+from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.host import lane_environment
 from moepad.matrix.lanes import CPU
 from moepad.matrix.ranks import Group
-from moepad.matrix.results import FAILED
-from moepad.matrix.server import Server, ServerError
+from moepad.matrix.results import FAILED, Outcome
+from moepad.matrix.server import Server, ServerError, first_error
 
 
 def marked(mark):
@@ -42,6 +42,7 @@ def eventually(condition, seconds):
     [
         ("die", "died (Killed)"),
         ("raise", "ValueError: rank 1's own words"),
+        ("assert", 'AssertionError: assert (rank, how) != (1, "assert")'),
         ("hang", "hung for 2 s"),
     ],
 )
@@ -95,3 +96,19 @@ def test_a_server_past_its_deadline_is_stopped(tmp_path):
             server.wait_until_ready()
         assert marked(mark)
     assert not marked(mark)
+
+
+def test_nccls_bare_assertion_counts_as_the_width_fault():
+    log = """\
+WARNING 12:00 Traceback (most recent call last):
+WARNING 12:00 ValueError: harmless
+(Worker_DP0) ERROR 12:01 Traceback (most recent call last):
+(Worker_DP0) ERROR 12:01     assert output.shape == output_shape
+(Worker_DP0) ERROR 12:01            ^^^^^^^^^^^^^^^^^^^^^^^^^^^^
+(Worker_DP0) ERROR 12:01 AssertionError
+(EngineCore) ERROR 12:02 RuntimeError: the engine died
+"""
+    stock = Outcome("error", first_error(log), stage="run")
+    assert stock.detail == "AssertionError: assert output.shape == output_shape"
+    for name in ("serve-gpt-oss-dp2-ep", "gpt-oss-dp2-ep", "shared-experts-dp2"):
+        assert verdict.shows_fault(BY_ID[name], stock)

@@ -109,6 +109,7 @@ def misbehave(rank, folder, how):
         os.kill(os.getpid(), signal.SIGKILL)
     if rank == 1 and how == "raise":
         raise ValueError("rank 1's own words")
+    assert (rank, how) != (1, "assert")
     if how != "nothing":
         time.sleep(600)
     return rank
