@@ -40,13 +40,15 @@ def lane_environment(lane: Lane) -> dict[str, str]:
     }
 
 
-def _group_is_alive(group: int) -> bool:
+def group_members(group: int) -> list[Path]:
+    """The /proc folder of each live process in the group."""
+    members = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
             state, _, process_group = stat.read_text().rpartition(")")[2].split()[:3]
             if int(process_group) == group and state != "Z":
-                return True
-    return False
+                members.append(stat.parent)
+    return members
 
 
 def stop_process_group(leader: "subprocess.Popen[bytes]", patience: float = 5) -> None:
@@ -55,7 +57,7 @@ def stop_process_group(leader: "subprocess.Popen[bytes]", patience: float = 5) -
         with contextlib.suppress(ProcessLookupError):
             os.killpg(leader.pid, signal_number)
         end = time.monotonic() + patience
-        while _group_is_alive(leader.pid) and time.monotonic() < end:
+        while group_members(leader.pid) and time.monotonic() < end:
             time.sleep(0.02)
     leader.wait()
 

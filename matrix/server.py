@@ -1,5 +1,6 @@
 """One real `vllm serve` on loopback, with a deadline, that leaves no process behind."""
 
+import contextlib
 import os
 import re
 import socket
@@ -10,7 +11,7 @@ import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from moepad.matrix.host import stop_process_group
+from moepad.matrix.host import group_members, stop_process_group
 
 _TRACEBACK = "Traceback (most recent call last)"
 _ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+|AssertionError$)", re.MULTILINE)
@@ -60,6 +61,7 @@ class Server:
         self, args: Sequence[str], env: Mapping[str, str], log: Path, deadline: float
     ) -> None:
         port = _free_port()
+        self._shared_memory: set[str] = set()
         self.url, self._log = f"http://127.0.0.1:{port}", log
         self._end, self._deadline = time.monotonic() + deadline, deadline
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *args]
@@ -79,6 +81,15 @@ class Server:
     def __exit__(self, *_: object) -> None:
         stop_process_group(self._process, patience=3)
         self._process.communicate()
+        for segment in self._shared_memory:
+            Path(segment).unlink(missing_ok=True)
+
+    def _note_shared_memory(self) -> None:
+        """vLLM kills its own resource trackers on the way down, so its queues would stay."""
+        for member in group_members(self._process.pid):
+            with contextlib.suppress(OSError):
+                maps = (member / "maps").read_text(errors="replace")
+                self._shared_memory.update(re.findall(r"/dev/shm/psm_\w+", maps))
 
     @property
     def log(self) -> str:
@@ -97,6 +108,7 @@ class Server:
             timeout = min(self.time_left, 5)
             try:
                 opener.open(f"{self.url}/health", timeout=timeout).close()
+                self._note_shared_memory()
                 return
             except OSError:
                 time.sleep(0.5)
