@@ -7,7 +7,7 @@ from typing import Any
 from moepad.shared import ledger
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import FUSED_MOE, hidden_extent
-from moepad.shared.padding import emitted_width
+from moepad.shared.padding import Extent, emitted_width
 
 _KERNEL = f"{FUSED_MOE}.modular_kernel"
 _EXPERTS = f"{FUSED_MOE}.experts.trtllm_mxfp4_moe"
@@ -23,6 +23,11 @@ def _has_fault(experts: Any) -> bool:
         # Upstream's own fix.
         and not hasattr(experts, "output_hidden_dim")
     )
+
+
+def _faulty_extent(kernel: Any) -> Extent | None:
+    experts = kernel.fused_experts
+    return hidden_extent(experts.moe_config) if _has_fault(experts) else None
 
 
 def narrow_output(kernel: Any, width: int) -> None:
@@ -60,16 +65,15 @@ def narrow_output(kernel: Any, width: int) -> None:
 def _wrap_init(original: Function) -> Function:
     def init(kernel: Any, *args: Any, **kwargs: Any) -> None:
         original(kernel, *args, **kwargs)
-        if not _has_fault(kernel.fused_experts):
+        hidden = ledger.decide(FIX.id, _faulty_extent, kernel)
+        if hidden is None:
             return
-        config = kernel.fused_experts.moe_config
-        hidden = hidden_extent(config)
         width = emitted_width(hidden, unpadded_output=True)
         if width < hidden.allocated:
             narrow_output(kernel, width)
             ledger.took_effect(
                 FIX.id,
-                id(config),
+                id(kernel.fused_experts.moe_config),
                 f"the MoE output is {width} columns wide, as the experts write it, "
                 f"not {hidden.allocated} ({type(kernel.prepare_finalize).__name__})",
             )

@@ -16,7 +16,7 @@ _PREPARE = (
 )  # fmt: skip
 
 
-def _is_paired(align: Function, fp4: bool) -> bool:
+def _shifts_up_rows(align: Function, fp4: bool) -> bool:
     """Has vLLM's function pad 16 gate rows and 16 up rows to 32 each, and looks for the up rows."""
     import torch
 
@@ -29,7 +29,7 @@ def _is_paired(align: Function, fp4: bool) -> bool:
     logger = align.__globals__.get("logger", ledger.logger)
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        return bool(align(*tensors, True, 32)[0][0, 32].all())
+        return not align(*tensors, True, 32)[0][0, 32].all()
     finally:
         logger.disabled = was_disabled
 
@@ -37,7 +37,7 @@ def _is_paired(align: Function, fp4: bool) -> bool:
 def _pair_halves(align: Function, fp4: bool, padded: Any, sources: tuple[Any, ...]) -> None:
     """Move the up rows of each leading tensor in `padded` to the start of its second half."""
     live, allocated = sources[0].shape[1] // 2, padded[0].shape[1] // 2
-    if live == allocated or _is_paired(align, fp4):
+    if live == allocated or not ledger.decide(FIX.id, _shifts_up_rows, align, fp4):
         return
     for target, source in zip(padded, sources, strict=False):
         target[:, live:allocated].zero_()
@@ -83,7 +83,7 @@ def _wrap_prepare(original: Function) -> Function:
         if (
             given["backend"].name == "FLASHINFER_TRTLLM"
             and given["is_act_and_mul"]
-            and not _is_paired(inspect.unwrap(align), fp4=True)
+            and ledger.decide(FIX.id, _shifts_up_rows, inspect.unwrap(align), True)
         ):
             names = ("w13", "w13_scale", "w2", "w2_scale")
             padded = align(*(given[name] for name in names), True, _TRTLLM_ALIGNMENT)

@@ -33,18 +33,25 @@ def _shard(config: Any, tensor: Any, dim: int, halves: int) -> Any:
 def _wrap(
     fix_id: str, wanted: Callable[[Any], bool], dim: int, halves: int, original: Function
 ) -> Function:
-    def slice_adapter(layer: Any, tensor: Any) -> Any:
+    def is_misplaced(layer: Any, tensor: Any) -> bool:
         import torch
 
-        config = loaded_config(layer.base_layer.routed_experts)
+        experts = layer.base_layer.routed_experts
+        if not wanted(experts.moe_config):
+            return False
+        config = loaded_config(experts)
         size = halves * logical_intermediate(config)
         # Warm-up adapters come at the padded size, and hold only zeros.
-        if tensor.shape[dim] != size or not wanted(config):
-            return original(layer, tensor)
+        if tensor.shape[dim] != size:
+            return False
         numbered = torch.arange(1, size + 1, device="cpu").reshape(1, 1, size).movedim(2, dim)
         right = _shard(config, numbered, dim, halves)
-        if torch.equal(_padded(original(layer, numbered), dim, right.shape[dim]), right):
+        return not torch.equal(_padded(original(layer, numbered), dim, right.shape[dim]), right)
+
+    def slice_adapter(layer: Any, tensor: Any) -> Any:
+        if not ledger.decide(fix_id, is_misplaced, layer, tensor):
             return original(layer, tensor)
+        config = layer.base_layer.routed_experts.moe_config
         columns = live_columns(config)
         ledger.took_effect(
             fix_id,

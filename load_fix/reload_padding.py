@@ -22,32 +22,43 @@ def _leaves_garbage(materialize: Function) -> bool:
         return bool(materialize(meta).any())
 
 
+def _has_fault(materialize: Function) -> bool:
+    return bool(ledger.decide(FIX.id, _leaves_garbage, inspect.unwrap(materialize)))
+
+
 def _wrap_tensor(original: Function) -> Function:
     # Every tensor, as upstream does it: this function cannot see whose it is, and a loader
     # overwrites all but the padding.
     def materialize_meta_tensor(meta_tensor: Any) -> Any:
         tensor = original(meta_tensor)
-        if _leaves_garbage(inspect.unwrap(original)) and not tensor.is_meta:
+        if _has_fault(original) and not tensor.is_meta:
             tensor.untyped_storage().fill_(0)  # `zero_` lacks the 4-bit dtypes
         return tensor
 
     return materialize_meta_tensor
 
 
+def _sizes(layer: Any) -> str | None:
+    """What the log says of the layer's padding, or None if it has none."""
+    try:
+        padding = layer_padding(loaded_config(layer))
+    except AttributeError:  # the zeroing itself reads no field, so it has worked
+        return "of sizes that this vLLM does not tell"
+    if not (padding.hidden_pad or padding.intermediate_pad):
+        return None
+    return f"{padding.hidden_pad} hidden and {padding.intermediate_pad} intermediate columns"
+
+
 def _wrap_layer(original: Function) -> Function:
     def materialize_layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
         on_meta = any(parameter.is_meta for parameter in layer.parameters(recurse=False))
         result = original(layer, *args, **kwargs)
-        stock = inspect.unwrap(sys.modules[_META].materialize_meta_tensor)
-        if on_meta and hasattr(layer, "expert_map_manager") and _leaves_garbage(stock):
-            padding = layer_padding(loaded_config(layer))
-            if padding.hidden_pad or padding.intermediate_pad:
-                ledger.took_effect(
-                    FIX.id,
-                    id(layer.moe_config),
-                    f"reloaded experts keep their zero padding ({padding.hidden_pad} hidden and "
-                    f"{padding.intermediate_pad} intermediate columns)",
-                )
+        materialize = sys.modules[_META].materialize_meta_tensor
+        is_moe = hasattr(layer, "expert_map_manager")
+        if on_meta and is_moe and _has_fault(materialize) and (sizes := _sizes(layer)):
+            ledger.took_effect(
+                FIX.id, id(layer), f"reloaded experts keep their zero padding ({sizes})"
+            )
         return result
 
     return materialize_layer

@@ -92,28 +92,34 @@ def _refusal(layer: Any, logical: int, group: int) -> str:
     )
 
 
-def _mend(layer: Any, common_loader: Function) -> None:
-    config = layer.moe_config
-    if is_gpt_oss(config) or getattr(config, "tp_shard_with_padding", False):
-        return
-    group, logical = _fp4_group(layer), logical_intermediate(config)
-    if group is None or not splits_group(logical, config.tp_size, group):
-        return
-    if not _stock_splits(layer, logical, group):
-        return
-    if type(layer).weight_loader is not common_loader:
+def _group_to_keep_whole(layer: Any) -> int | None:
+    """The group size, if the layer is to be resharded. Refuses a layout with no room for that."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    config, group = layer.moe_config, _fp4_group(layer)
+    if group is None or is_gpt_oss(config) or getattr(config, "tp_shard_with_padding", False):
+        return None
+    logical = logical_intermediate(config)
+    if not splits_group(logical, config.tp_size, group) or not _stock_splits(layer, logical, group):
+        return None
+    if type(layer).weight_loader is not RoutedExperts.weight_loader:
         ledger.unrecognised(
             _ID,
             f"{config.tp_size} equal shards of {logical} would split groups of {group}, and "
             f"{type(layer).__name__} has a loader of its own",
         )
-        return
-    allocated = config.intermediate_size_per_partition
-    if not fits_whole_groups(logical, config.tp_size, group, allocated):
-        if not is_dummy_load():
-            raise ledger.RefusedError(_refusal(layer, logical, group))
-        ledger.logger.warning("%s", _refusal(layer, logical, group))
-        return
+        return None
+    if fits_whole_groups(logical, config.tp_size, group, config.intermediate_size_per_partition):
+        return group
+    if not is_dummy_load():
+        raise ledger.RefusedError(_refusal(layer, logical, group))
+    ledger.logger.warning("%s", _refusal(layer, logical, group))
+    return None
+
+
+def _reshard(layer: Any, group: int) -> None:
+    config = layer.moe_config
+    logical, allocated = logical_intermediate(config), config.intermediate_size_per_partition
     columns = shard(logical, config.tp_size, config.tp_rank, Sharding.BALANCED, group)
     set_live_columns(config, columns)
     setattr(config, _RESHARDED, True)
@@ -131,10 +137,9 @@ def _mend(layer: Any, common_loader: Function) -> None:
 
 def _wrap_init(original: Function) -> Function:
     def init(layer: Any, *args: Any, **kwargs: Any) -> None:
-        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-
         original(layer, *args, **kwargs)
-        _mend(layer, RoutedExperts.weight_loader)
+        if group := ledger.decide(_ID, _group_to_keep_whole, layer):
+            _reshard(layer, group)
 
     return init
 

@@ -65,13 +65,20 @@ def _report_zero_fill(name: str, dirty: list[str] | None) -> None:
         )
 
 
-def _mend(experts: Any) -> None:
+def _droppable_request(experts: Any) -> int:
+    """The pad that stock vLLM asks for, or 0 if this kind of layer must keep it."""
+    if not may_leave_undeclared(_kind(experts))[0]:
+        return 0
+    config = experts.moe_config
+    request: int = vars(config).setdefault(_STOCK_REQUEST, requested_pad(config))
+    return request
+
+
+def _mend(experts: Any, request: int) -> None:
     config, kind = experts.moe_config, _kind(experts)
-    if not may_leave_undeclared(kind)[0]:
-        return
-    finding = vars(config).pop(_FINDING, None)
-    request = vars(config).setdefault(_STOCK_REQUEST, requested_pad(config))
-    if not request:
+    finding = vars(config).pop(_FINDING, ())
+    if finding is None:  # the zero-fill could not be checked
+        request_pad(experts, request)
         return
     scope = Settings.from_env().aiter_scope
     try:
@@ -102,29 +109,35 @@ def _mend(experts: Any) -> None:
 def _wrap_init(original: Function) -> Function:
     def init(experts: Any, *args: Any, **kwargs: Any) -> None:
         original(experts, *args, **kwargs)
-        _mend(experts)
+        if request := ledger.decide(FIX.id, _droppable_request, experts):
+            _mend(experts, request)
 
     return init
+
+
+def _check_zero_fill(given: dict[str, Any]) -> None:
+    """Leaves the layer's name and dirty tensors on its config, or None if that fails."""
+    layer = given["layer"]
+    if given["mxfp4_backend"].name not in _BACKENDS or layer.moe_config.activation.name == "SITU":
+        return
+    config = layer.moe_config
+    if not vars(config).get(_STOCK_REQUEST, requested_pad(config)):
+        return
+    setattr(config, _FINDING, None)
+    extent = layer_padding(loaded_config(layer)).intermediate
+    dirty = None
+    if not is_dummy_load():
+        dirty = dirty_tensors(given, extent, interleaved=is_gpt_oss(config))
+    setattr(config, _FINDING, (layer.layer_name, dirty))
 
 
 def _wrap_convert(original: Function) -> Function:
     """The shuffle comes before the experts exist, so the finding waits on the config for them."""
     signature = inspect.signature(original)
 
-    def convert(mxfp4_backend: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        config = loaded_config(layer)
-        if (
-            mxfp4_backend.name in _BACKENDS
-            and config.activation.name != "SITU"
-            and vars(config).get(_STOCK_REQUEST, requested_pad(config))
-        ):
-            tensors = signature.bind(mxfp4_backend, layer, *args, **kwargs).arguments
-            dirty = None
-            if not is_dummy_load():
-                extent = layer_padding(config).intermediate
-                dirty = dirty_tensors(tensors, extent, interleaved=is_gpt_oss(config))
-            setattr(config, _FINDING, (layer.layer_name, dirty))
-        return original(mxfp4_backend, layer, *args, **kwargs)
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        ledger.decide(FIX.id, _check_zero_fill, signature.bind(*args, **kwargs).arguments)
+        return original(*args, **kwargs)
 
     return convert
 

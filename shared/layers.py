@@ -1,5 +1,6 @@
 """Reads the padding model off vLLM's FusedMoEConfig."""
 
+from contextlib import suppress
 from typing import Any
 
 from moepad.shared.fix import Function, Patch
@@ -78,11 +79,13 @@ def _track_streamed_experts(original: Function) -> Function:
         layer: Any, param: Any, loaded_weight: Any, weight_name: str, shard_id: Any,
         *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        config = layer.moe_config
-        vars(config).pop(_OVERRIDE, None)
-        if shard_id in ("gpt_oss_w13", "gpt_oss_w2"):
-            step, logical = config.intermediate_size_per_partition, logical_intermediate(config)
-            set_live_columns(config, range(logical)[config.tp_rank * step :][:step])
+        # A fix that needs the columns will miss the same field, and say so.
+        with suppress(AttributeError):
+            config = layer.moe_config
+            vars(config).pop(_OVERRIDE, None)
+            if shard_id in ("gpt_oss_w13", "gpt_oss_w2"):
+                step, logical = config.intermediate_size_per_partition, logical_intermediate(config)
+                set_live_columns(config, range(logical)[config.tp_rank * step :][:step])
         return original(layer, param, loaded_weight, weight_name, shard_id, *args, **kwargs)
 
     return weight_loader

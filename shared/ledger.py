@@ -1,15 +1,17 @@
 """What each fix has done in this process, and the log lines that say so."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import STRICT, Settings
 
 # Only loggers under `vllm.` print INFO in a server.
 logger = logging.getLogger("vllm.moepad")
+
+T = TypeVar("T")
 
 
 class RefusedError(RuntimeError):
@@ -51,6 +53,22 @@ def unrecognised(fix_id: str, problem: str) -> None:
     entry.hook, entry.problem = "unrecognised", problem
     if not repeated or Settings.from_env().strict:
         warn_or_refuse(f"{fix_id} is NOT applied: {problem}. Run `moepad status`.")
+
+
+def decide(fix_id: str, question: Callable[..., T], *args: Any) -> T | None:
+    """The answer to a question that reads vLLM's objects, or None and `unrecognised`.
+
+    A vLLM may keep the functions that a fix wraps and rename the fields that it reads. That must
+    not stop a model from loading. The question must leave nothing half-changed when it raises.
+    """
+    try:
+        return question(*args)
+    except RefusedError:
+        raise
+    except Exception as error:
+        problem = f"it cannot read this vLLM's MoE layer ({error!r})"
+    unrecognised(fix_id, problem)
+    return None
 
 
 def snapshot() -> dict[str, Any]:

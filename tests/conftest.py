@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -45,10 +47,39 @@ def pytest_configure(config):
             config.issue_config_time_warning(UserWarning(f"{name} applies to the tests too"), 2)
 
 
-def _host(lane):
-    """Its ranks can import tests/programs."""
-    path = [str(TESTS / "programs"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return Host(lane, {"PYTHONPATH": os.pathsep.join(path)})
+def _host(lane, *folders):
+    """Its ranks can import tests/programs, and whatever is in `folders`."""
+    path = [*folders, TESTS / "programs", *filter(None, [os.environ.get("PYTHONPATH")])]
+    return Host(lane, {"PYTHONPATH": os.pathsep.join(map(str, path))})
+
+
+@pytest.fixture(scope="session")
+def make_host():
+    return _host
+
+
+@pytest.fixture(scope="session")
+def edited_vllm(tmp_path_factory):
+    """A folder with the installed vLLM, through links, after each (glob, old, new) edit."""
+
+    def edit(*edits):
+        folder = tmp_path_factory.mktemp("edited")
+        shutil.copytree(
+            Path(find_spec("vllm").origin).parent,
+            folder / "vllm",
+            copy_function=lambda source, link: Path(link).symlink_to(source),
+        )
+        for pattern, old, new in edits:
+            files = [file for file in folder.glob(f"vllm/{pattern}") if old in file.read_text()]
+            assert files, old
+            for file in files:
+                text = file.read_text().replace(old, new)
+                for link in (file, *file.parent.glob(f"__pycache__/{file.stem}.*")):
+                    link.unlink()
+                file.write_text(text)
+        return folder
+
+    return edit
 
 
 @pytest.fixture(scope="session")

@@ -62,7 +62,7 @@ def test_a_missing_dependency_stops_start_up_instead_of_being_logged():
     ("change", "problem"), [("signature", "takes (self, x)"), ("moved module", "has no module")]
 )
 def test_an_unrecognised_target_warns_and_leaves_vllm_alone(in_ranks, change, problem):
-    arguments = ("rank_loading:register_on_changed_vllm", "modular-without-dp", change)
+    arguments = ("rank_changed_vllm:register_on_changed_vllm", "modular-without-dp", change)
     [result] = in_ranks(*arguments)
     entry, patched = result.value
     assert (entry["hook"], entry["layers"], patched) == ("unrecognised", 0, False)

@@ -1,9 +1,6 @@
 import json
-import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -36,29 +33,16 @@ def test_a_fix_that_is_off_or_not_loaded_exits_1_with_the_cure(moepad, needs_bot
     assert "VLLM_PLUGINS=moepad_cuda,moepad_load,moepad_rocm" in done.stdout
 
 
-def test_a_dev_build_with_a_renamed_target(moepad, tmp_path, needs_both_bugs):
-    """The installed vLLM, through links, with one file edited and another version number."""
-    installed, copy = Path(find_spec("vllm").origin).parent, tmp_path / "vllm"
-    shutil.copytree(
-        installed,
-        copy,
-        copy_function=lambda src, dst: Path(dst).symlink_to(src),
-        ignore=shutil.ignore_patterns("modular_kernel.*.pyc", "_version.*.pyc"),
+def test_a_dev_build_with_a_renamed_target(moepad, edited_vllm, needs_both_bugs):
+    folder = edited_vllm(
+        ("model_executor/layers/fused_moe/modular_kernel.py", "_prepare(", "_dispatch("),
+        ("_version.py", "'0.32.0'", "'0.1.dev1+gabc'"),
     )
-    edits = {
-        "model_executor/layers/fused_moe/modular_kernel.py": ("_prepare(", "_dispatch("),
-        "_version.py": ("'0.32.0'", "'0.1.dev1+gabc'"),
-    }
-    for name, (old, new) in edits.items():
-        text = (copy / name).read_text()
-        assert old in text
-        (copy / name).unlink()
-        (copy / name).write_text(text.replace(old, new))
-    (tmp_path / "vllm-0.1.dev1+gabc.dist-info").mkdir()
-    (tmp_path / "vllm-0.1.dev1+gabc.dist-info/METADATA").write_text(
+    (folder / "vllm-0.1.dev1+gabc.dist-info").mkdir()
+    (folder / "vllm-0.1.dev1+gabc.dist-info/METADATA").write_text(
         "Name: vllm\nVersion: 0.1.dev1+gabc\n"
     )
-    done = moepad("status", "--json", PYTHONPATH=str(tmp_path))
+    done = moepad("status", "--json", PYTHONPATH=str(folder))
     assert json.loads(done.stdout)["versions"]["vllm"] == "0.1.dev1+gabc"
     assert done.returncode == 1
     assert states(done)["finalize-width"] == "unrecognised"

@@ -170,27 +170,3 @@ def padded_at_the_end(rank, folder, job):
     seen = observe(rank, folder, job)
     by_name = flashinfer_fp4_moe.align_fp4_moe_weights_for_fi
     return seen.weights_digest, by_name is flashinfer_utils.align_fp4_moe_weights_for_fi
-
-
-def register_on_changed_vllm(rank, folder, job, change):
-    """Changes vLLM as a later release might, then builds a layer that the fix would mend."""
-    from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
-    from vllm.model_executor.model_loader.reload import meta
-
-    from moepad.cuda_fix import finalize_width
-    from moepad.shared.fix import Patch
-
-    if change == "signature":
-        stock = FusedMoEKernelModularImpl._prepare
-        FusedMoEKernelModularImpl._prepare = lambda self, x, *args: stock(self, x, *args)
-    elif change == "moved module":
-        gone = Patch(f"{meta.__package__}.no_such_module", "function")
-        finalize_width.FIX = finalize_width.FIX._replace(
-            patches=(*finalize_width.FIX.patches, gone)
-        )
-    with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
-        layer.process()
-        return ledger.snapshot()["fixes"][0], "apply" in vars(
-            layer.experts.quant_method.moe_kernel.impl
-        )
