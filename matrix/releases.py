@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from moepad.matrix.spec import Case
+from moepad.shared.patching import module_exists
 
 A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
 CLAMPED_SWIGLU = "swigluoai_uninterleave"
@@ -30,6 +31,11 @@ def expects_gate_mode() -> bool:
     from vllm.model_executor.layers.fused_moe.oracle import mxfp4
 
     return "is_guinterleave" in inspect.getsource(mxfp4)
+
+
+def has_v1_runner() -> bool:
+    """0.35 has only the V2 model runner, and refuses to be asked for the other."""
+    return module_exists("vllm.v1.worker.gpu_model_runner")
 
 
 def missing_feature(case: Case) -> str:

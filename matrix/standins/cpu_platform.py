@@ -4,7 +4,9 @@ import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
 
+from moepad.matrix import releases
 from moepad.matrix.standins.platform import Pretence
 
 
@@ -14,3 +16,8 @@ class ServerPlatform(Pretence, CpuPlatform):  # type: ignore[misc]
         super().check_and_update_config(vllm_config)
         # vLLM's default on GPUs. Spawning would import vLLM again in every process.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    @classmethod
+    def get_cpu_architecture(cls) -> Any:
+        """Without the V1 runner, vLLM keeps its one runner that needs no Triton from x86."""
+        return super().get_cpu_architecture() if releases.has_v1_runner() else CpuArchEnum.OTHER

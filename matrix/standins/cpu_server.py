@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from moepad.matrix import releases
 from moepad.matrix.spec import Vendor
 from moepad.matrix.standins import labels
 
@@ -33,11 +34,13 @@ def environment(vendor: Vendor, folder: Path, base: Mapping[str, str]) -> dict[s
     env = {
         VENDOR: vendor,
         "PYTHONPATH": os.pathsep.join(filter(None, (str(info.parent), base.get("PYTHONPATH")))),
-        "VLLM_USE_V2_MODEL_RUNNER": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set at all, it lets DP ranks share a NUMA node
         "VLLM_CACHE_ROOT": str(folder / "cache"),
         "VLLM_TARGET_DEVICE": "cuda",  # `cpu` would choose vLLM's own platform over any plugin
     }
+    if releases.has_v1_runner():
+        env["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     if "VLLM_PLUGINS" in base:
         env["VLLM_PLUGINS"] = f"{base['VLLM_PLUGINS']},{_PLUGIN}"
     return env

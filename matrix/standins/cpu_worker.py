@@ -4,23 +4,14 @@ import os
 from typing import Any
 
 import torch
-from vllm import _custom_ops
-from vllm.v1.worker.block_table import BlockTable
+from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moepad.matrix.poison import poisoned
+from moepad.matrix.standins import cpu_batches
 from moepad.matrix.standins.cpu_server import VENDOR
 from moepad.matrix.standins.install import install
-
-
-def slot_mapping(blocks: Any, requests: int, starts: Any, positions: Any) -> None:
-    table, slots, block_size = blocks.block_table.gpu, blocks.slot_mapping.gpu, blocks.block_size
-    slots.fill_(-1)
-    for request in range(requests):
-        span = slice(int(starts[request]), int(starts[request + 1]))
-        own = positions[span]
-        slots[span] = table[request, own // block_size] * block_size + own % block_size
 
 
 def store(
@@ -60,16 +51,13 @@ def attend(
 
 class StandInWorker(CPUWorker):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        vars(torch.ops._C).update(
-            init_cpu_memory_env=lambda nodes: None,
-            greedy_argmax=lambda logits: logits.argmax(-1),
-        )
-        vars(_custom_ops).update(
+        vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None
+        vars(cpu_attn.ops).update(
             cpu_attn_get_scheduler_metadata=lambda **_: None,
             cpu_attn_reshape_and_cache=store,
             cpu_attention_with_kv_cache=attend,
         )
-        BlockTable.compute_slot_mapping = slot_mapping
+        cpu_batches.install()
         install("amd" if os.environ[VENDOR] == "amd" else "nvidia")
         super().__init__(*args, **kwargs)
         init_workspace_manager(torch.device("cpu"))
