@@ -47,7 +47,7 @@ steps:
   - label: every vLLM release
     key: sweep
     if: build.source == "schedule"
-    command: make sweep ARGS=--newest
+    command: make sweep ARGS="--newest --serve"
     agents:
       queue: ${MOEPAD_CPU_QUEUE:-default}
     timeout_in_minutes: 180

@@ -95,7 +95,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: make sweep ARGS=--newest
+      - run: make sweep ARGS="--newest --serve"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ COMMANDS = {
     "status": ("-m", "moepad", "status", "--json"),
     "preflight": (str(ROOT / "ci/compare_preflight.py"), "--json"),
 }
+SERVERS = {"servers": (*COMMANDS["verify"], "serve-gpt-oss-dp2-ep", "serve-gpt-oss-aiter-tp2")}
 # One more release, with a torch of its own, then still fits in 40 GB.
 CACHE_LIMIT = 24 * 2**30
 
@@ -41,7 +43,7 @@ def _install(uv: str, release: str, folder: Path) -> Path:
     return python
 
 
-def sweep_one(uv: str, release: str) -> None:
+def sweep_one(uv: str, release: str, commands: Mapping[str, Sequence[str]]) -> None:
     """Keeps each command's exit code and JSON. The environment goes, whatever happens."""
     folder, found = WORK / "env", {}
     (REPORTS / f"{release}.json").unlink(missing_ok=True)
@@ -49,7 +51,7 @@ def sweep_one(uv: str, release: str) -> None:
     try:
         python = _install(uv, release, folder)
         with open(REPORTS / f"{release}.log", "w") as log:
-            for name, args in COMMANDS.items():
+            for name, args in commands.items():
                 done = subprocess.run(
                     [python, *args], stdout=subprocess.PIPE, stderr=log, env=env, cwd=WORK
                 )
@@ -67,6 +69,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*", help="rerun only these; the rest keep their results")
     parser.add_argument("--newest", action="store_true", help="also take the newest release")
+    parser.add_argument("--serve", action="store_true", help="also start whole `vllm serve` runs")
     parser.add_argument("--uv", default="uv", help="the uv executable")
     args = parser.parse_args()
     if not (uv := shutil.which(args.uv)):
@@ -75,7 +78,7 @@ def main() -> int:
     shutil.rmtree(ROOT / "build", ignore_errors=True)
     chosen = [*(args.releases or RELEASES), *[NEWEST] * args.newest]
     for release in chosen:
-        sweep_one(os.path.abspath(uv), release)
+        sweep_one(os.path.abspath(uv), release, (COMMANDS | SERVERS) if args.serve else COMMANDS)
     names = dict.fromkeys([*RELEASES, *chosen])
     table = [sys.executable, str(ROOT / "ci/sweep_table.py"), str(ROOT / "docs/releases.md")]
     return subprocess.run([*table, *(str(REPORTS / f"{name}.json") for name in names)]).returncode
