@@ -4,7 +4,6 @@ import inspect
 from typing import Any
 
 from moepad.matrix.spec import Case
-from moepad.shared.patching import module_exists
 
 A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
 CLAMPED_SWIGLU = "swigluoai_uninterleave"
@@ -35,6 +34,8 @@ def expects_gate_mode() -> bool:
 
 def has_v1_runner() -> bool:
     """0.35 has only the V2 model runner, and refuses to be asked for the other."""
+    from moepad.shared.patching import module_exists
+
     return module_exists("vllm.v1.worker.gpu_model_runner")
 
 
