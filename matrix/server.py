@@ -111,6 +111,7 @@ class Server:
                 self._note_shared_memory()
                 return
             except OSError:
+                self._note_shared_memory()  # it may die before it is ready
                 time.sleep(0.5)
         last_line = self.log.strip().rpartition(os.linesep)[2]
         raise ServerError(f"the server exited while starting: {last_line}")
