@@ -108,10 +108,10 @@ class Server:
             timeout = min(self.time_left, 5)
             try:
                 opener.open(f"{self.url}/health", timeout=timeout).close()
-                self._note_shared_memory()
                 return
             except OSError:
-                self._note_shared_memory()  # it may die before it is ready
                 time.sleep(0.5)
+            finally:
+                self._note_shared_memory()  # on every poll: it may die before it is ready
         last_line = self.log.strip().rpartition(os.linesep)[2]
         raise ServerError(f"the server exited while starting: {last_line}")
