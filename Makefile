@@ -12,13 +12,12 @@ verify: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest $(ARGS)
 
-# The root folder is the package `moepad`, so mypy reaches it through a link of that name.
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/moepad" && \
-		MYPYPATH="$$links" $(BIN)/mypy -p moepad && \
-		MYPYPATH="$$links:ci" $(BIN)/mypy --explicit-package-bases ci/*.py
+	$(BIN)/mypy -p moepad
+	$(BIN)/mypy ci/*.py
+	$(BIN)/lint-imports --no-cache
 
 wheel: $(BIN)/uv
 	rm -rf build
@@ -32,6 +31,7 @@ bench: $(VENV)/.ready $(UPSTREAM)/.ready
 
 docs: $(VENV)/.ready
 	$(BIN)/python ci/fix_index.py > docs/fixes.md
+	$(BIN)/python ci/rule_tables.py > docs/padding-rules.md
 
 clean:
 	rm -rf $(VENV) .sweep build dist reports *.egg-info

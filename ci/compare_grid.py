@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moepad.preflight.layout import Layout
-from moepad.preflight.priorities import REQUESTS
-from moepad.preflight.quant import Quant
-from moepad.preflight.releases import listed
-from moepad.preflight.serve import Serve
+from moepad.preflight.inputs.layout import Layout
+from moepad.preflight.inputs.quant import BF16, Quant
+from moepad.preflight.inputs.serve import Serve
+from moepad.preflight.names import Format, Method, listed
+from moepad.preflight.rules.priorities import REQUESTS
 
 FIXTURES = Path(__file__).parent.parent / "tests" / "preflight"
 VENDORS = {"nvidia": ("b200", "h100"), "amd": ("mi355x", "mi300x")}
@@ -80,10 +80,10 @@ def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -
     if variant.published:
         yield from (_on(plain, layout) for layout in USUAL)
     rng = random.Random(f"{variant.name} {gpu} {release}")
-    backends = [name for name, spec in REQUESTS[quant.scheme].items() if listed(spec, release)]
+    backends = [name for name, spec in REQUESTS[quant.storage].items() if listed(spec, release)]
     all2all = f"{ALL2ALL} {'mori_high_throughput' if amd else NVIDIA_ALL2ALL}".split()
     # Which methods refuse EPLB has nothing to do with padding, and is not modelled.
-    takes_eplb = quant.method == "fp8" or quant in (("bf16", "native"), ("nvfp4", "modelopt"))
+    takes_eplb = quant.method is Method.FP8 or quant in (BF16, Quant(Format.NVFP4, Method.MODELOPT))
     takes_eplb = takes_eplb and not (amd and "v4.1" in variant.name)
     for _ in range(draws * (4 if variant.published else 1)):
         dp = rng.choice((1, 1, 2, 8))

@@ -38,7 +38,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
-from moepad.preflight.serve import Serve
+from moepad.preflight.inputs.serve import Serve
 
 # The class that builds a model's MoE layer, and the file that has it.
 BLOCKS = {

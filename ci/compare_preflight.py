@@ -17,15 +17,16 @@ from unittest import mock
 
 from compare_grid import VENDORS, serves, variants
 
-from moepad.preflight.assess import assess
-from moepad.preflight.deployment import Deployment
-from moepad.preflight.gpus import resolve_gpu
-from moepad.preflight.layout import why_impossible
-from moepad.preflight.limits import LIMITS
-from moepad.preflight.model import read_model
-from moepad.preflight.pads import stock_pads
+from moepad.preflight.findings.assess import assess
+from moepad.preflight.findings.limits import LIMITS
+from moepad.preflight.inputs.gpus import resolve_gpu
+from moepad.preflight.inputs.layout import why_impossible
+from moepad.preflight.inputs.model import read_model
+from moepad.preflight.names import Kind, Method, Storage
 from moepad.preflight.releases import resolve_release
-from moepad.preflight.scope import why_not_modelled
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.pads import stock_pads
+from moepad.preflight.rules.scope import why_not_modelled
 
 STOCK = {
     "VLLM_PLUGINS": "",
@@ -49,7 +50,10 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
         return {"refused": raised[0]}
     if "kimi-rank-floor" in ids:
         return {"crashed": "w13_weight_packed"}
-    if layer.created.intermediate % 2 and (d.quant.scheme, d.quant.method) == ("mxfp4", "quark"):
+    if layer.created.intermediate % 2 and (d.quant.storage, d.quant.method) == (
+        Storage.MXFP4,
+        Method.QUARK,
+    ):
         assert ids & {"split-quant-group", "shard-overflow"}
         return {"crashed": "AssertionError"}  # Two values share a byte.
     if "no-weight-layout" in ids and not d.gpu.rocm:
@@ -57,7 +61,7 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
     expected: dict[str, Any] = {"backend": layer.backend.name, "created": list(layer.created)}
     expected["shared_refused"] = dense_too and "shared-expert-split" in ids
     if "TRTLLM_MXFP4" in layer.backend.name:
-        expected["monolithic"] = layer.backend.kind == "monolithic"
+        expected["monolithic"] = layer.backend.kind is Kind.MONOLITHIC
     if pads := stock_pads(layer):
         expected["pads"] = [pads.hidden, pads.intermediate]
     unmended = {f.id for f in result.findings if f.severity == "error" and not f.handled}

@@ -8,7 +8,4 @@ if ((${#reports[@]} == 0)); then
   echo "No lane produced a report."
   exit 3
 fi
-tools=$(mktemp -d)
-trap 'rm -rf "$tools"' EXIT
-ln -s "$PWD" "$tools/moepad"
-PYTHONPATH=$tools "${MOEPAD_PYTHON:-python3}" -B -m moepad report "${reports[@]}"
+"${MOEPAD_PYTHON:-python3}" -B -m moepad report "${reports[@]}"

@@ -11,19 +11,23 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # this runs before anything is installed
+
+from moepad.matrix.cases import select  # noqa: E402
+from moepad.preflight.releases import KNOWN  # noqa: E402
+
 WORK = ROOT / ".sweep"
 REPORTS = WORK / "reports"
-RELEASES = (
-    "0.24.0", "0.25.1", "0.26.0", "0.27.1", "0.28.0", "0.29.0",
-    "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0",
-)  # fmt: skip
+RELEASES = tuple(KNOWN.values())
 NEWEST = "newest"
 COMMANDS = {
     "verify": ("-m", "moepad", "verify", "--lane", "cpu", "--json"),
     "status": ("-m", "moepad", "status", "--json"),
     "preflight": (str(ROOT / "ci/compare_preflight.py"), "--json"),
 }
-SERVERS = {"servers": (*COMMANDS["verify"], "serve-gpt-oss-dp2-ep", "serve-gpt-oss-aiter-tp2")}
+SERVERS = {
+    "servers": (*COMMANDS["verify"], *(case.id for case in select(servers=True) if case.server))
+}
 # One more release, with a torch of its own, then still fits in 40 GB.
 CACHE_LIMIT = 24 * 2**30
 

@@ -45,9 +45,11 @@ def _agreement(results: Results, ours: str, theirs: str, fix: str, key: str) -> 
 
 def agreements(results: Results) -> Iterator[tuple[str, int, int]]:
     for fix in ("finalize-width", "aiter-intermediate-pad", "reload-padding", "lora-slice"):
-        counts = _agreement(results, "0.32.0", "0.35.0", fix, "digest")
-        yield f"`{fix}` on 0.32.0 | stock 0.35.0 | outputs", *counts
-    for release in (name for name in results if name.startswith("0.2") and name < "0.29"):
+        if _cases(results["0.32.0"], fix):  # a retired fix has none
+            counts = _agreement(results, "0.32.0", "0.35.0", fix, "digest")
+            yield f"`{fix}` on 0.32.0 | stock 0.35.0 | outputs", *counts
+    older = (name for name in results if name.startswith("0.2") and name < "0.29")
+    for release in (name for name in older if _cases(results[name], "gate-up-padding")):
         counts = _agreement(results, release, "0.29.0", "gate-up-padding", "weights_digest")
         yield f"`gate-up-padding` on {release} | stock 0.29.0 | converted weights", *counts
 

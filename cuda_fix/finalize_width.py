@@ -2,18 +2,22 @@
 
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import FUSED_MOE, hidden_extent
 from moepad.shared.padding import Extent, emitted_width
+from moepad.shared.protocols import Experts, ModularKernel
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _KERNEL = f"{FUSED_MOE}.modular_kernel"
 _EXPERTS = f"{FUSED_MOE}.experts.trtllm_mxfp4_moe"
 
 
-def _has_fault(experts: Any) -> bool:
+def _has_fault(experts: Experts) -> bool:
     module = sys.modules.get(_EXPERTS)
     return (
         module is not None
@@ -25,12 +29,12 @@ def _has_fault(experts: Any) -> bool:
     )
 
 
-def _faulty_extent(kernel: Any) -> Extent | None:
+def _faulty_extent(kernel: ModularKernel) -> Extent | None:
     experts = kernel.fused_experts
     return hidden_extent(experts.moe_config) if _has_fault(experts) else None
 
 
-def narrow_output(kernel: Any, width: int) -> None:
+def narrow_output(kernel: ModularKernel, width: int) -> None:
     """Make one FusedMoEKernelModularImpl allocate `width` columns.
 
     Its `apply` allocates the output like its input, then hands the input to `_prepare`. So `apply`
@@ -41,9 +45,9 @@ def narrow_output(kernel: Any, width: int) -> None:
     # Weak, or the kernel that a reload replaces would hold its scales until the collector runs.
     owner = weakref.ref(kernel)
     # Micro-batch threads share this safely: they switch only from inside the stock `_prepare` on.
-    padded: list[Any] = []
+    padded: list[Tensor] = []
 
-    def apply(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(hidden_states: "Tensor", *args: Any, **kwargs: Any) -> Any:
         rows = hidden_states.shape[0]
         # `empty_like` would keep the padded stride of a view with one row or none.
         stride = hidden_states.stride() if rows > 1 else (width, 1)
@@ -52,7 +56,7 @@ def narrow_output(kernel: Any, width: int) -> None:
             owner(), hidden_states.as_strided((rows, width), stride), *args, **kwargs
         )
 
-    def prepare(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare(hidden_states: "Tensor", *args: Any, **kwargs: Any) -> Any:
         prepared = stock_prepare(owner(), padded.pop(), *args, **kwargs)
         if prepared[0].shape[0]:
             return prepared
@@ -63,7 +67,7 @@ def narrow_output(kernel: Any, width: int) -> None:
 
 
 def _wrap_init(original: Function) -> Function:
-    def init(kernel: Any, *args: Any, **kwargs: Any) -> None:
+    def init(kernel: ModularKernel, *args: Any, **kwargs: Any) -> None:
         original(kernel, *args, **kwargs)
         hidden = ledger.decide(FIX.id, _faulty_extent, kernel)
         if hidden is None:

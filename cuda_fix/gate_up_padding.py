@@ -2,10 +2,13 @@
 
 import inspect
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Fix, Function, Patch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _UTILS = "vllm.model_executor.layers.quantization.utils.flashinfer_utils"
 _FP4_MOE = "vllm.model_executor.layers.quantization.utils.flashinfer_fp4_moe"
@@ -17,10 +20,14 @@ _PREPARE = (
 
 
 def _shifts_up_rows(align: Function, fp4: bool) -> bool:
-    """Has vLLM's function pad 16 gate rows and 16 up rows to 32 each, and looks for the up rows."""
+    """Whether vLLM's `align` has the fault.
+
+    It is given 16 gate rows and 16 up rows, all ones, to pad to 32 each. Done right, the up rows
+    then start at row 32. If that row is zero, the padding went to the end instead.
+    """
     import torch
 
-    def ones(*shape: int) -> Any:
+    def ones(*shape: int) -> "Tensor":
         return torch.ones(1, *shape, dtype=torch.uint8, device="cpu")
 
     fp4_tensors = (ones(32, 8), ones(32, 1), ones(16, 8), ones(16, 1))
@@ -34,7 +41,9 @@ def _shifts_up_rows(align: Function, fp4: bool) -> bool:
         logger.disabled = was_disabled
 
 
-def _pair_halves(align: Function, fp4: bool, padded: Any, sources: tuple[Any, ...]) -> None:
+def _pair_halves(
+    align: Function, fp4: bool, padded: "tuple[Tensor, ...]", sources: "tuple[Tensor, ...]"
+) -> None:
     """Move the up rows of each leading tensor in `padded` to the start of its second half."""
     live, allocated = sources[0].shape[1] // 2, padded[0].shape[1] // 2
     if live == allocated or not ledger.decide(FIX.id, _shifts_up_rows, align, fp4):
@@ -51,7 +60,7 @@ def _pair_halves(align: Function, fp4: bool, padded: Any, sources: tuple[Any, ..
 
 def _wrap_fp4(original: Function) -> Function:
     def align(
-        w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, is_act_and_mul: bool,
+        w13: "Tensor", w13_scale: "Tensor", w2: "Tensor", w2_scale: "Tensor", is_act_and_mul: bool,
         *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         padded = original(w13, w13_scale, w2, w2_scale, is_act_and_mul, *args, **kwargs)
@@ -63,7 +72,7 @@ def _wrap_fp4(original: Function) -> Function:
 
 
 def _wrap_fp8(original: Function) -> Function:
-    def align(w13: Any, w2: Any, is_act_and_mul: bool, *args: Any, **kwargs: Any) -> Any:
+    def align(w13: "Tensor", w2: "Tensor", is_act_and_mul: bool, *args: Any, **kwargs: Any) -> Any:
         padded = original(w13, w2, is_act_and_mul, *args, **kwargs)
         if is_act_and_mul:
             _pair_halves(original, False, padded, (w13,))
@@ -73,7 +82,7 @@ def _wrap_fp8(original: Function) -> Function:
 
 
 def _wrap_prepare(original: Function) -> Function:
-    """The oldest releases ask for too little alignment, and fail FlashInfer's assertion."""
+    """Pads gated NVFP4 to TRT-LLM's 64 first. 0.24 and 0.25 pad to 16, which FlashInfer rejects."""
     signature = inspect.signature(original)
 
     def prepare(*args: Any, **kwargs: Any) -> Any:

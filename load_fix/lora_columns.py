@@ -2,27 +2,32 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Function, Patch
-from moepad.shared.layers import is_gpt_oss, live_columns, loaded_config, logical_intermediate
+from moepad.shared.layers import is_gpt_oss, live_columns, logical_intermediate
+from moepad.shared.protocols import LoraLayer, MoEConfig, RoutedExperts
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LORA = "vllm.lora.layers.fused_moe"
 
 
-def _padded(tensor: Any, dim: int, size: int) -> Any:
+def _padded(tensor: "Tensor", dim: int, size: int) -> "Tensor":
     import torch
 
     missing = size - tensor.shape[dim]
     return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - dim - 1) + (0, missing))
 
 
-def _shard(config: Any, tensor: Any, dim: int, halves: int) -> Any:
+def _shard(experts: RoutedExperts, tensor: "Tensor", dim: int, halves: int) -> "Tensor":
     """This rank's part of `tensor`, zero-padded and laid out as its base weights are."""
     import torch
 
-    columns, allocated = live_columns(config), config.intermediate_size_per_partition
+    config = experts.moe_config
+    columns, allocated = live_columns(config, experts), config.intermediate_size_per_partition
     if halves == 2 and is_gpt_oss(config):
         rows = tensor.narrow(dim, 2 * columns.start, 2 * len(columns))
         return _padded(rows, dim, 2 * allocated)
@@ -31,40 +36,39 @@ def _shard(config: Any, tensor: Any, dim: int, halves: int) -> Any:
 
 
 def _wrap(
-    fix_id: str, wanted: Callable[[Any], bool], dim: int, halves: int, original: Function
+    fix_id: str, wanted: Callable[[MoEConfig], bool], dim: int, halves: int, original: Function
 ) -> Function:
-    def is_misplaced(layer: Any, tensor: Any) -> bool:
+    def is_misplaced(layer: LoraLayer, tensor: "Tensor") -> bool:
         import torch
 
         experts = layer.base_layer.routed_experts
         if not wanted(experts.moe_config):
             return False
-        config = loaded_config(experts)
-        size = halves * logical_intermediate(config)
+        size = halves * logical_intermediate(experts.moe_config)
         # Warm-up adapters come at the padded size, and hold only zeros.
         if tensor.shape[dim] != size:
             return False
         numbered = torch.arange(1, size + 1, device="cpu").reshape(1, 1, size).movedim(2, dim)
-        right = _shard(config, numbered, dim, halves)
+        right = _shard(experts, numbered, dim, halves)
         return not torch.equal(_padded(original(layer, numbered), dim, right.shape[dim]), right)
 
-    def slice_adapter(layer: Any, tensor: Any) -> Any:
+    def slice_adapter(layer: LoraLayer, tensor: "Tensor") -> Any:
         if not ledger.decide(fix_id, is_misplaced, layer, tensor):
             return original(layer, tensor)
-        config = layer.base_layer.routed_experts.moe_config
-        columns = live_columns(config)
+        experts = layer.base_layer.routed_experts
+        config, columns = experts.moe_config, live_columns(experts.moe_config, experts)
         ledger.took_effect(
             fix_id,
             id(config),
             f"LoRA adapters are sliced at columns {columns.start} to {columns.stop}, like the base "
             f"weights, and zero-padded to {config.intermediate_size_per_partition}",
         )
-        return _shard(config, tensor, dim, halves)
+        return _shard(experts, tensor, dim, halves)
 
     return slice_adapter
 
 
-def lora_patches(fix_id: str, wanted: Callable[[Any], bool]) -> tuple[Patch, ...]:
+def lora_patches(fix_id: str, wanted: Callable[[MoEConfig], bool]) -> tuple[Patch, ...]:
     """Patches that act for `fix_id` on the layers whose config `wanted` accepts."""
     slicers = (
         ("FusedMoEWithLoRA._slice_w13_b", "w13_lora_b", 1, 1),

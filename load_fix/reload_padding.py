@@ -3,12 +3,16 @@
 import functools
 import inspect
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moepad.shared import ledger
 from moepad.shared.dirty import dirty_allocator
 from moepad.shared.fix import Fix, Function, Patch
-from moepad.shared.layers import layer_padding, loaded_config
+from moepad.shared.layers import layer_padding
+from moepad.shared.protocols import RoutedExperts
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _META = "vllm.model_executor.model_loader.reload.meta"
 
@@ -29,7 +33,7 @@ def _has_fault(materialize: Function) -> bool:
 def _wrap_tensor(original: Function) -> Function:
     # Every tensor, as upstream does it: this function cannot see whose it is, and a loader
     # overwrites all but the padding.
-    def materialize_meta_tensor(meta_tensor: Any) -> Any:
+    def materialize_meta_tensor(meta_tensor: "Tensor") -> Any:
         tensor = original(meta_tensor)
         if _has_fault(original) and not tensor.is_meta:
             tensor.untyped_storage().fill_(0)  # `zero_` lacks the 4-bit dtypes
@@ -38,10 +42,10 @@ def _wrap_tensor(original: Function) -> Function:
     return materialize_meta_tensor
 
 
-def _sizes(layer: Any) -> str | None:
+def _sizes(layer: RoutedExperts) -> str | None:
     """What the log says of the layer's padding, or None if it has none."""
     try:
-        padding = layer_padding(loaded_config(layer))
+        padding = layer_padding(layer.moe_config, layer)
     except AttributeError:  # the zeroing itself reads no field, so it has worked
         return "of sizes that this vLLM does not tell"
     if not (padding.hidden_pad or padding.intermediate_pad):
@@ -50,7 +54,7 @@ def _sizes(layer: Any) -> str | None:
 
 
 def _wrap_layer(original: Function) -> Function:
-    def materialize_layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def materialize_layer(layer: RoutedExperts, *args: Any, **kwargs: Any) -> Any:
         on_meta = any(parameter.is_meta for parameter in layer.parameters(recurse=False))
         result = original(layer, *args, **kwargs)
         materialize = sys.modules[_META].materialize_meta_tensor

@@ -12,7 +12,6 @@ from moepad.shared.layers import (
     is_gpt_oss,
     live_columns,
     logical_intermediate,
-    set_live_columns,
 )
 from moepad.shared.padding import (
     MXFP4_GROUP,
@@ -22,14 +21,15 @@ from moepad.shared.padding import (
     shard,
     splits_group,
 )
+from moepad.shared.protocols import MoEConfig, RoutedExperts
 from moepad.shared.settings import DISABLE
+from moepad.shared.state import Share, remember, state_of
 
 _ID = "split-quant-group"
 _LAYER = f"{FUSED_MOE}.routed_experts"
-_RESHARDED = "_moepad_resharded"
 
 
-def _fp4_group(layer: Any) -> int | None:
+def _fp4_group(layer: RoutedExperts) -> int | None:
     """The group size, if the layer is to load FP4 weights with their scales."""
     hidden = layer.moe_config.hidden_dim
     weight = getattr(layer, "w13_weight_packed", getattr(layer, "w13_weight", None))
@@ -41,8 +41,12 @@ def _fp4_group(layer: Any) -> int | None:
     return next((g for g in (MXFP4_GROUP, NVFP4_GROUP) if scale.shape[-1] == hidden // g), None)
 
 
-def _stock_splits(layer: Any, logical: int, group: int) -> bool:
-    """Has vLLM's loader take rank 1's share of numbered columns, and sees where it starts."""
+def _stock_splits(layer: RoutedExperts, logical: int, group: int) -> bool:
+    """Whether vLLM's loader starts rank 1 inside a group.
+
+    The loader is given a row in which each column holds its own number, so the first value that it
+    copies says where rank 1 starts.
+    """
     import torch
 
     taken = torch.zeros(1, logical, device="cpu")
@@ -50,8 +54,8 @@ def _stock_splits(layer: Any, logical: int, group: int) -> bool:
     return int(taken[0, 0]) % group != 0
 
 
-def _load_groups(config: Any, group: int, original: Function) -> Function:
-    """Hands one of the layer's loaders this rank's groups, as a tensor to take whole."""
+def _load_groups(config: MoEConfig, group: int, original: Function) -> Function:
+    """Wraps `_load_w13` or `_load_w2`: we cut out this rank's groups, and it only copies them."""
     import torch
 
     signature = inspect.signature(original)
@@ -79,7 +83,7 @@ def _load_groups(config: Any, group: int, original: Function) -> Function:
     return load
 
 
-def _refusal(layer: Any, logical: int, group: int) -> str:
+def _refusal(layer: RoutedExperts, logical: int, group: int) -> str:
     config = layer.moe_config
     sizes = [n for n in range(1, 65) if logical % (n * group) == 0]
     return (
@@ -92,9 +96,9 @@ def _refusal(layer: Any, logical: int, group: int) -> str:
     )
 
 
-def _group_to_keep_whole(layer: Any) -> int | None:
+def _group_to_keep_whole(layer: RoutedExperts) -> int | None:
     """The group size, if the layer is to be resharded. Refuses a layout with no room for that."""
-    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.fused_moe import routed_experts
 
     config, group = layer.moe_config, _fp4_group(layer)
     if group is None or is_gpt_oss(config) or getattr(config, "tp_shard_with_padding", False):
@@ -102,7 +106,7 @@ def _group_to_keep_whole(layer: Any) -> int | None:
     logical = logical_intermediate(config)
     if not splits_group(logical, config.tp_size, group) or not _stock_splits(layer, logical, group):
         return None
-    if type(layer).weight_loader is not RoutedExperts.weight_loader:
+    if type(layer).weight_loader is not routed_experts.RoutedExperts.weight_loader:
         ledger.unrecognised(
             _ID,
             f"{config.tp_size} equal shards of {logical} would split groups of {group}, and "
@@ -117,12 +121,11 @@ def _group_to_keep_whole(layer: Any) -> int | None:
     return None
 
 
-def _reshard(layer: Any, group: int) -> None:
+def _reshard(layer: RoutedExperts, group: int) -> None:
     config = layer.moe_config
     logical, allocated = logical_intermediate(config), config.intermediate_size_per_partition
     columns = shard(logical, config.tp_size, config.tp_rank, Sharding.BALANCED, group)
-    set_live_columns(config, columns)
-    setattr(config, _RESHARDED, True)
+    remember(config, state_of(config)._replace(share=Share(logical, columns), resharded=True))
     # Kernels that are told the unpadded size would skip the rest of the last group.
     config.intermediate_size_per_partition_unpadded = len(columns)
     layer._load_w13 = _load_groups(config, group, layer._load_w13)
@@ -136,7 +139,7 @@ def _reshard(layer: Any, group: int) -> None:
 
 
 def _wrap_init(original: Function) -> Function:
-    def init(layer: Any, *args: Any, **kwargs: Any) -> None:
+    def init(layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
         if group := ledger.decide(_ID, _group_to_keep_whole, layer):
             _reshard(layer, group)
@@ -164,6 +167,6 @@ FIX = Fix(
             ("self", "expert_data", "shard_dim", "loaded_weight", "tp_rank"),
         ),
         Patch(_LAYER, "RoutedExperts.__init__", _wrap_init),
-        *lora_patches(_ID, lambda config: getattr(config, _RESHARDED, False)),
+        *lora_patches(_ID, lambda config: state_of(config).resharded),
     ),
 )

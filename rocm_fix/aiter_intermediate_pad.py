@@ -21,17 +21,15 @@ from moepad.shared.layers import (
     is_dummy_load,
     is_gpt_oss,
     layer_padding,
-    loaded_config,
 )
+from moepad.shared.protocols import Experts, MoEConfig, RoutedExperts
 from moepad.shared.settings import AITER_SCOPE, Settings
+from moepad.shared.state import Reading, ZeroFill, remember, state_of
 
 _BACKENDS = ("AITER_MXFP4_BF16", "AITER_MXFP4_MXFP4")
-# Kept on the layer's config, which outlives the experts that each reload builds anew.
-_STOCK_REQUEST = "_moepad_stock_pad"
-_FINDING = "_moepad_zero_fill"
 
 
-def _kind(experts: Any) -> LayerKind:
+def _kind(experts: Experts) -> LayerKind:
     quant = experts.quant_config
     scheme = Scheme.OTHER
     if quant.use_mxfp4_w4a16:
@@ -43,8 +41,8 @@ def _kind(experts: Any) -> LayerKind:
     )
 
 
-def _lower_pad(experts: Any, request: int, limit: int) -> int:
-    """Ask for less and less until what vLLM makes of it is within `limit`."""
+def _lower_pad(experts: Experts, request: int, limit: int) -> int:
+    """Request the largest pad that, once vLLM has rounded and doubled it, is within `limit`."""
     for pad in (*range(min(request, limit), 0, -INTERMEDIATE_STEP), 0):
         request_pad(experts, pad)
         if (declared := declared_pad(experts)) <= limit:
@@ -52,8 +50,9 @@ def _lower_pad(experts: Any, request: int, limit: int) -> int:
     raise LookupError(f"vLLM declares a pad of {declared} even when asked for 0")
 
 
-def _report_zero_fill(name: str, dirty: list[str] | None) -> None:
-    if dirty is None:
+def _report_zero_fill(found: ZeroFill) -> None:
+    name, dirty = found.layer_name, found.dirty
+    if found.reading is Reading.DUMMY:
         ledger.zero_fill[name] = "dummy"
         return
     ledger.zero_fill[name] = f"dirty: {', '.join(dirty)}" if dirty else "clean"
@@ -65,24 +64,36 @@ def _report_zero_fill(name: str, dirty: list[str] | None) -> None:
         )
 
 
-def _droppable_request(experts: Any) -> int:
+def _leave_finding(config: MoEConfig, finding: ZeroFill | None) -> None:
+    remember(config, state_of(config)._replace(zero_fill=finding))
+
+
+def _stock_request(config: MoEConfig) -> int:
+    """After a first load the config holds our pad, so stock's comes from the layer's state."""
+    remembered = state_of(config).stock_pad
+    return requested_pad(config) if remembered is None else remembered
+
+
+def _droppable_request(experts: Experts) -> int:
     """The pad that stock vLLM asks for, or 0 if this kind of layer must keep it."""
     if not may_leave_undeclared(_kind(experts))[0]:
         return 0
     config = experts.moe_config
-    request: int = vars(config).setdefault(_STOCK_REQUEST, requested_pad(config))
+    request = _stock_request(config)
+    remember(config, state_of(config)._replace(stock_pad=request))
     return request
 
 
-def _mend(experts: Any, request: int) -> None:
+def _mend(experts: Experts, request: int) -> None:
     config, kind = experts.moe_config, _kind(experts)
-    finding = vars(config).pop(_FINDING, ())
-    if finding is None:  # the zero-fill could not be checked
+    finding = state_of(config).zero_fill
+    _leave_finding(config, None)
+    if finding and finding.reading is Reading.FAILED:
         request_pad(experts, request)
         return
     scope = Settings.from_env().aiter_scope
     try:
-        extent = layer_padding(config).intermediate
+        extent = (finding and finding.extent) or layer_padding(config).intermediate
         request_pad(experts, request)
         stock = declared_pad(experts)
         wanted = choose_intermediate_pad(kind, extent, stock, scope).pad
@@ -94,7 +105,7 @@ def _mend(experts: Any, request: int) -> None:
     if pad == stock:
         return
     if finding:
-        _report_zero_fill(*finding)
+        _report_zero_fill(finding)
     hidden = hidden_live_rows(stock, extent)
     ledger.took_effect(
         FIX.id,
@@ -107,7 +118,7 @@ def _mend(experts: Any, request: int) -> None:
 
 
 def _wrap_init(original: Function) -> Function:
-    def init(experts: Any, *args: Any, **kwargs: Any) -> None:
+    def init(experts: Experts, *args: Any, **kwargs: Any) -> None:
         original(experts, *args, **kwargs)
         if request := ledger.decide(FIX.id, _droppable_request, experts):
             _mend(experts, request)
@@ -116,19 +127,20 @@ def _wrap_init(original: Function) -> Function:
 
 
 def _check_zero_fill(given: dict[str, Any]) -> None:
-    """Leaves the layer's name and dirty tensors on its config, or None if that fails."""
-    layer = given["layer"]
+    """Reads the padding of the tensors that are about to be shuffled for AITER."""
+    layer: RoutedExperts = given["layer"]
     if given["mxfp4_backend"].name not in _BACKENDS or layer.moe_config.activation.name == "SITU":
         return
     config = layer.moe_config
-    if not vars(config).get(_STOCK_REQUEST, requested_pad(config)):
+    if not _stock_request(config):
         return
-    setattr(config, _FINDING, None)
-    extent = layer_padding(loaded_config(layer)).intermediate
-    dirty = None
-    if not is_dummy_load():
+    _leave_finding(config, ZeroFill(Reading.FAILED))  # stands if anything below raises
+    name, extent = layer.layer_name, layer_padding(config, layer).intermediate
+    if is_dummy_load():
+        _leave_finding(config, ZeroFill(Reading.DUMMY, name, extent))
+    else:
         dirty = dirty_tensors(given, extent, interleaved=is_gpt_oss(config))
-    setattr(config, _FINDING, (layer.layer_name, dirty))
+        _leave_finding(config, ZeroFill(Reading.READ, name, extent, tuple(dirty)))
 
 
 def _wrap_convert(original: Function) -> Function:

@@ -2,29 +2,52 @@
 
 import copy
 import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from moepad.shared import ledger
 from moepad.shared.aiter_pad import declared_intermediate_pad
+from moepad.shared.protocols import Experts, MoEConfig
+
+_swap = threading.RLock()
 
 
 class _Intercepted(Exception):
     pass
 
 
-def _intercept(*_: Any, intermediate_pad: int = 0, **__: Any) -> None:
-    raise _Intercepted(intermediate_pad)
+@contextmanager
+def _intercepting() -> Iterator[None]:
+    """In this thread, AITER's op raises the pad that it is given. Other threads reach the op."""
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    with _swap:
+        stored, op = vars(rocm_aiter_ops)["fused_moe"], rocm_aiter_ops.fused_moe
+        thread = threading.get_ident()
+
+        def fused_moe(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                raise _Intercepted(kwargs.get("intermediate_pad", 0))
+            return op(*args, **kwargs)
+
+        rocm_aiter_ops.fused_moe = staticmethod(fused_moe)
+        try:
+            yield
+        finally:
+            rocm_aiter_ops.fused_moe = stored
 
 
-def requested_pad(config: Any) -> int:
+def requested_pad(config: MoEConfig) -> int:
     """The pad before vLLM rounds and doubles it."""
     pad: int | None = getattr(config, "intermediate_pad", None)
     if pad is not None:
         return pad
-    allocated: int = config.intermediate_size_per_partition
-    return allocated - int(config.intermediate_size_per_partition_unpadded)
+    return config.intermediate_size_per_partition - config.intermediate_size_per_partition_unpadded
 
 
-def request_pad(experts: Any, pad: int) -> None:
+def request_pad(experts: Experts, pad: int) -> None:
     if hasattr(experts.moe_config, "intermediate_pad"):
         # In place: some models pass the layer's config to AITER without going through `experts`.
         experts.moe_config.intermediate_pad = pad
@@ -36,28 +59,30 @@ def request_pad(experts: Any, pad: int) -> None:
         )
 
 
-def declared_pad(experts: Any) -> int:
-    """Runs vLLM's own code on tensors without data, up to the call of AITER's op.
+def declared_pad(experts: Experts) -> int:
+    """The pad that reaches AITER's op.
 
-    Releases differ in what they round, double and drop, so this is measured, not predicted.
+    Releases differ in what they round, double and drop, so this is measured: `experts.apply` runs
+    on tensors without data, and is stopped as it calls the op.
     """
     import torch
-    from vllm._aiter_ops import rocm_aiter_ops
 
     config = experts.moe_config
     tokens = torch.empty((1, config.hidden_dim), dtype=torch.bfloat16, device="meta")
     arguments = dict.fromkeys(inspect.signature(experts.apply).parameters)
     arguments.update(dict.fromkeys(("output", "hidden_states", "topk_weights", "topk_ids"), tokens))
     arguments.update(activation=config.activation, apply_router_weight_on_input=False)
-    op = vars(rocm_aiter_ops)["fused_moe"]
-    rocm_aiter_ops.fused_moe = staticmethod(_intercept)
     try:
-        experts.apply(**arguments)
+        with _intercepting():
+            experts.apply(**arguments)
     except _Intercepted as call:
         return int(call.args[0])
-    except ImportError:
-        # No AITER to import its enums from: assume the largest pad that any release declares.
+    except ModuleNotFoundError as error:
+        if error.name != "aiter":  # any other failed import is a vLLM that we do not know
+            raise
+        ledger.warn_or_refuse(
+            "AITER is not installed, so the pad that vLLM declares to it cannot be measured. "
+            "The largest that any release declares is assumed."
+        )
         return declared_intermediate_pad(requested_pad(config), doubled=config.tp_size == 1)
-    finally:
-        rocm_aiter_ops.fused_moe = op
     raise LookupError("AiterExperts.apply did not call rocm_aiter_ops.fused_moe")

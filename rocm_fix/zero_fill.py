@@ -1,16 +1,19 @@
 """Checks that MXFP4 experts' intermediate padding is zero, reading nothing but the padding."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from moepad.shared.padding import MXFP4_GROUP, Extent
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _NAN_SCALE = 0xFF
 
 
 def _padding(
-    tensors: Mapping[str, Any], extent: Extent, interleaved: bool
-) -> Iterator[tuple[str, Any]]:
+    tensors: Mapping[str, "Tensor"], extent: Extent, interleaved: bool
+) -> Iterator[tuple[str, "Tensor"]]:
     for name in ("w13_weight", "w13_weight_scale", "w13_bias"):
         if (tensor := tensors.get(name)) is not None:
             if interleaved:
@@ -25,7 +28,9 @@ def _padding(
         yield name, tensors[name].detach()[..., -(-extent.live // columns) :].contiguous()
 
 
-def dirty_tensors(tensors: Mapping[str, Any], extent: Extent, *, interleaved: bool) -> list[str]:
+def dirty_tensors(
+    tensors: Mapping[str, "Tensor"], extent: Extent, *, interleaved: bool
+) -> list[str]:
     """The names whose padding is not clean, given the tensors as loaded, before any shuffle.
 
     Clean weights and biases are zero. A scale of zero weights may be anything but NaN, since

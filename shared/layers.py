@@ -1,68 +1,61 @@
-"""Reads the padding model off vLLM's FusedMoEConfig."""
+"""Reads the padding model off vLLM's layers."""
 
 from contextlib import suppress
 from typing import Any
 
 from moepad.shared.fix import Function, Patch
 from moepad.shared.padding import Extent, Padding, Sharding, shard
+from moepad.shared.protocols import MoEConfig, RoutedExperts
+from moepad.shared.state import Share, remember, state_of
 
 FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 
-_OVERRIDE = "_moepad_columns"
 
-
-def is_gpt_oss(moe_config: Any) -> bool:
+def is_gpt_oss(config: MoEConfig) -> bool:
     """gpt-oss has a loader of its own, and its gate and up rows alternate."""
-    return bool(moe_config.activation.name == "SWIGLUOAI" and moe_config.has_bias)
+    return bool(config.activation.name == "SWIGLUOAI" and config.has_bias)
 
 
-def logical_intermediate(moe_config: Any) -> int:
+def logical_intermediate(config: MoEConfig) -> int:
+    if share := state_of(config).share:
+        return share.logical
     # Not `intermediate_size`, which some models enlarge themselves.
-    size: int = moe_config.intermediate_size_per_partition_unpadded * moe_config.tp_size
-    return vars(moe_config)[_OVERRIDE][0] if _OVERRIDE in vars(moe_config) else size
+    return config.intermediate_size_per_partition_unpadded * config.tp_size
 
 
-def live_columns(moe_config: Any) -> range:
-    """The checkpoint's intermediate columns that this rank holds."""
-    if _OVERRIDE in vars(moe_config):
-        columns: range = vars(moe_config)[_OVERRIDE][1]
-        return columns
-    sharding = Sharding.BLOCKWISE if is_gpt_oss(moe_config) else Sharding.EVEN
-    return shard(logical_intermediate(moe_config), moe_config.tp_size, moe_config.tp_rank, sharding)
+def _has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
+    method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+    name = layer.quant_config and layer.quant_config.get_name()
+    return name == "gpt_oss_mxfp4" or (
+        name == "quark" and getattr(method, "weight_dtype", None) == "mxfp4"
+    )
 
 
-def set_live_columns(moe_config: Any, columns: range) -> None:
-    setattr(moe_config, _OVERRIDE, (logical_intermediate(moe_config), columns))
+def live_columns(config: MoEConfig, layer: RoutedExperts | None = None) -> range:
+    """The checkpoint's intermediate columns that this rank holds.
 
-
-def loaded_config(layer: Any) -> Any:
-    """The config of a RoutedExperts, told what only the layer knows.
-
-    gpt-oss is sharded block-wise only from an MXFP4 checkpoint, and evenly from any other.
+    gpt-oss is sharded block-wise from an MXFP4 checkpoint, and evenly from any other. Only the
+    `layer` can tell which it has; without one, MXFP4 is assumed.
     """
-    config = layer.moe_config
-    if is_gpt_oss(config) and _OVERRIDE not in vars(config):
-        method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
-        name = layer.quant_config and layer.quant_config.get_name()
-        quark = name == "quark" and getattr(method, "weight_dtype", None) == "mxfp4"
-        if name != "gpt_oss_mxfp4" and not quark:
-            even = shard(logical_intermediate(config), config.tp_size, config.tp_rank)
-            set_live_columns(config, even)
-    return config
+    if share := state_of(config).share:
+        return share.columns
+    blockwise = is_gpt_oss(config) and (layer is None or _has_mxfp4_checkpoint(layer))
+    sharding = Sharding.BLOCKWISE if blockwise else Sharding.EVEN
+    return shard(logical_intermediate(config), config.tp_size, config.tp_rank, sharding)
 
 
-def hidden_extent(moe_config: Any) -> Extent:
-    hidden = moe_config.hidden_dim_unpadded
-    return Extent(hidden, hidden, moe_config.hidden_dim)
+def hidden_extent(config: MoEConfig) -> Extent:
+    hidden = config.hidden_dim_unpadded
+    return Extent(hidden, hidden, config.hidden_dim)
 
 
-def layer_padding(moe_config: Any) -> Padding:
+def layer_padding(config: MoEConfig, layer: RoutedExperts | None = None) -> Padding:
     return Padding(
-        hidden_extent(moe_config),
+        hidden_extent(config),
         Extent(
-            logical_intermediate(moe_config),
-            len(live_columns(moe_config)),
-            moe_config.intermediate_size_per_partition,
+            logical_intermediate(config),
+            len(live_columns(config, layer)),
+            config.intermediate_size_per_partition,
         ),
     )
 
@@ -76,16 +69,16 @@ def is_dummy_load() -> bool:
 
 def _track_streamed_experts(original: Function) -> Function:
     def weight_loader(
-        layer: Any, param: Any, loaded_weight: Any, weight_name: str, shard_id: Any,
-        *args: Any, **kwargs: Any,
+        layer: RoutedExperts, param: object, loaded_weight: object, weight_name: str,
+        shard_id: object, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         # A fix that needs the columns will miss the same field, and say so.
         with suppress(AttributeError):
-            config = layer.moe_config
-            vars(config).pop(_OVERRIDE, None)
+            config, share = layer.moe_config, None
             if shard_id in ("gpt_oss_w13", "gpt_oss_w2"):
                 step, logical = config.intermediate_size_per_partition, logical_intermediate(config)
-                set_live_columns(config, range(logical)[config.tp_rank * step :][:step])
+                share = Share(logical, range(logical)[config.tp_rank * step :][:step])
+            remember(config, state_of(config)._replace(share=share))
         return original(layer, param, loaded_weight, weight_name, shard_id, *args, **kwargs)
 
     return weight_loader

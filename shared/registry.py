@@ -13,7 +13,8 @@ FIX_MODULES = {
     "lora-slice": "moepad.load_fix.lora_slice",
 }
 FIX_IDS = tuple(FIX_MODULES)
-# Ids of deleted fixes, which VLLM_MOEPAD_DISABLE must go on accepting.
+# Ids of deleted fixes, which settings and commands go on accepting. docs/adding-a-fix.md has
+# the steps.
 RETIRED_IDS: tuple[str, ...] = ()
 
 
@@ -26,3 +27,8 @@ def load_fix(fix_id: str) -> Fix:
 def plugin_name(fix_id: str) -> str:
     """The entry point that installs the fix, as VLLM_PLUGINS names it."""
     return "moepad_" + FIX_MODULES[fix_id].split(".")[1].removesuffix("_fix")
+
+
+def file_stem(fix_id: str) -> str:
+    """Every file that belongs to this fix alone has this in its path."""
+    return FIX_MODULES[fix_id].rpartition(".")[2]

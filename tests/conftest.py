@@ -1,3 +1,5 @@
+import fnmatch
+import functools
 import os
 import shutil
 import subprocess
@@ -8,11 +10,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from moepad.matrix import environment, runner
-from moepad.matrix.cases import BY_ID
-from moepad.matrix.host import Host
+from moepad.matrix import runner, verdict
+from moepad.matrix.cases import BY_ID, select
 from moepad.matrix.lanes import CPU, LANES, find_lane
-from moepad.matrix.ranks import Group
+from moepad.matrix.process.groups import Group
+from moepad.matrix.process.host import Host
 from moepad.shared.errors import Exit, UndeterminedError
 from moepad.shared.settings import VARIABLES
 
@@ -24,6 +26,27 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--lane", choices=LANES, help="for the matrix's cases (default: detect)")
     parser.addoption("--repeat", type=int, help="runs of each NaN case")
+    parser.addoption(
+        "--strict-skips", action="store_true", help="fail on a skip that expected_skips.txt lacks"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_unexpected_skip((yield), collector.config)
+
+
+def _fail_unexpected_skip(report, config):
+    if report.skipped and config.getoption("--strict-skips"):
+        expected = (TESTS / "expected_skips.txt").read_text().splitlines()
+        if not any(fnmatch.fnmatch(report.nodeid, pattern) for pattern in expected):
+            report.outcome, report.longrepr = "failed", f"unexpected skip: {report.longrepr[-1]}"
+    return report
 
 
 def pytest_sessionstart(session):
@@ -114,9 +137,34 @@ def in_ranks(cpu_host):
 
 
 @pytest.fixture(scope="session")
-def needs_both_bugs():
-    if environment.installed("vllm") != "0.32.0":
-        pytest.skip("states what vLLM 0.32.0 does; `make sweep` covers the other releases")
+def stock_fails(cpu_host):
+    """Whether the installed vLLM, without the plugin, shows a case's fault."""
+
+    @functools.cache
+    def fails(case_id):
+        job = runner.make_job(BY_ID[case_id], CPU)
+        ranks = cpu_host.run(runner.job_group(job, runner.STOCK))
+        if any(seen.unsupported for seen in runner.observations(ranks)):
+            return False
+        stock = runner.outcome(job, ranks, runner.reference(cpu_host, job).value)
+        shown = verdict.shows_fault(job.case, stock)
+        assert shown or stock.kind == "ok", f"{case_id} fails in another way: {stock.detail}"
+        return shown
+
+    return fails
+
+
+@pytest.fixture(autouse=True)
+def _needs_its_fault(request):
+    for mark in request.node.iter_markers("fault"):
+        for case_id in mark.args:
+            if not request.getfixturevalue("stock_fails")(case_id):
+                pytest.skip(f"this vLLM does not fail {case_id}")
+
+
+@pytest.fixture(scope="session")
+def needed_fixes(stock_fails):
+    return {case.fix for case in select() if case.probe and stock_fails(case.id)}
 
 
 @pytest.fixture(scope="session")

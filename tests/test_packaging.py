@@ -17,9 +17,10 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """Built from the sdist, so that both are tested."""
     folder = tmp_path_factory.mktemp("wheel")
     ignore = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, folder / "source", ignore=ignore)
+    shutil.copytree(ROOT, folder / "source", ignore=ignore, symlinks=True)
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source"]
     subprocess.run(build, check=True, capture_output=True)
     [built] = folder.glob("*-py3-none-any.whl")
@@ -38,9 +39,10 @@ def run_from(wheel, folder, *args, beside=()):
 
 def test_everything_installs_under_moepad_and_nothing_is_missing(wheel):
     names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    packages = {file.parent for file in ROOT.glob("[a-z]*/__init__.py")}
-    sources = {f"moepad/{file.relative_to(ROOT)}" for p in packages for file in p.rglob("*.py")}
-    assert names == sources | {"moepad/__init__.py", "moepad/__main__.py", "moepad/py.typed"}
+    walk = os.walk(ROOT / "moepad", followlinks=True)
+    files = (Path(folder, name).relative_to(ROOT) for folder, _, names in walk for name in names)
+    assert names == {str(file) for file in files if file.suffix in (".py", ".typed")}
+    assert "moepad/shared/padding.py" in names
 
 
 def test_installing_it_brings_neither_vllm_nor_torch(wheel):

@@ -1,14 +1,14 @@
 """Run inside ranks by the tests of a vLLM that the fixes do not recognise."""
 
-from moepad.matrix.layer import Layer
-from moepad.matrix.rank import started
+from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.declared import declared_pad
 from moepad.shared import ledger
 
 
 def load_everything(rank, folder, job):
     """The converted weights' digest and the ledger, once any adapter is set too."""
-    from moepad.matrix.standins.read_back import read_back
+    from moepad.matrix.worker.read_back import read_back
 
     with started(job, rank, folder) as (config, device):
         layer = Layer(job.case.experts, config, device)

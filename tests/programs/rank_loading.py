@@ -7,12 +7,13 @@ import sys
 
 import torch
 
-from moepad.matrix import checkpoint, modes
-from moepad.matrix.layer import Layer
-from moepad.matrix.rank import run_batches, started
+from moepad.matrix.oracle import checkpoint
+from moepad.matrix.worker import modes
+from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.observe import run_batches, started
 from moepad.rocm_fix.declared import declared_pad
 from moepad.shared import ledger
-from moepad.shared.layers import layer_padding, live_columns, loaded_config
+from moepad.shared.layers import layer_padding, live_columns
 
 
 def _show_log():
@@ -96,7 +97,7 @@ def loaded_columns(rank, folder, job):
     with started(job, rank, folder) as (config, device):
         layer = Layer(job.case.experts, config, device)
         layer.load()
-        model = layer_padding(loaded_config(layer.experts)).intermediate
+        model = layer_padding(layer.experts.moe_config, layer.experts).intermediate
         filled = layer.experts.w2_weight.flatten(0, 1).any(0)
         return (model.live, model.allocated), (2 * int(filled.sum()), 2 * len(filled))
 
@@ -107,7 +108,8 @@ def unquantised_gpt_oss_columns(rank, folder, job):
         key: value for key, value in checkpoint_config(spec).items() if key != "quantization_config"
     }
     with started(job, rank, folder) as (config, device):
-        return live_columns(loaded_config(Layer(job.case.experts, config, device).experts))
+        experts = Layer(job.case.experts, config, device).experts
+        return live_columns(experts.moe_config, experts)
 
 
 def other_scheme_on_aiter(rank, folder, job):
@@ -123,10 +125,10 @@ def other_scheme_on_aiter(rank, folder, job):
 
 def split_biases(rank, folder, job):
     """The numbers of the gate and up bias rows that the common loader leaves on this rank."""
-    from moepad.matrix import releases
+    from moepad.matrix import compat
 
-    factory = releases.layer_factory()
-    releases.layer_factory = lambda: lambda **kwargs: factory(has_bias=True, **kwargs)
+    factory = compat.layer_factory()
+    compat.layer_factory = lambda: lambda **kwargs: factory(has_bias=True, **kwargs)
     with started(job, rank, folder) as (config, device):
         bias = Layer(job.case.experts, config, device).experts.w13_bias
         numbers = torch.arange(1.0, job.case.experts.intermediate + 1)
@@ -146,7 +148,7 @@ def padded_at_the_end(rank, folder, job):
     """Gives this vLLM the fault of 0.28 and older, in each module that holds the functions."""
     from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe, flashinfer_utils
 
-    from moepad.matrix.rank import observe
+    from moepad.matrix.worker.observe import observe
     from moepad.shared.patching import rebind
 
     def faulty(align, rows_first):

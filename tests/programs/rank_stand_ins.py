@@ -7,9 +7,11 @@ import time
 
 import torch
 
-from moepad.matrix import compare, reference, served_model, weights
-from moepad.matrix.rank import observe
+from moepad.matrix import compare
+from moepad.matrix.oracle import reference, weights
+from moepad.matrix.serving import small_model
 from moepad.matrix.standins import aiter, flashinfer, trtllm_layout, usage
+from moepad.matrix.worker.observe import observe
 
 
 def calls(rank, folder, job):
@@ -92,14 +94,14 @@ def error_of(rank, folder, job, change):
 def logprob_shift_of_a_dropped_block(rank, folder, job, prompts):
     from safetensors.torch import load_file, save_file
 
-    served_model.write(rank, folder, job.case.experts, folder)
-    right = served_model.logprobs(rank, folder, folder, prompts)
+    small_model.write(rank, folder, job.case.experts, folder)
+    right = small_model.logprobs(rank, folder, folder, prompts)
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     for name, tensor in tensors.items():
         if name.endswith("down_proj_blocks"):
             tensor[:, :, -1] = 0
     save_file(tensors, folder / "model.safetensors")
-    changed = served_model.logprobs(rank, folder, folder, prompts)
+    changed = small_model.logprobs(rank, folder, folder, prompts)
     return max(abs(a - b) for a, b in zip(right[0], changed[0], strict=True))
 
 

@@ -1,0 +1,73 @@
+"""Prints docs/padding-rules.md, from the rules of `moepad check`."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+
+from moepad.preflight.findings.faults import FAULTS
+from moepad.preflight.findings.hazards import HAZARDS
+from moepad.preflight.findings.limits import LIMITS
+from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION
+from moepad.preflight.rules.sizes import LOW_LATENCY_HIDDEN
+from moepad.shared.registry import FIX_IDS
+
+
+def _table(title: str, head: str, rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    yield f"\n{title}\n\n| {head} |\n" + "|---" * len(head.split("|")) + "|"
+    for row in rows:
+        yield f"| {' | '.join(' '.join(str(cell).split()) for cell in row)} |"
+
+
+def _names(names: Iterable[object]) -> str:
+    return ", ".join(map(str, names)) or "any"
+
+
+def lines() -> Iterator[str]:
+    yield "# The rules behind `moepad check`\n"
+    yield "`make docs` writes this page from the rules. [check.md](check.md) says more."
+    yield "\n## What each backend pads to\n"
+    yield "Sizes are rounded up to these multiples, the intermediate size on each rank."
+    yield "The first row that fits holds, and a backend with none does not pad. Before any of this:\n"
+    yield "- DeepEP's high-throughput and v2 modes round the hidden size to 256."
+    yield f"- Its low-latency mode and NIXL round it to the next of {_names(LOW_LATENCY_HIDDEN)}."
+    yield "- From 0.31, a backend named by `--moe-backend` gets FP8 in whole blocks of 128."
+    yield "- Without expert parallelism, Kimi-K3 widens its experts to 256 for each TP rank.\n"
+    yield "Humming pads again inside its own library, which the figures leave out."
+    for title, table in (
+        ("### When the weights are created", AT_CREATION),
+        ("### Once they have loaded, unless they are FP8 in blocks", AFTER_LOADING),
+    ):
+        rows = (
+            (storage, _names(rule.backends), rule.when.words, rule.hidden, rule.intermediate)
+            for storage, rules in table.items()
+            for rule in rules
+        )
+        yield from _table(title, "Weights | Backends | Only if | Hidden | Intermediate", rows)
+    yield "\n## Findings\n\nEach links its report or source. A bold id has a fix of that name."
+    rules = FAULTS | {rule.__name__.replace("_", "-"): rule for rule in HAZARDS}
+    described = {name: inspect.getdoc(rule) for name, rule in rules.items()}
+    described["no-backend"] = "Error: no kernel accepts the model, layout and flags."
+    yield from _table(
+        "### Faults", "Id | When", ((_id(name), doc) for name, doc in described.items())
+    )
+    limits = (
+        (
+            _id(limit.id),
+            limit.severity,
+            _names(limit.formats),
+            _names(limit.backends),
+            limit.when.words,
+            f"{limit.axis}: {limit.multiple}"
+            + (f", or a size of {_names(limit.spared)}" if limit.spared else ""),
+        )
+        for limit in LIMITS
+    )
+    head = "Id | Severity | Formats | Backends | Only if | Needs a multiple of"
+    yield from _table("### Sizes that a kernel cannot take", head, limits)
+
+
+def _id(name: str) -> str:
+    return f"**`{name}`**" if name in FIX_IDS else f"`{name}`"
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")

@@ -1,0 +1,1 @@
+"""The revert checklist of the one fix whose fault lies outside vLLM."""

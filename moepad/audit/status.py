@@ -1,0 +1,118 @@
+"""Is this install protected? Runs each fix's smallest cases, stock and with the plugin."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from moepad.matrix import environment, runner, verdict
+from moepad.matrix.cases import BY_ID, select
+from moepad.matrix.lanes import CPU
+from moepad.matrix.process.host import Host
+from moepad.matrix.results import FAILED, SCHEMA, CaseResult
+from moepad.shared.aiter_pad import Scope
+from moepad.shared.errors import Exit, UndeterminedError, worst
+from moepad.shared.registry import FIX_IDS, plugin_name
+from moepad.shared.settings import AITER_SCOPE, DISABLE, STRICT, Settings
+
+PROBES = [case for case in select() if case.probe]
+# Strict mode would stop every probe at the first unrecognised fix, and hide the rest.
+LENIENT = {STRICT: "0"}
+
+
+@dataclass(frozen=True)
+class FixStatus:
+    id: str
+    state: str
+    """active, fixed-upstream, disabled, not-loaded or unrecognised."""
+    needed: bool | None
+    """Whether stock vLLM showed the fault. None: the probes could not tell."""
+    detail: str
+    cure: str = ""
+
+    @property
+    def exit_code(self) -> Exit:
+        if self.state == "active" or self.needed is False:
+            return Exit.FINE
+        return Exit.PROBLEM if self.needed else Exit.UNDETERMINED
+
+
+@dataclass(frozen=True)
+class Status:
+    fixes: list[FixStatus]
+    versions: dict[str, str | None]
+    settings: Settings
+
+    @property
+    def refuses_to_start(self) -> bool:
+        return self.settings.strict and any(fix.state == "unrecognised" for fix in self.fixes)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self.settings.aiter_scope is not Scope.ALL:
+            notes.append(
+                f"{AITER_SCOPE}={self.settings.aiter_scope.value}: W4A4 layers and layers with "
+                "bias still declare a pad to AITER."
+            )
+        if self.refuses_to_start:
+            notes.append(f"{STRICT}=1: vLLM may refuse to start while a fix is unrecognised.")
+        return notes
+
+    @property
+    def exit_code(self) -> Exit:
+        code = worst(fix.exit_code for fix in self.fixes)
+        return Exit.PROBLEM if self.refuses_to_start and code == Exit.FINE else code
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "protected": self.exit_code == Exit.FINE,
+            "versions": self.versions,
+            "fixes": [asdict(fix) for fix in self.fixes],
+            "notes": self.notes,
+        }
+
+
+def _not_loaded(fix_id: str) -> tuple[str, str]:
+    name, allowed = plugin_name(fix_id), os.environ.get("VLLM_PLUGINS")
+    if allowed is None or name in allowed.split(","):
+        return f"vLLM did not load the plugin {name}", "Reinstall vllm-moepad beside vLLM."
+    ours = dict.fromkeys([*filter(None, allowed.split(",")), *map(plugin_name, FIX_IDS)])
+    return f"VLLM_PLUGINS omits {name}", f"Unset it, or set VLLM_PLUGINS={','.join(ours)}"
+
+
+def fix_status(fix_id: str, results: Sequence[CaseResult]) -> FixStatus:
+    ran = [result for result in results if result.fix == fix_id and result.ran]
+    sides = [(r, r.stock, r.fixed) for r in ran if r.stock and r.fixed]
+    faulty = [r.id for r, stock, _ in sides if verdict.shows_fault(BY_ID[r.id], stock)]
+    all_right = bool(sides) and len(sides) == len(ran) and all(s.kind == "ok" for _, s, _ in sides)
+    needed = True if faulty else False if all_right else None
+    hooks = {fixed.hooks.get(fix_id) for _, _, fixed in sides}
+    failure = next((f"{r.id}: {r.reason}" for r in ran if r.verdict == FAILED), "")
+    report_it = "Run `moepad verify` for the logs, and look for a newer vllm-moepad."
+    if "unrecognised" in hooks:
+        problem = next(f.problems[fix_id] for _, _, f in sides if fix_id in f.problems)
+        return FixStatus(fix_id, "unrecognised", needed, problem, report_it)
+    if needed is False:
+        return FixStatus(fix_id, "fixed-upstream", needed, "stock vLLM passes its probes")
+    if "disabled" in hooks:
+        return FixStatus(fix_id, "disabled", needed, f"{DISABLE} names it", f"Unset {DISABLE}.")
+    if hooks == {"not-loaded"} and needed:
+        return FixStatus(fix_id, "not-loaded", needed, *_not_loaded(fix_id))
+    if failure or not needed:
+        return FixStatus(fix_id, "unrecognised", needed, failure or "no probe ran", report_it)
+    return FixStatus(fix_id, "active", needed, f"stock fails {', '.join(faulty)}; fixed passes")
+
+
+def status() -> Status:
+    """Needs no GPU, and leaves this process's imports alone."""
+    settings = Settings.from_env()
+    environment.require_vllm()
+    try:
+        with Host(CPU, LENIENT) as host:
+            results = list(runner.run_cases(host, PROBES))
+        fixes = [fix_status(fix_id, results) for fix_id in FIX_IDS]
+    except UndeterminedError as error:
+        fixes = [FixStatus(fix_id, "unrecognised", None, str(error)) for fix_id in FIX_IDS]
+    return Status(fixes, environment.versions(), settings)

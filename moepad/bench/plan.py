@@ -1,0 +1,92 @@
+"""Which measurements make up the benchmark. Each runs in a rank of the matrix."""
+
+import json
+import subprocess
+from dataclasses import replace
+from typing import Any
+
+from moepad.matrix import environment, runner
+from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
+from moepad.matrix.job import Job
+from moepad.matrix.lanes import CPU, Lane
+from moepad.matrix.process.host import Host
+from moepad.matrix.results import SCHEMA
+from moepad.matrix.spec import Case
+from moepad.shared.errors import UndeterminedError
+from moepad.shared.registry import FIX_IDS
+
+SIZES = (1, 4, 64, 1439, 16384)
+_NO_DP = replace(
+    BY_ID["modular-without-dp"], experts=replace(SMALL, hidden=2880, renormalize=False)
+)
+_ALIGNED = replace(_NO_DP, experts=replace(_NO_DP.experts, hidden=3072), control=True)
+PATHS = {"no DP": _NO_DP, "DP2+EP": replace(_NO_DP, dp=2, ep=True)}
+
+
+def _one_rank_of_v41(intermediate: int, count: int) -> Case:
+    experts = replace(DEEPSEEK_V41, intermediate=intermediate, count=count)
+    return replace(BY_ID["w4a16"], experts=experts)
+
+
+def _measure(host: Host, function: str, case: Case, *args: Any) -> Any:
+    job = Job(host.lane.sized(case), host.lane)
+    group = runner.job_group(job, runner.STOCK, 3600, f"moepad.bench.{function}")
+    results = host.run(replace(group, args=(job, *args)))
+    if error := next((result.error for result in results if result.error), ""):
+        raise UndeterminedError(f"{function} failed: {error}")
+    return min(results, key=lambda result: result.rank).value
+
+
+def count_memory(host: Host, sizes: tuple[int, ...] = SIZES) -> dict[str, Any]:
+    return {
+        path: _measure(host, "finalize_width:count_memory", c, sizes) for path, c in PATHS.items()
+    }
+
+
+def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:
+    command = [python, "-m", "moepad.bench", "--counts-only", "--json", "--lane", lane.name]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise UndeterminedError(f"cannot run {python}: {error.strerror}") from None
+    if done.returncode:
+        raise UndeterminedError(f"{python} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+    found: dict[str, Any] = json.loads(done.stdout)
+    return found
+
+
+def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -> dict[str, Any]:
+    """The expert kernel is left out on every lane, so b200 and mi355x measure as `gpu` does."""
+    stand_in = replace(lane, name="gpu") if lane.gpus else CPU
+    found: dict[str, Any] = {
+        "schema": SCHEMA,
+        "lane": lane.name,
+        "device": lane.device,
+        "versions": environment.versions(),
+        "upstream": _upstream_counts(upstream, stand_in) if upstream else None,
+        "aiter_pad": None,
+    }
+    finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
+    with Host(stand_in) as host:
+        found["memory"] = count_memory(host) if finalize else {}
+        if counts_only:
+            return found
+        if finalize:
+            for key, case in (("finalize", _NO_DP), ("unaffected", _ALIGNED)):
+                found[key] = _measure(host, "finalize_width:time_kernels", case, SIZES, pairs)
+        if aiter:
+            layer = _one_rank_of_v41(576, 384 if lane.gpus else 96)
+            found["zero_fill"] = _measure(host, "aiter_intermediate_pad:time_zero_fill", layer, 7)
+    if aiter and lane.name == "mi355x":
+        with Host(lane) as host:
+            found["aiter_pad"] = {
+                size: _measure(
+                    host,
+                    "aiter_intermediate_pad:time_pad",
+                    _one_rank_of_v41(size, 384),
+                    SIZES,
+                    pairs,
+                )
+                for size in (576, 288)
+            }
+    return found

@@ -1,0 +1,82 @@
+"""The benchmark's results as Markdown, with each target met or missed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from moepad.bench.plan import SIZES
+
+_COUNTS = ("allocations", "bytes_copied", "peak_bytes")
+
+
+def _ratio(sample: dict[str, Any]) -> float:
+    return float(sample["ratio_quartiles"][1])
+
+
+def _times(title: str, other: str, samples: dict[int, Any]) -> Iterator[str]:
+    yield f"\n{title}\n\n| Tokens | Ours, µs | {other}, µs | Ratio (quartiles) |\n|---|---|---|---|"
+    for tokens, sample in samples.items():
+        low, middle, high = sample["ratio_quartiles"]
+        times = f"{sample['ours_us']:.1f} | {sample['theirs_us']:.1f}"
+        yield f"| {tokens} | {times} | {middle:.3f} ({low:.3f} to {high:.3f}) |"
+
+
+def _memory(found: dict[str, Any]) -> Iterator[str]:
+    upstream = found["upstream"]
+    name = f"vLLM {upstream['versions']['vllm']}" if upstream else "Upstream"
+    yield "\nAllocations / bytes copied / peak bytes, for one call\n"
+    yield f"| Path | Tokens | Ours | The report's patch | {name} |\n|---|---|---|---|---|"
+    for path, variants in found["memory"].items():
+        for tokens in variants["ours"]:
+            rows = [variants["ours"], variants["report"]]
+            rows += [upstream["memory"][path]["ours"]] if upstream else []
+            cells = [" / ".join(f"{row[tokens][count]:,}" for count in _COUNTS) for row in rows]
+            yield f"| {path} | {tokens} | {' | '.join([*cells, 'not measured'][:3])} |"
+
+
+def _finalize_targets(found: dict[str, Any]) -> dict[str, bool | None]:
+    upstream = found["upstream"] and all(
+        counts[count] <= found["upstream"]["memory"][path]["ours"][tokens][count]
+        for path, variants in found["memory"].items()
+        for tokens, counts in variants["ours"].items()
+        for count in _COUNTS
+    )
+    finalize = found["finalize"]
+    return {
+        "no slower than the report's patch": all(_ratio(s) <= 1 for s in finalize.values()),
+        "faster at large sizes": all(finalize[n]["ratio_quartiles"][2] < 1 for n in SIZES[-2:]),
+        "no more allocations, copies or peak memory than upstream": upstream,
+        "unaffected layers within 1%": all(_ratio(s) < 1.01 for s in found["unaffected"].values()),
+    }
+
+
+def _aiter(found: dict[str, Any]) -> Iterator[str]:
+    check = found["zero_fill"]
+    low, middle, high = check["ratio_quartiles"]
+    times = f"{check['ours_us'] / 1e3:.2f} ms of a {check['theirs_us'] / 1e3:.0f} ms load"
+    yield f"\nZero-fill check: {times}, {middle:.2%} ({low:.2%} to {high:.2%})."
+    for size, samples in (found["aiter_pad"] or {}).items():
+        yield from _times(f"Real AITER, {size} live columns, declaring 0", "With the pad", samples)
+    if not found["aiter_pad"]:
+        yield "\nAITER with and without the pad: not measured (needs an MI355X)."
+
+
+def lines(found: dict[str, Any]) -> Iterator[str]:
+    """Leaves out what was not measured: the timings under --counts-only, and a retired fix."""
+    versions = found["versions"]
+    targets: dict[str, bool | None] = {}
+    yield f"{found['device']}, vLLM {versions['vllm']}, torch {versions['torch']}."
+    if found["memory"]:
+        yield from _memory(found)
+    if "finalize" in found:
+        yield from _times(
+            "finalize-width, empty expert kernel", "The report's patch", found["finalize"]
+        )
+        yield from _times("An unaffected layer, empty expert kernel", "Stock", found["unaffected"])
+        targets |= _finalize_targets(found)
+    if "zero_fill" in found:
+        yield from _aiter(found)
+        targets["zero-fill check under 1% of the load"] = _ratio(found["zero_fill"]) < 0.01
+    if targets:
+        yield ""
+    for target, met in targets.items():
+        yield f"- {'not measured' if met is None else 'met' if met else 'MISSED'}: {target}"

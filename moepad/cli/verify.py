@@ -1,0 +1,109 @@
+"""`moepad verify`."""
+
+import argparse
+import shlex
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import TextIO
+
+from moepad.cli import output
+from moepad.matrix import cases, formats, lanes
+from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
+from moepad.matrix.verify import Plan, verify
+from moepad.shared.errors import BadInputError, Exit
+
+_ROW = "{:>5} {:<26} {:<15} {:<36} {}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="moepad verify",
+        description="Runs each case, stock and with the plugin, against an unpadded reference.",
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="CASE|FIX", help="only these cases, or those of these fixes")
+    add("--lane", choices=lanes.LANES, help="default: the most real lane that this machine has")
+    add("--repeat", type=output.count, metavar="N", help="runs of each NaN case (hardware: 20)")
+    add("--timeout", type=output.seconds, metavar="S", help="deadline for each side of a case")
+    add("--serve", action="store_true", help="also start whole `vllm serve` runs")
+    add("--model", help="with --serve on b200 or mi355x: serve this real checkpoint")
+    add("--serve-args", default="", metavar="FLAGS", help="with --model: more `vllm serve` flags")
+    add("--list", action="store_true", help="list the cases and stop")
+    add("--json", action="store_true", help="print the report as JSON; the table goes to stderr")
+    add("--junit", type=Path, metavar="FILE", help="also write the report as JUnit XML")
+    return parser
+
+
+def _brief(side: Outcome | None) -> str:
+    if side is None:
+        return ""
+    text = formats.printable(side.detail).strip()
+    if side.kind == "error":
+        return "refused" if "RefusedError" in text else text.partition(": ")[2].partition(":")[0]
+    pads = sorted({pad for _, pad in side.pads})
+    return text.partition(" (")[0] + (f", pad {'/'.join(map(str, pads))}" if pads else "")
+
+
+def _print_case(position: str, result: CaseResult, file: TextIO) -> None:
+    stock = _brief(result.stock) or result.reason
+    row = _ROW.format(position, result.id, result.verdict, stock, _brief(result.fixed))
+    print(row.rstrip(), file=file, flush=True)
+    if result.verdict == FAILED:
+        notes = [result.reason]
+    else:
+        sides = {"stock": result.stock, "fixed": result.fixed}
+        notes = [f"{n}: {s.detail}" for n, s in sides.items() if s and s.kind == "error"]
+    for note in notes:
+        text = textwrap.shorten(formats.printable(note), 600)
+        print(output.wrapped(text, " " * 8, 10), file=file, flush=True)
+
+
+def _print_summary(report: LaneReport, file: TextIO) -> None:
+    counts = Counter(case.verdict for case in report.cases)
+    if report.stand_ins:
+        print(
+            f"\nThe {report.lane} lane says nothing of a B200's or an MI355X's kernels.", file=file
+        )
+        print("Stood in:", *report.stand_ins, sep="\n  - ", file=file)
+    headline = {Exit.FINE: "PASSED", Exit.PROBLEM: FAILED}.get(report.exit_code, "NO CASE RAN")
+    tally = ", ".join(f"{n} {verdict}" for verdict, n in counts.items())
+    print(f"\n{headline} on the {report.lane} lane: {tally}", file=file)
+    if report.exit_code == Exit.PROBLEM:
+        print("--json and --junit hold the failing ranks' logs.", file=file)
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    if args.list:
+        listed = [
+            {"id": c.id, "fix": c.fix, "ranks": c.ranks} for c in cases.select(args.names, True)
+        ]
+        if args.json:
+            output.print_json({"schema": 1, "cases": listed})
+        else:
+            print(*("{id:<26} {fix:<24} ranks: {ranks}".format(**c) for c in listed), sep="\n")
+        return Exit.FINE
+    if args.junit:
+        output.check_writable(args.junit)
+    try:
+        serve_args = tuple(shlex.split(args.serve_args))
+    except ValueError as error:
+        raise BadInputError(f"--serve-args: {error}") from None
+    plan = Plan.make(
+        args.names, args.lane, args.repeat, args.timeout, args.serve, args.model, serve_args
+    )
+    file = sys.stderr if args.json else sys.stdout
+    print(f"Lane {plan.lane.name} on {plan.lane.device}", file=file)
+    print(output.versions_line(plan.versions), file=file)
+    print(f"Loading vLLM for {len(plan.cases)} cases...\n", file=file)
+    print(_ROW.format("", "case", "verdict", "stock", "fixed"), file=file, flush=True)
+    output.clean_up_on_sigterm()
+    report = verify(plan, lambda n, result: _print_case(f"{n}/{len(plan.cases)}", result, file))
+    _print_summary(report, file)
+    if args.junit:
+        args.junit.write_text(formats.junit(report), encoding="utf-8")
+    if args.json:
+        output.print_json(report.as_json())
+    return report.exit_code

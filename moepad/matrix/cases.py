@@ -1,0 +1,149 @@
+"""The one list of cases, for `moepad verify`, `moepad status` and pytest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from moepad.matrix.compat import A4W4_VARIABLE
+from moepad.matrix.spec import Case, Experts
+from moepad.shared.errors import BadInputError
+from moepad.shared.registry import FIX_IDS
+from moepad.shared.settings import AITER_SCOPE
+
+GPT_OSS = Experts("gpt-oss", 2880, 2880, full_size=(128, 4))
+DEEPSEEK_V41 = Experts("mxfp4", 5120, 2304, full_size=(384, 6))
+GEMMA_4 = Experts("nvfp4", 2816, 704, count=3, full_size=(128, 8))
+SERVED = Experts("gpt-oss", 2880, 320, count=8, top_k=4, full_size=(32, 4))
+# Padded in both dimensions on every backend, and quick.
+SMALL = Experts("mxfp4", 448, 192, count=4, full_size=(32, 4))
+SMALL_GPT_OSS = replace(SMALL, quant="gpt-oss")
+# What AITER's own kernels are built for, with the intermediate size of 576 still unaligned.
+MEDIUM = Experts("mxfp4", 1024, 576, count=4, full_size=(32, 4))
+
+TRTLLM = "flashinfer_trtllm"
+UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
+PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
+# Where vLLM has NCCL write straight into the output, an assertion fails in place of the copy.
+NCCL_WIDTH_ERROR = r"assert output\.shape == output_shape"
+WIDTH_ERROR = rf"3072.*2880|2880.*3072|{NCCL_WIDTH_ERROR}"
+A4W4 = {A4W4_VARIABLE: "1"}
+
+finalize = partial(
+    Case,
+    fix="finalize-width",
+    vendor="nvidia",
+    backend=TRTLLM,
+    faults=("error",),
+    error=f"must match the size|output shape is expected to match|{NCCL_WIDTH_ERROR}",
+)
+finalize_control = partial(finalize, faults=(), control=True)
+pad = partial(
+    Case, fix="aiter-intermediate-pad", vendor="amd", backend="aiter", faults=("nan", "wrong")
+)
+pad_control = partial(pad, faults=(), control=True)
+decode_nan = partial(pad, faults=("nan",), batches=PREFILL_THEN_DECODE, repeated=True)
+reload = partial(Case, fix="reload-padding", faults=("nan", "wrong"), reload=True)
+split = partial(
+    Case, fix="split-quant-group", vendor="nvidia", backend=TRTLLM, faults=("wrong", "nan")
+)
+gate_up = partial(
+    Case,
+    fix="gate-up-padding",
+    vendor="nvidia",
+    backend=TRTLLM,
+    faults=("wrong", "error"),
+    error="AssertionError",
+)
+lora = partial(
+    Case, fix="lora-slice", vendor="nvidia", backend="marlin", faults=("wrong",), lora=True
+)
+
+# fmt: off
+CASES = (
+    finalize("gpt-oss-dp2-ep", experts=replace(GPT_OSS, count=4), dp=2, ep=True, batches=UNEVEN,
+             error=WIDTH_ERROR),
+    finalize("gpt-oss-dp2-ep-inductor", experts=GPT_OSS, dp=2, ep=True, compiled=True,
+             batches=((7, 2), (3, 5)), error=WIDTH_ERROR),
+    finalize("shared-experts-dp2", experts=replace(SMALL, hidden=1088, shared=True), dp=2,
+             batches=UNEVEN),
+    finalize("modular-without-dp", experts=replace(SMALL, renormalize=False), probe=True,
+             batches=((5,), (1,), (0,), (3,))),
+    finalize_control("control-mxfp8", experts=SMALL_GPT_OSS, mxfp8=True, dp=2, ep=True,
+                     batches=((7, 2),)),
+    finalize_control("control-monolithic", experts=SMALL_GPT_OSS),
+    finalize_control("control-aligned-hidden", experts=replace(SMALL, hidden=512), dp=2, ep=True,
+                     batches=((7, 2),)),
+
+    decode_nan("v41-tp4-576-to-640", experts=DEEPSEEK_V41, tp=4),
+    decode_nan("v41-tp8-288-to-384", experts=DEEPSEEK_V41, tp=8),
+    pad("gpt-oss-aiter-tp1", experts=GPT_OSS),
+    pad("gpt-oss-aiter-ep2", experts=GPT_OSS, tp=2, ep=True),
+    pad("gpt-oss-aiter-tp8", experts=GPT_OSS, tp=8, faults=()),
+    pad("scope-bias-free", experts=replace(SMALL_GPT_OSS, intermediate=384), faults=("wrong",),
+        env={AITER_SCOPE: "bias-free"}),
+    pad("w4a16", experts=MEDIUM, probe=True),
+    pad("w4a16-bias", experts=SMALL_GPT_OSS, probe=True),
+    pad("w4a4", experts=replace(MEDIUM, quant="quark-w4a4"), probe=True),
+    pad("w4a4-clamped-swiglu", experts=replace(MEDIUM, quant="quark-w4a4", clamped=True),
+        probe=True),
+    pad("a4w4-dsv4-opt-in", experts=MEDIUM, env=A4W4, probe=True),
+    pad_control("control-situ", experts=replace(MEDIUM, situ=True)),
+    pad_control("control-aligned-aiter", experts=replace(MEDIUM, intermediate=512)),
+    pad_control("control-fp8", experts=replace(MEDIUM, quant="fp8", intermediate=512)),
+
+    reload("reload-trtllm", experts=SMALL_GPT_OSS, vendor="nvidia", backend=TRTLLM, probe=True),
+    reload("reload-aiter", experts=replace(GPT_OSS, intermediate=768), vendor="amd",
+           backend="aiter", tp=2),
+
+    split("split-2304-tp16", experts=replace(DEEPSEEK_V41, hidden=1024), tp=16),
+    split("split-704-tp4-aiter", experts=replace(MEDIUM, intermediate=704), vendor="amd",
+          backend="aiter", tp=4),
+    split("split-352-tp2", experts=replace(SMALL, intermediate=352), tp=2, probe=True),
+    split("split-352-tp2-situ", experts=replace(MEDIUM, intermediate=352, situ=True),
+          vendor="amd", backend="aiter", tp=2),
+    split("split-352-tp2-lora", experts=replace(SMALL, intermediate=352), backend="marlin",
+          lora=True, tp=2),
+    split("split-nvfp4-1856-tp8", experts=replace(GEMMA_4, hidden=512, intermediate=1856), tp=8,
+          faults=("error", "wrong"), error="AssertionError", refused=True),
+    split("control-whole-groups", experts=replace(SMALL, intermediate=320), tp=2, faults=(),
+          control=True),
+
+    gate_up("gemma-4-tp2-352-to-384", experts=GEMMA_4, tp=2),
+    gate_up("gemma-4-tp4-176-to-192", experts=GEMMA_4, tp=4),
+    gate_up("fp8-232-to-240", experts=replace(MEDIUM, quant="fp8", intermediate=232),
+            backend="flashinfer_cutlass"),
+    gate_up("nvfp4-176-to-192", experts=replace(GEMMA_4, hidden=512, intermediate=176),
+            probe=True),
+    gate_up("control-aligned-nvfp4", experts=replace(GEMMA_4, hidden=512, intermediate=256),
+            faults=(), control=True),
+
+    lora("gpt-oss-lora-tp2", experts=replace(GPT_OSS, hidden=448), tp=2, probe=True),
+    lora("gpt-oss-lora-tp4", experts=replace(GPT_OSS, hidden=448), tp=4, probe=True),
+    lora("gpt-oss-lora-tp8", experts=replace(GPT_OSS, hidden=448), tp=8, faults=()),
+    lora("fused-lora-tp1", experts=SMALL, fused_adapter=True, probe=True),
+    lora("control-lora-unpadded", experts=replace(SMALL, intermediate=256), tp=2, faults=(),
+         control=True),
+
+    finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
+    pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
+)
+# fmt: on
+BY_ID = {case.id: case for case in CASES}
+
+
+def select(names: Sequence[str] = (), servers: bool = False) -> list[Case]:
+    """The cases with these ids, or of these fixes. No name selects them all.
+
+    A server case is left out unless it is named, or `servers` is set. A retired fix's cases run
+    only by name: they show whether a vLLM still needs it.
+    """
+    known = {name: None for case in CASES for name in (case.fix, case.id)}
+    for name in names:
+        if name not in known:
+            raise BadInputError(f"there is no case or fix {name!r}; valid: {', '.join(known)}")
+    fixes = names or FIX_IDS
+    return [
+        case
+        for case in CASES
+        if case.id in names or (case.fix in fixes and (servers or not case.server))
+    ]

@@ -1,0 +1,67 @@
+"""Compares a group's outputs with the reference."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moepad.matrix.compat import A4W4_VARIABLE
+from moepad.matrix.job import BEFORE_RELOAD, Job, Output
+from moepad.matrix.results import Outcome
+
+# Limits on a token's error, relative to its norm. One dropped block of 32 of 2880 columns is 0.1.
+BF16_TOLERANCE = 0.02
+FP8_TOLERANCE = 0.06
+FP4_TOLERANCE = 0.25
+
+
+def tolerance(job: Job) -> float:
+    """Stand-ins keep activations in float32. Real kernels quantise them between the GEMMs."""
+    case = job.case
+    if not job.lane.real:
+        return BF16_TOLERANCE
+    if case.experts.quant in ("nvfp4", "quark-w4a4") or case.experts.situ:
+        return FP4_TOLERANCE
+    if A4W4_VARIABLE in case.env:
+        return FP4_TOLERANCE
+    fp8 = case.vendor == "amd" or case.mxfp8 or case.experts.quant == "fp8"
+    return FP8_TOLERANCE if fp8 else BF16_TOLERANCE
+
+
+def token_errors(values: Any, expected: Any) -> Any:
+    from numpy import errstate
+    from numpy.linalg import norm
+
+    with errstate(all="ignore"):
+        return norm(values.astype("float64") - expected, axis=1) / norm(expected, axis=1)
+
+
+def judge(
+    outputs: Sequence[Output], expected: Mapping[tuple[int, int], Any], limit: float
+) -> Outcome:
+    import numpy
+
+    worst, where, with_nan = 0.0, "", set()
+    for output in outputs:
+        reference = expected[output.batch, output.dp_rank]
+        place = f"{output.mode}, DP rank {output.dp_rank}, batch of {len(reference)}"
+        if output.values.shape != reference.shape:
+            return Outcome("wrong", f"shape {output.values.shape}, not {reference.shape} ({place})")
+        if not numpy.isfinite(output.values).all():
+            with_nan.add((output.mode, output.run))
+        elif len(reference) and (errors := token_errors(output.values, reference)).max() > worst:
+            worst, where = float(errors.max()), f"token {errors.argmax()}, {place}"
+    runs = len({(output.mode, output.run) for output in outputs if output.mode != BEFORE_RELOAD})
+    count = f"NaN in {len(with_nan)} of {runs} run{'s' * (runs != 1)}"
+    if with_nan:
+        return Outcome("nan", count, None, runs, len(with_nan))
+    if not outputs:
+        return Outcome("wrong", "no output")
+    if worst > limit:
+        return Outcome("wrong", f"off by {worst:.1%} ({where})", worst, runs)
+    repeated = any(output.run for output in outputs)
+    return Outcome("ok", f"within {worst:.1%}" + (f", {count}" if repeated else ""), worst, runs)
+
+
+def identical(ours: Sequence[Output], theirs: Sequence[Output]) -> bool:
+    return len(ours) == len(theirs) and all(
+        a.values.tobytes() == b.values.tobytes() for a, b in zip(ours, theirs, strict=True)
+    )

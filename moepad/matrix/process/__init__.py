@@ -1,0 +1,1 @@
+"""Starts groups of ranks as processes, under deadlines, and leaves none behind."""

@@ -1,0 +1,145 @@
+"""Starts the process that forks the ranks, hands it groups, and leaves nothing of it behind."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from moepad.matrix import compat
+from moepad.matrix.lanes import Lane
+from moepad.matrix.process.groups import Group, RankResult
+from moepad.shared.errors import UndeterminedError
+
+LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+# Not the empty string, which vLLM reads as "Ray will assign a GPU later".
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+_STAND_IN = {"OMP_NUM_THREADS": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
+_START_UP = 300
+
+
+def lane_environment(lane: Lane) -> dict[str, str]:
+    return {
+        **os.environ,
+        **LOOPBACK,
+        **({} if lane.real else _STAND_IN),
+        **({} if lane.gpus else NO_GPU),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def group_members(group: int) -> list[Path]:
+    """The /proc folder of each live process in the group."""
+    members = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, process_group = stat.read_text().rpartition(")")[2].split()[:3]
+            if int(process_group) == group and state != "Z":
+                members.append(stat.parent)
+    return members
+
+
+def stop_process_group(leader: "subprocess.Popen[bytes]", patience: float = 5) -> None:
+    """SIGTERM first, which lets Python's resource tracker free the ranks' shared memory."""
+    for signal_number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader.pid, signal_number)
+        end = time.monotonic() + patience
+        while group_members(leader.pid) and time.monotonic() < end:
+            time.sleep(0.02)
+    leader.wait()
+
+
+class Host:
+    """`run` may be called from many threads; the ranks alive at once are kept to `lane.slots`."""
+
+    def __init__(self, lane: Lane, env: Mapping[str, str] | None = None) -> None:
+        self.lane = lane
+        self._busy = 0
+        self._turn = threading.Lock()
+        self._slots = threading.Condition()
+        self._temporary = tempfile.TemporaryDirectory(prefix="moepad-", ignore_cleanup_errors=True)
+        self.folder = Path(self._temporary.name)
+        with socket.socket(socket.AF_UNIX) as listener, open(self.folder / "log", "w") as log:
+            # Through /proc, since a socket's path holds only about a hundred bytes.
+            self._folder_fd = os.open(self.folder, os.O_RDONLY)
+            self._address = f"/proc/self/fd/{self._folder_fd}/socket"
+            listener.bind(self._address)
+            listener.listen(64)
+            # Real platforms touch the GPU on import, and such a process cannot fork.
+            preload = "" if lane.real else lane.name
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "moepad.matrix.process.forker",
+                    str(listener.fileno()),
+                    preload,
+                ],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+                cwd=self.folder,
+                env={
+                    **lane_environment(lane),
+                    **compat.compile_environment(),
+                    "HF_HUB_OFFLINE": "1",
+                    "TMPDIR": str(self.folder),
+                    "VLLM_RPC_BASE_PATH": ".",
+                    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+                    **(env or {}),
+                },
+            )
+
+    def __enter__(self) -> "Host":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        stop_process_group(self._process)
+        self._process.communicate()
+        os.close(self._folder_fd)
+        self._temporary.cleanup()
+
+    @contextlib.contextmanager
+    def _room_for(self, ranks: int) -> Iterator[None]:
+        with self._turn, self._slots:
+            self._slots.wait_for(lambda: not self._busy or self._busy + ranks <= self.lane.slots)
+            self._busy += ranks
+        try:
+            yield
+        finally:
+            with self._slots:
+                self._busy -= ranks
+                self._slots.notify_all()
+
+    def run(self, group: Group) -> list[RankResult]:
+        with self._room_for(group.ranks), socket.socket(socket.AF_UNIX) as client:
+            try:
+                client.connect(self._address)
+                with Connection(client.detach()) as connection:
+                    connection.send(group)
+                    if not connection.poll(group.deadline + _START_UP):
+                        raise TimeoutError
+                    results: list[RankResult] = connection.recv()
+                    return results
+            except (OSError, EOFError):
+                raise UndeterminedError(f"vLLM could not be loaded: {self._last_words()}") from None
+
+    def _last_words(self) -> str:
+        log = self.folder / "log"
+        lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+        return lines[-1] if lines else "its process ended or hung without a word"

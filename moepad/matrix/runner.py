@@ -1,0 +1,122 @@
+"""Runs cases: the reference, stock vLLM, and vLLM with the plugin."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from moepad.matrix import compare, verdict
+from moepad.matrix.compat import A4W4_VARIABLE
+from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
+from moepad.matrix.lanes import Lane
+from moepad.matrix.process.groups import Group, RankResult
+from moepad.matrix.process.host import Host
+from moepad.matrix.results import FAILED, CaseResult, Outcome
+from moepad.matrix.spec import Case
+from moepad.shared.settings import AITER_SCOPE, DISABLE
+
+STOCK = {DISABLE: "all"}
+OBSERVE = "moepad.matrix.worker.observe:observe"
+AITER_ON = {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_MOE": "1"}
+
+
+def default_deadline(lane: Lane) -> float:
+    """A vendor's kernels may be compiled or fetched on first use."""
+    return 3600 if lane.real else 600 if lane.gpus else 300
+
+
+def make_job(case: Case, lane: Lane, repeat: int | None = None) -> Job:
+    runs = repeat or (20 if lane.real else 2)
+    return Job(lane.sized(case), lane, runs if case.repeated else 1)
+
+
+def case_environment(case: Case) -> dict[str, str]:
+    """The user's settings apply, but for the scope and the opt-in: each case sets what it tests."""
+    aiter = AITER_ON if case.vendor == "amd" else {}
+    opt_in = {A4W4_VARIABLE: "0"} if A4W4_VARIABLE in os.environ else {}
+    return {AITER_SCOPE: "all", **aiter, **opt_in, **case.env}
+
+
+def job_group(
+    job: Job, env: Mapping[str, str], deadline: float | None = None, function: str = OBSERVE
+) -> Group:
+    seconds = deadline or default_deadline(job.lane)
+    return Group(function, (job,), job.case.ranks, {**case_environment(job.case), **env}, seconds)
+
+
+def observations(results: Sequence[RankResult]) -> list[Observation]:
+    return [r.value for r in sorted(results, key=lambda result: result.rank) if r.value]
+
+
+def outputs(results: Sequence[RankResult]) -> list[Output]:
+    return [output for seen in observations(results) for output in seen.outputs]
+
+
+def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]) -> Outcome:
+    values = outputs(results)
+    if failed := next((result for result in results if result.error), None):
+        stage = failed.value.stage if failed.value else "unknown"
+        detail = f"rank {failed.rank}: {failed.error}"
+        found = Outcome("error", detail, stage=stage, log=failed.log[-6000:])
+    else:
+        found = compare.judge(values, expected, compare.tolerance(job))
+        found.digest = hashlib.sha256(b"".join(v.values.tobytes() for v in values)).hexdigest()
+    before, after = ([v for v in values if v.mode == mode] for mode in (BEFORE_RELOAD, "eager"))
+    # Real kernels add with atomics, so even two equal runs differ in their last bits.
+    if found.kind == "ok" and before and not job.lane.real and not compare.identical(before, after):
+        found.kind, found.detail = "wrong", "the reload changed the output"
+    for seen in observations(results):
+        found.kernel = seen.kernel or found.kernel
+        found.pads = sorted({*found.pads, *seen.pads})
+        found.hidden_rows = max(found.hidden_rows, seen.hidden_rows)
+        found.weights_digest += seen.weights_digest
+        found.add_ledger(seen.ledger)
+    return found
+
+
+def reference(host: Host, job: Job, deadline: float | None = None) -> RankResult:
+    seconds = deadline or default_deadline(job.lane)
+    return host.run(Group("moepad.matrix.worker.observe:expected", (job,), deadline=seconds))[0]
+
+
+def run_case(
+    host: Host,
+    case: Case,
+    repeat: int | None = None,
+    deadline: float | None = None,
+    env: Mapping[str, str] | None = None,
+) -> CaseResult:
+    """`env` is added on the fixed side."""
+    if skip := host.lane.skip(case):
+        return CaseResult(case.id, case.fix, *skip)
+    job, start = make_job(case, host.lane, repeat), time.monotonic()
+    stock_ranks = host.run(job_group(job, STOCK, deadline))
+    if reason := next((s.unsupported for s in observations(stock_ranks) if s.unsupported), ""):
+        return CaseResult(case.id, case.fix, "not applicable", reason)
+    fixed_ranks = host.run(job_group(job, env or {}, deadline))
+    expected = reference(host, job, deadline)
+    if expected.error:
+        return CaseResult(case.id, case.fix, FAILED, f"the reference failed: {expected.error}")
+    stock, fixed = (outcome(job, ranks, expected.value) for ranks in (stock_ranks, fixed_ranks))
+    identical = compare.identical(outputs(stock_ranks), outputs(fixed_ranks))
+    name, reason = verdict.decide(case, stock, fixed, identical or job.lane.real)
+    if name == "unchanged" and not reason:
+        reason = "bit-identical" if identical else "no fix acted; the kernel's last bits vary"
+    stand_ins = {name for seen in observations(fixed_ranks) for name in seen.stand_ins}
+    seconds = round(time.monotonic() - start, 1)
+    return CaseResult(
+        case.id, case.fix, name, reason, stock, fixed, list(job.modes), sorted(stand_ins), seconds
+    )
+
+
+def run_cases(
+    host: Host, cases: Sequence[Case], repeat: int | None = None, deadline: float | None = None
+) -> Iterator[CaseResult]:
+    """Results in the order of `cases`, several cases at a time where the lane has room."""
+    pool = ThreadPoolExecutor(host.lane.slots)
+    try:
+        yield from pool.map(lambda case: run_case(host, case, repeat, deadline), cases)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

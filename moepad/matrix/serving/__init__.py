@@ -1,0 +1,1 @@
+"""The cases that start a whole `vllm serve`."""

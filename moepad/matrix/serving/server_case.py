@@ -1,0 +1,166 @@
+"""The server cases: stock `vllm serve`, then the same command with the plugin."""
+
+import math
+import time
+import urllib.error
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from http.client import HTTPException
+from pathlib import Path
+
+from moepad.matrix import live, runner, verdict
+from moepad.matrix.process.groups import Group
+from moepad.matrix.process.host import Host, lane_environment
+from moepad.matrix.results import FAILED, CaseResult, Outcome
+from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error
+from moepad.matrix.spec import Case
+from moepad.shared.errors import UndeterminedError
+
+# The longer prompt outgrows the sliding window.
+PROMPTS = [[(7 * i * i + 13 * seed) % 250 + 3 for i in range(n)] for seed, n in enumerate((140, 5))]
+NEW_TOKENS = 6
+# On the worst logprob. bfloat16 costs about 0.1; real AITER also quantises activations to FP8.
+TOLERANCE, FP8_TOLERANCE = 0.25, 0.6
+_REAL_MODEL_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class RealModel:
+    name: str
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    logprobs: list[float]
+    """Of every token but the first."""
+
+
+def _complete(server: Server, prompt: list[int], dp_rank: int) -> Completion:
+    body = {
+        "model": "moepad",
+        "prompt": prompt,
+        "max_tokens": NEW_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logprobs": 0,
+        "prompt_logprobs": 0,
+        "return_tokens_as_token_ids": True,
+    }
+    headers = {"X-data-parallel-rank": str(dp_rank)}
+    answer = live.post(f"{server.url}/v1/completions", body, server.time_left, **headers)
+    choice = answer["choices"][0]
+    scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
+    logprobs = [top[str(token)]["logprob"] for token, top in scored]
+    new = [int(token.removeprefix("token_id:")) for token in choice["logprobs"]["tokens"]]
+    return Completion([*prompt, *new], [*logprobs, *choice["logprobs"]["token_logprobs"]])
+
+
+def _arguments(case: Case, model: str, generated: bool) -> list[str]:
+    args = [model, "--served-model-name", "moepad", "--moe-backend", case.backend]
+    args += ["--tensor-parallel-size", str(case.tp), "--data-parallel-size", str(case.dp)]
+    args += ["--enable-expert-parallel"] * case.ep
+    return args + ["--skip-tokenizer-init", "--max-model-len", "256"] * generated
+
+
+def _ask(server: Server, case: Case, rounds: int) -> tuple[list[Completion], Outcome]:
+    """Completions from every DP rank, and the workers' own account of what the fixes did."""
+    found, completions = Outcome("ok", ""), []
+    try:
+        server.wait_until_ready()
+        workers = live.worker_statuses(live.over_http(server.url))
+        for worker in workers:
+            found.add_ledger(worker)
+        for _ in range(rounds):
+            completions += [_complete(server, p, rank) for rank in range(case.dp) for p in PROMPTS]
+        logged = server.log.count(f"moepad: {case.fix} took effect")
+        acted = [
+            w for w in workers for fix in w["fixes"] if fix["id"] == case.fix and fix["layers"]
+        ]
+        if acted and not len(acted) == case.ranks <= logged:
+            raise ServerError(
+                f"{case.fix} acted in {len(acted)} of {case.ranks} workers; {logged} logged it"
+            )
+    except (ServerError, UndeterminedError, OSError, HTTPException) as error:
+        cause = error.read().decode() if isinstance(error, urllib.error.HTTPError) else str(error)
+        found.kind, found.stage, found.log = "error", "run", excerpt(server.log)
+        found.detail = f"server: {first_error(server.log) or cause}"
+        # vLLM cannot write a NaN logprob as JSON, and says so instead.
+        if "not JSON compliant" in found.detail + cause:
+            found.kind, found.detail = "nan", "NaN logprobs"
+    return completions, found
+
+
+def _score(
+    host: Host, case: Case, folder: Path | None, texts: list[Completion], found: Outcome
+) -> None:
+    values = [value for text in texts for value in text.logprobs]
+    # vLLM's API turns -inf into -9999.
+    if not all(value is not None and math.isfinite(value) and value > -9999 for value in values):
+        found.kind, found.detail = "nan", "NaN logprobs"
+        return
+    if folder is None:
+        found.detail = f"{len(values)} finite logprobs (no reference for a real model)"
+        return
+    group = Group(
+        "moepad.matrix.serving.small_model:logprobs", (folder, [text.tokens for text in texts])
+    )
+    [reference] = host.run(group)
+    if reference.error:
+        found.kind, found.stage, found.log = "error", "reference", reference.log
+        found.detail = f"reference: {reference.error}"
+        return
+    expected = [value for row in reference.value for value in row]
+    found.max_error = max(abs(a - b) for a, b in zip(values, expected, strict=True))
+    right = found.max_error <= (FP8_TOLERANCE if host.lane.name == "mi355x" else TOLERANCE)
+    found.kind = "ok" if right else "wrong"
+    found.detail = f"logprobs {'within' if right else 'off by'} {found.max_error:.2f}"
+
+
+def run_case(
+    host: Host, case: Case, deadline: float | None = None, model: RealModel | None = None
+) -> CaseResult:
+    lane, start = host.lane, time.monotonic()
+    if model:  # the reports' own layouts
+        case = (
+            replace(case, dp=8, id="serve-model-dp8-ep")
+            if case.ep
+            else replace(case, tp=4, id="serve-model-aiter-tp4")
+        )
+    if skip := lane.skip(case):
+        return CaseResult(case.id, case.fix, *skip)
+    folder = None if model else host.folder / case.id
+    if folder:
+        group = Group("moepad.matrix.serving.small_model:write", (lane.sized(case).experts, folder))
+        if error := host.run(group)[0].error:
+            return CaseResult(case.id, case.fix, FAILED, f"no checkpoint: {error}")
+    args = _arguments(case, model.name if model else str(folder), generated=not model)
+    args += model.args if model else ()
+    env = {**lane_environment(lane), **runner.case_environment(case), "VLLM_SERVER_DEV_MODE": "1"}
+    env.pop("VLLM_API_KEY", None)
+    if not model:
+        # A gpt-oss server would otherwise fetch its chat format's vocabulary.
+        env |= {"HF_HUB_OFFLINE": "1", "TIKTOKEN_ENCODINGS_BASE": str(folder)}
+    stand_ins: list[str] = []
+    if not lane.real:
+        from moepad.matrix.standins import cpu_server
+
+        args += cpu_server.ARGUMENTS
+        env |= cpu_server.environment(case.vendor, host.folder, env)
+        stand_ins = cpu_server.stand_ins(case.vendor)
+
+    def side(name: str, extra: Mapping[str, str]) -> Outcome:
+        log = host.folder / f"{case.id}-{name}.log"
+        with Server(
+            args, {**env, **extra}, log, deadline or 2 * runner.default_deadline(lane)
+        ) as server:
+            texts, found = _ask(server, case, _REAL_MODEL_ROUNDS if model else 1)
+        if found.kind == "ok":
+            _score(host, case, folder, texts, found)
+        return found
+
+    stock, fixed = side("stock", runner.STOCK), side("fixed", {})
+    name, reason = verdict.decide(case, stock, fixed, same=True)
+    seconds = round(time.monotonic() - start, 1)
+    return CaseResult(case.id, case.fix, name, reason, stock, fixed, ["server"], stand_ins, seconds)

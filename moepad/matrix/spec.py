@@ -1,0 +1,67 @@
+"""What a case is. No torch here: commands and reports read these records."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Vendor = Literal["nvidia", "amd"]
+CheckpointFormat = Literal["gpt-oss", "mxfp4", "quark-w4a4", "nvfp4", "fp8"]
+Symptom = Literal["error", "nan", "wrong"]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The routed experts of one MoE layer, as its checkpoint describes them."""
+
+    quant: CheckpointFormat
+    hidden: int
+    intermediate: int
+    count: int = 2
+    top_k: int = 2
+    full_size: tuple[int, int] | None = None
+    """The real model's count and top-k, which hardware lanes use."""
+    situ: bool = False
+    clamped: bool = False
+    """gpt-oss's activation, on gate and up rows that do not alternate."""
+    shared: bool = False
+    renormalize: bool = True
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    fix: str
+    vendor: Vendor
+    experts: Experts
+    backend: str
+    """The value of --moe-backend."""
+    faults: tuple[Symptom, ...] = ()
+    """How stock vLLM fails where it has the bug. Empty: it may well be right."""
+    error: str = ""
+    """A pattern that stock's error must match."""
+    control: bool = False
+    """No fix may act, and the output must keep every bit."""
+    refused: bool = False
+    """The fix's answer is to refuse the layout while the layer is built."""
+    tp: int = 1
+    dp: int = 1
+    ep: bool = False
+    batches: tuple[tuple[int, ...], ...] = ((5,),)
+    """The tokens of each DP rank, call by call."""
+    compiled: bool = False
+    """Run under Inductor and opcheck even on the CPU. GPU lanes compile every case."""
+    repeated: bool = False
+    """The fault comes and goes on hardware, so --repeat applies."""
+    reload: bool = False
+    lora: bool = False
+    fused_adapter: bool = False
+    """Gate and up come as one LoRA matrix, as gpt-oss's always do."""
+    mxfp8: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    server: bool = False
+    """A whole `vllm serve`, not one layer."""
+    probe: bool = False
+    """Tiny, and what `moepad status` runs."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.dp

@@ -1,0 +1,23 @@
+"""The platform of a `vllm serve` on the cpu lane."""
+
+import os
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from moepad.matrix import compat
+from moepad.matrix.standins.platform import Pretence
+
+
+class ServerPlatform(Pretence, CpuPlatform):  # type: ignore[misc]
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        super().check_and_update_config(vllm_config)
+        # vLLM's default on GPUs. Spawning would import vLLM again in every process.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    @classmethod
+    def get_cpu_architecture(cls) -> Any:
+        """Without the V1 runner, vLLM keeps its one runner that needs no Triton from x86."""
+        return super().get_cpu_architecture() if compat.has_v1_runner() else CpuArchEnum.OTHER

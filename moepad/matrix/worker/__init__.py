@@ -1,0 +1,1 @@
+"""What runs inside one rank: vLLM's own layer, built, loaded and called."""

@@ -1,0 +1,91 @@
+"""Brings up vLLM's configuration and process groups in one rank, as a worker does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moepad.matrix import compat
+from moepad.matrix.lanes import Lane
+from moepad.matrix.oracle import checkpoint, weights
+from moepad.matrix.spec import Case
+
+
+def register_models() -> None:
+    """By class, which spares every rank the subprocess that inspects a model by name."""
+    import logging
+
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+    from vllm.model_executor.models.mixtral import MixtralForCausalLM
+
+    logging.disable(logging.WARNING)
+    for model in (GptOssForCausalLM, MixtralForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)
+    logging.disable(logging.NOTSET)
+
+
+def _config(case: Case, rank: int, folder: Path) -> Any:
+    from vllm import config
+
+    checkpoint.write_config(folder, checkpoint.model_config(case.experts))
+    model = config.ModelConfig(
+        model=str(folder), skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=True
+    )
+    if case.mxfp8:
+        from vllm.config.quantization import QuantizationConfigArgs
+
+        model.quantization_config = QuantizationConfigArgs(moe={"activation": "mxfp8"})
+    lora = config.LoRAConfig(max_lora_rank=weights.LORA_RANK) if case.lora else None
+    vllm_config = config.VllmConfig(
+        model_config=model,
+        lora_config=lora,
+        kernel_config=config.KernelConfig(moe_backend=case.backend),
+        compilation_config=config.CompilationConfig(custom_ops=["none"]),
+        parallel_config=config.ParallelConfig(
+            tensor_parallel_size=case.tp,
+            data_parallel_size=case.dp,
+            data_parallel_size_local=case.dp,
+            data_parallel_rank=rank // case.tp,
+            enable_expert_parallel=case.ep,
+            is_moe_model=True,
+        ),
+    )
+    # A GPU platform sets this itself; some releases' experts read it even in eager mode.
+    vllm_config.compilation_config.max_cudagraph_capture_size = 0
+    if compat.A4W4_VARIABLE in case.env:
+        model.hf_config.model_type = "deepseek_v41"  # vLLM allows the opt-in for no other
+    return vllm_config
+
+
+@contextmanager
+def worker(case: Case, lane: Lane, rank: int, folder: Path) -> Iterator[tuple[Any, torch.device]]:
+    """Yields the VllmConfig and this rank's device. The case's ranks share `folder`."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    load_general_plugins()
+    register_models()
+    device = lane_device(lane, rank)
+    config = _config(case, rank, folder / f"model-{rank}")
+    # Outside the config's context, where vLLM would pick a TCP port for DP in place of this file.
+    distributed.init_distributed_environment(
+        case.ranks, rank, f"file://{folder}/store", device.index or 0, current_platform.dist_backend
+    )
+    with set_current_vllm_config(config):
+        distributed.initialize_model_parallel(case.tp)
+        init_workspace_manager(device)
+        yield config, device
+
+
+def lane_device(lane: Lane, rank: int) -> torch.device:
+    if not lane.gpus:
+        return torch.device("cpu")
+    device = torch.device("cuda", rank if lane.real else 0)
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,88 @@
+"""Computes a layer from the tensors that vLLM loaded for it, in place of its kernels.
+
+For the faults that lie wholly in loading: gate/up padding and LoRA slices.
+"""
+
+from typing import Any
+
+import torch
+
+from moepad.matrix.oracle import fp4, reference, weights
+from moepad.matrix.spec import Case
+from moepad.matrix.standins import labels, trtllm_layout
+from moepad.matrix.standins.usage import stand_in
+from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.modes import Call
+
+
+def _adapted(case: Case, layer: Layer) -> Any:
+    """vLLM's LoRA layer around the runner, with the seeded adapter set."""
+    from vllm.lora.layers import fused_moe
+
+    parts = {name: part.to(layer.device) for name, part in weights.adapter(case.experts).items()}
+    alternating = case.experts.quant == "gpt-oss"
+    if alternating or case.fused_adapter:
+        adapted = fused_moe.FusedMoE3DWithLoRA(layer.runner)
+        halves = torch.stack([parts["gate_b"], parts["up_b"]], 2 if alternating else 1)
+        gate_up_b = halves.flatten(1, 2)
+        a, b = [parts["gate_up_a"], parts["down_a"]], [gate_up_b, parts["down_b"]]
+    else:
+        adapted = fused_moe.FusedMoEWithLoRA(layer.runner)
+        a = [parts["gate_up_a"], parts["down_a"], parts["gate_up_a"]]
+        b = [parts["gate_b"], parts["down_b"], parts["up_b"]]
+    adapted.create_lora_weights(1, layer.config.lora_config, layer.config.model_config.hf_config)
+    adapted.set_lora(0, a, b)
+    return adapted
+
+
+def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
+    codes, scales = (getattr(experts, f"{stem}_weight{s}")[index] for s in ("", "_scale"))
+    spec = case.experts
+    if spec.quant == "nvfp4":
+        unit = weights.unit_scale(spec.hidden if stem == "w13" else spec.intermediate)
+        return trtllm_layout.dense(codes, scales) * unit
+    if spec.quant == "fp8":
+        matrix: torch.Tensor = codes.float() * scales
+        return matrix
+    return fp4.dequantize(codes, fp4.from_e8m0(scales))
+
+
+def _gate_and_up(case: Case, both: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As each backend's kernel pairs them."""
+    first, second = both.chunk(2, 1)
+    return {
+        "gpt-oss": (both[:, ::2], both[:, 1::2]),
+        "nvfp4": (both[:, 1::2], both[:, ::2]),
+        "fp8": (second, first),
+    }.get(case.experts.quant, (first, second))
+
+
+@stand_in(labels.READ_BACK)
+def read_back(case: Case, layer: Layer) -> Call:
+    from vllm.distributed import tensor_model_parallel_all_reduce
+
+    spec, experts = case.experts, layer.experts
+    adapted = _adapted(case, layer) if case.lora else None
+
+    def project(x: torch.Tensor, stem: str, index: int) -> torch.Tensor:
+        matrix = _matrix(case, experts, stem, index)
+        x = torch.nn.functional.pad(x, (0, matrix.shape[1] - x.shape[1]))
+        y = x @ matrix.T
+        if (bias := getattr(experts, f"{stem}_bias", None)) is not None:
+            y += bias[index]
+        if adapted:
+            slices = (getattr(adapted, f"{stem}_lora_{side}_stacked") for side in "ab")
+            pairs = zip(*slices, strict=True)
+            y += torch.cat([x @ a[0, index].float().T @ b[0, index].float().T for a, b in pairs], 1)
+        return y
+
+    def call(states: torch.Tensor, logits: torch.Tensor, tokens: tuple[int, ...]) -> torch.Tensor:
+        x, routing = states.float(), reference.route(spec, logits)
+        total = torch.zeros_like(x)
+        for index in range(spec.count):
+            inner = reference.activate(spec, *_gate_and_up(case, project(x, "w13", index)))
+            total += routing[:, index, None] * project(inner, "w2", index)[:, : spec.hidden]
+        summed: torch.Tensor = tensor_model_parallel_all_reduce(total)
+        return summed
+
+    return call

@@ -1,0 +1,1 @@
+"""What is wrong with such a layer, and the verdict and advice that follow."""

@@ -1,0 +1,76 @@
+"""The verdict on one layout."""
+
+from dataclasses import replace
+from enum import Enum
+from typing import NamedTuple
+
+from moepad.preflight.errors import NoBackendError, NotModelledError
+from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
+from moepad.preflight.rules.sizes import StockLayer, build_layer
+
+
+class Verdict(Enum):
+    """Best first."""
+
+    DENSE = "no-moe-layers"
+    CLEAN = "clean"
+    MENDED = "mended"
+    NOT_MODELLED = "not-modelled"
+    BROKEN = "broken"
+
+
+class Assessment(NamedTuple):
+    d: Deployment
+    layer: StockLayer | None
+    """None if vLLM would build none, or if it is not modelled."""
+    findings: tuple[Finding, ...] = ()
+    not_modelled: str | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        errors = [finding for finding in self.findings if finding.severity == "error"]
+        if not all(error.handled for error in errors):
+            return Verdict.BROKEN
+        if self.not_modelled:
+            return Verdict.NOT_MODELLED
+        return Verdict.MENDED if errors else Verdict.CLEAN
+
+    @property
+    def open_warnings(self) -> int:
+        return sum(f.severity == "warning" and not f.handled for f in self.findings)
+
+    @property
+    def padding_gib(self) -> float:
+        """On the GPU that loses most."""
+        return max(self.layer.padding_gib) if self.layer else 0.0
+
+
+def assess(d: Deployment) -> Assessment:
+    """Sizes are those of the commonest expert format; findings cover every format."""
+    main = _assess_format(d)
+    findings, not_modelled = list(main.findings), main.not_modelled
+    for quant in d.model.quants[1:]:
+        other = _assess_format(replace(d, quant=quant))
+        not_modelled = not_modelled or other.not_modelled
+        findings += [
+            finding._replace(detail=f"in the {quant.format} layers, {finding.detail}")
+            for finding in other.findings
+            if finding.severity != "note"
+        ]
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return Assessment(d, main.layer, tuple(findings), not_modelled)
+
+
+def _assess_format(d: Deployment) -> Assessment:
+    if reason := why_not_modelled(d):
+        return Assessment(d, None, not_modelled=reason)
+    try:
+        layer = build_layer(d)
+    except NotModelledError as error:
+        return Assessment(d, None, not_modelled=str(error))
+    except NoBackendError as error:
+        incomplete = why_incomplete(d)
+        return Assessment(d, None, () if incomplete else (no_backend(str(error)),), incomplete)
+    return Assessment(d, layer, tuple(find(layer)), why_incomplete(d))

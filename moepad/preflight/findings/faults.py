@@ -1,0 +1,136 @@
+"""When stock vLLM has a fault that one of the plugin's fixes is for, and when the fix mends it.
+
+A new fix needs one function here and its line in FAULTS. Docstrings go into docs/padding-rules.md.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from moepad.preflight.inputs.families import GPT_OSS
+from moepad.preflight.inputs.quant import GROUPS
+from moepad.preflight.names import Backend, Kind, Method
+from moepad.preflight.rules.pads import stock_pads
+from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
+from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
+from moepad.shared.padding import Sharding, fits_whole_groups, splits_group
+from moepad.shared.settings import Settings
+
+FLASHINFER = (
+    Backend.FLASHINFER_TRTLLM,
+    Backend.FLASHINFER_CUTLASS,
+    Backend.FLASHINFER_CUTEDSL,
+    Backend.FLASHINFER_CUTEDSL_BATCHED,
+)
+Severity = Literal["error", "warning", "note"]
+
+
+class Fault(NamedTuple):
+    severity: Severity
+    detail: str
+    unmended: str = ""
+    """Why the fix, though active, does not mend this case."""
+
+
+def finalize_width(layer: StockLayer, _: Settings) -> Fault | None:
+    """Error through 0.32: TRTLLM's modular MXFP4 x BF16 kernel, with a padded hidden size."""
+    modular = layer.backend == (Backend.FLASHINFER_TRTLLM_MXFP4_BF16, Kind.MODULAR)
+    if layer.d.release > 32 or not modular or not layer.hidden.pad:
+        return None
+    hidden = layer.hidden
+    return Fault(
+        "error", f"the experts write {hidden.live} columns into a buffer of {hidden.allocated}"
+    )
+
+
+def aiter_intermediate_pad(layer: StockLayer, settings: Settings) -> Fault | None:
+    """AITER gets a pad for non-SITU MXFP4.
+
+    An error if the layer has no bias, and is W4A16 or the pad covers live columns; else a warning.
+    """
+    pads, extent = stock_pads(layer), layer.fullest
+    if pads is None or pads.intermediate <= 0 or not may_leave_undeclared(pads.kind)[0]:
+        return None
+    detail = (
+        f"{extent.live} live columns are padded to {extent.allocated}, "
+        f"and AITER is told of {pads.intermediate}"
+    )
+    hidden = hidden_live_rows(pads.intermediate, extent)
+    if hidden:
+        detail += f", which covers {hidden} live ones"
+    reported = pads.kind.scheme is Scheme.W4A16
+    severity: Severity = "error" if (hidden or reported) and not pads.kind.bias else "warning"
+    if pads.kind.bias:
+        detail += "; whether it heeds the pad of a layer with biases depends on its kernel"
+    elif severity == "warning":
+        detail += "; the NaN is reported for W4A16, and this layer is W4A4"
+    kept = pads.fixed(extent, settings.aiter_scope) and not hidden
+    return Fault(severity, detail, "VLLM_MOEPAD_AITER_SCOPE keeps this pad" if kept else "")
+
+
+def reload_padding(layer: StockLayer, _: Settings) -> Fault | None:
+    """Warning through 0.33: weights are created with padding, which a reload leaves dirty."""
+    if layer.d.release > 33 or layer.created == (layer.hidden.live, min(layer.live)):
+        return None
+    return Fault("warning", "only if weights are reloaded in place, as RL trainers do")
+
+
+def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
+    """Error: an FP4 shard is no whole number of groups.
+
+    Mended only if the weights are created with room for whole groups, which NVFP4's are not.
+    """
+    d, room = layer.d, layer.created.intermediate
+    group, size, ranks = GROUPS.get(d.quant.storage), d.model.intermediate, d.layout.shards
+    if group is None or shards_by_group(d) or not splits_group(size, ranks, group):
+        return None
+    detail = f"{size} over {ranks} ranks is {size // ranks}, no whole number of groups of {group}"
+    if not fits_whole_groups(size, ranks, group, room):
+        why = f"{room} columns have no room for whole groups, so it refuses before loading"
+        return Fault("error", detail, why)
+    widths = sorted(set(live_widths(d, Sharding.BALANCED, group)), reverse=True)
+    return Fault("error", f"{detail}; whole groups make {' and '.join(map(str, widths))}")
+
+
+def gate_up_padding(layer: StockLayer, _: Settings) -> Fault | None:
+    """Error through 0.28: FlashInfer pads gated NVFP4 or FP8."""
+    before, after = layer.created.intermediate, layer.allocated.intermediate
+    flashinfer = layer.backend.name in FLASHINFER
+    if layer.d.release > 28 or not (flashinfer and layer.d.model.gated) or before == after:
+        return None
+    return Fault("error", f"{before} is padded to {after} after the up rows, not after each half")
+
+
+def lora_slice(layer: StockLayer, _: Settings) -> Fault | None:
+    """Error with `--enable-lora`: the adapter is cut at other columns than the weights.
+
+    A warning on a padded, unsharded layer, where only fused gate/up adapters go wrong.
+    """
+    d = layer.d
+    if not d.serve.lora:
+        return None
+    if d.layout.shards == 1:
+        halves = d.model.gated and d.model.family is not GPT_OSS
+        if not halves or layer.created.intermediate == layer.live[0]:
+            return None
+        return Fault("warning", "only if the model's adapters fuse gate and up, as Gemma-4's do")
+    if d.release <= 32:  # Marlin keeps the padding that it adds after loading to itself.
+        step = (
+            layer.created if layer.backend.name is Backend.MARLIN else layer.allocated
+        ).intermediate
+    elif d.release >= 34 and shards_by_group(d) and d.quant.method is Method.NATIVE:
+        step = layer.live[0]
+    else:
+        step = d.unpadded_shard
+    if step == layer.live[0]:
+        return None
+    return Fault("error", f"rank 1's adapter starts at {step}, its weights at {layer.live[0]}")
+
+
+FAULTS: dict[str, Callable[[StockLayer, Settings], Fault | None]] = {
+    "finalize-width": finalize_width,
+    "aiter-intermediate-pad": aiter_intermediate_pad,
+    "reload-padding": reload_padding,
+    "split-quant-group": split_quant_group,
+    "gate-up-padding": gate_up_padding,
+    "lora-slice": lora_slice,
+}

@@ -1,0 +1,164 @@
+"""Findings that have no fix in the plugin and are more than a size's multiple.
+
+A function's name is its finding's id, and its docstring goes into docs/padding-rules.md.
+"""
+
+from typing import NamedTuple
+
+from moepad.preflight.findings.faults import Severity
+from moepad.preflight.findings.limits import CT_MXFP4, VLLM
+from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
+from moepad.preflight.names import All2All, Backend, Method, Storage
+from moepad.preflight.rules.backend import refines_blocks
+from moepad.preflight.rules.priorities import TRTLLM_MXFP4
+from moepad.preflight.rules.sizes import StockLayer
+
+WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
+SOURCE = f"{VLLM}/blob/main/vllm"
+
+
+class Hazard(NamedTuple):
+    id: str
+    severity: Severity
+    detail: str
+    symptom: str
+    upstream: str
+
+
+def trtllm_hidden_padding(layer: StockLayer) -> Hazard | None:
+    """Warning on 0.27, else a note: TRTLLM pads NVFP4's hidden size."""
+    d, hidden = layer.d, layer.hidden
+    if (d.quant.storage, layer.backend.name) != (
+        Storage.NVFP4,
+        Backend.FLASHINFER_TRTLLM,
+    ) or not hidden.pad:
+        return None
+    return Hazard(
+        "trtllm-hidden-padding",
+        "warning" if d.release == 27 else "note",
+        f"the hidden size {hidden.live} is padded to {hidden.allocated}",
+        "on vLLM 0.27, Nemotron-3-Nano is reported to write fluent, wrong text with this",
+        f"{VLLM}/issues/52308",
+    )
+
+
+def deepep_combine_width(layer: StockLayer) -> Hazard | None:
+    """Warning: TRTLLM MXFP4 with a padded hidden size, on DeepEP across nodes."""
+    trtllm = layer.backend.name in TRTLLM_MXFP4
+    if (
+        not trtllm
+        or layer.d.all2all not in (All2All.DEEPEP_HT, All2All.DEEPEP_V2)
+        or not layer.hidden.pad
+    ):
+        return None
+    return Hazard(
+        "deepep-combine-width",
+        "warning",
+        f"the experts hand DeepEP {layer.hidden.live} columns, not {layer.hidden.allocated}",
+        "across nodes, DeepEP's combine is reported to fail an assertion at such a width",
+        "https://github.com/deepseek-ai/DeepEP/issues/506",
+    )
+
+
+def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
+    """Error through 0.34 on ROCm: Kimi-K3 above TP12."""
+    d = layer.d
+    if d.built_intermediate == d.model.intermediate or not d.gpu.rocm or d.release > 34:
+        return None
+    return Hazard(
+        "kimi-rank-floor",
+        "error",
+        f"Kimi-K3 widens {d.model.intermediate} to {d.model.rank_floor} for each TP rank",
+        "on ROCm vLLM then stops with `object has no attribute 'w13_weight_packed'`",
+        f"{SOURCE}/models/kimi_k3/amd/linear.py",
+    )
+
+
+def shared_expert_split(layer: StockLayer) -> Hazard | None:
+    """Warning: TP cuts the shared expert's FP8 blocks, with or without expert parallelism."""
+    d, model = layer.d, layer.d.model
+    deepseek_v4 = model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
+    # DeepSeek-V4's NVIDIA code pads it; sequence parallelism, which its AMD code lacks, spares it.
+    spared = not d.gpu.rocm if deepseek_v4 else d.sequence_parallel
+    if spared or d.layout.tp == 1 or model.shared_size % (d.layout.tp * model.shared_block) == 0:
+        return None
+    return Hazard(
+        "shared-expert-split",
+        "warning",
+        f"the shared expert's {model.shared_size} columns over {d.layout.tp} TP ranks are no "
+        f"whole number of blocks of {model.shared_block}, with or without expert parallelism",
+        "vLLM refuses to start, unless it fuses the shared expert into the routed ones",
+        f"{SOURCE}/model_executor/layers/quantization/utils/fp8_utils.py",
+    )
+
+
+def shard_overflow(layer: StockLayer) -> Hazard | None:
+    """Error through 0.25: gpt-oss's whole groups do not fit unpadded emulation."""
+    if sum(layer.live) == layer.d.model.intermediate:
+        return None
+    return Hazard(
+        "shard-overflow",
+        "error",
+        f"gpt-oss's loader cuts whole groups of 32, and {layer.backend.name} allocates only "
+        f"{layer.created.intermediate} columns",
+        "vLLM stops while loading: the shapes do not match",
+        f"{SOURCE}/model_executor/models/gpt_oss.py",
+    )
+
+
+def no_weight_layout(layer: StockLayer) -> Hazard | None:
+    """Error: vLLM picks a backend that it cannot convert this MXFP4 checkpoint for."""
+    d, name = layer.d, layer.backend.name
+    quark = d.quant.method is Method.QUARK and (d.release <= 33 or d.model.family is GPT_OSS)
+    if quark and name is Backend.CUTLASS_MXFP4_MXFP4:
+        source = f"{SOURCE}/model_executor/layers/quantization/quark/quark_moe.py"
+    elif d.gpu.rocm and name is Backend.MARLIN:
+        source = CT_MXFP4
+    else:
+        return None
+    return Hazard(
+        "no-weight-layout",
+        "error",
+        f"vLLM picks {name}, but cannot convert {d.quant.method} MXFP4 for it on {d.gpu.name}",
+        "vLLM stops once the weights have loaded",
+        source,
+    )
+
+
+def fp8_blocks_refined(layer: StockLayer) -> Hazard | None:
+    """Note from 0.29: finer FP8 blocks leave only Triton."""
+    if not refines_blocks(layer.d):
+        return None
+    return Hazard(
+        "fp8-blocks-refined",
+        "note",
+        f"shards of {layer.d.shard} cut FP8 blocks, so vLLM repeats the scales over smaller ones",
+        "the output is right, but only Triton's kernel can run the layer",
+        f"{SOURCE}/model_executor/layers/fused_moe/oracle/fp8.py",
+    )
+
+
+def padding_waste(layer: StockLayer) -> Hazard | None:
+    """Note: padding is at least a tenth of the experts' memory, and 1 GiB."""
+    lost, whole = sum(layer.padding_gib) / len(layer.live), layer.gib(*layer.allocated)
+    if lost < max(WASTEFUL_GIB, WASTEFUL_SHARE * whole):
+        return None
+    return Hazard(
+        "padding-waste",
+        "note",
+        f"{lost / whole:.0%} of the experts' memory is padding, {lost:.1f} GiB a GPU on average",
+        "less room for the KV cache, or the model does not fit",
+        f"{VLLM}/issues/{56359 if layer.d.gpu.rocm else 51124}",
+    )
+
+
+HAZARDS = (
+    trtllm_hidden_padding,
+    deepep_combine_width,
+    kimi_rank_floor,
+    shared_expert_split,
+    shard_overflow,
+    no_weight_layout,
+    fp8_blocks_refined,
+    padding_waste,
+)

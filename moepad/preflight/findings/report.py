@@ -1,0 +1,141 @@
+"""What `check` returns, and its JSON."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from moepad.preflight.findings.assess import Assessment, Verdict
+from moepad.preflight.findings.finding import Finding, why_inactive
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.layout import Layout
+from moepad.preflight.releases import KNOWN
+from moepad.preflight.rules.pads import stock_pads
+from moepad.preflight.rules.sizes import StockLayer
+from moepad.shared.errors import Exit
+from moepad.shared.settings import Settings
+
+SCHEMA = 1
+EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    result: Assessment | None = None
+    """The layout asked about, or the best of a ranking. None if the config ends the matter."""
+    unreadable: str | None = None
+    """What in the config is not modelled."""
+    alternatives: tuple[Assessment, ...] = ()
+    ranking: tuple[Assessment, ...] = ()
+    impossible: Mapping[Layout, str] = field(default_factory=dict)
+    assumptions: tuple[str, ...] = ()
+    ignored_flags: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.result:
+            return self.result.verdict
+        return Verdict.NOT_MODELLED if self.unreadable else Verdict.DENSE
+
+    @property
+    def exit_code(self) -> Exit:
+        return EXIT_CODES.get(self.verdict, Exit.FINE)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.result.findings if self.result else ()
+
+    @property
+    def not_modelled(self) -> str | None:
+        return self.result.not_modelled if self.result else self.unreadable
+
+    def flags_for(self, other: Assessment) -> str:
+        """What to paste in place of the present layout flags."""
+        backend = other.d.serve.moe_backend
+        same = self.result is not None and backend == self.result.d.serve.moe_backend
+        return other.d.layout.flags + ("" if same else f" --moe-backend {backend}")
+
+    @property
+    def summary(self) -> str:
+        left = [f.id for f in self.findings if f.severity == "error" and not f.handled]
+        warned = [f.id for f in self.findings if f.severity == "warning" and not f.handled]
+        heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
+        return {
+            Verdict.DENSE: "no MoE layers: nothing to check",
+            Verdict.CLEAN: "no known padding error on stock vLLM" + heed,
+            Verdict.MENDED: "stock vLLM has errors here, and the plugin mends them all" + heed,
+            Verdict.NOT_MODELLED: f"cannot tell: {self.not_modelled}",
+            Verdict.BROKEN: "broken, and the plugin does not mend "
+            + ", ".join(dict.fromkeys(left)),
+        }[self.verdict]
+
+    def to_json(self) -> Json:
+        d = self.result.d if self.result else None
+        return {
+            "schema": SCHEMA,
+            "source": self.source,
+            "summary": self.summary,
+            "vllm": d and KNOWN[d.release],
+            "gpu": d and d.gpu.name,
+            "model": d
+            and {
+                "type": d.model.model_type,
+                "hidden": d.model.hidden,
+                "intermediate": d.model.intermediate,
+                "experts": d.model.experts,
+                "top_k": d.model.top_k or None,
+                "moe_layers": d.model.moe_layers,
+                "activation": d.model.activation,
+                "format": d.quant.format,
+            },
+            **_layout_json(self.result),
+            "verdict": self.verdict.value,
+            "not_modelled": self.not_modelled,
+            "alternatives": [self._entry(other) for other in self.alternatives],
+            "layouts": [self._entry(other) for other in self.ranking],
+            "impossible_layouts": [
+                {"flags": layout.flags, "reason": why} for layout, why in self.impossible.items()
+            ],
+            "assumptions": list(self.assumptions),
+            "ignored_flags": list(self.ignored_flags),
+        }
+
+    def _entry(self, other: Assessment) -> Json:
+        return {"flags": self.flags_for(other), "verdict": other.verdict.value} | _layout_json(
+            other
+        )
+
+
+def aiter_pads(layer: StockLayer) -> dict[str, int] | None:
+    pads, env = stock_pads(layer), layer.d.serve.env
+    if pads is None:
+        return None
+    fixed = pads.fixed(layer.fullest, Settings.from_env(env).aiter_scope)
+    inactive = why_inactive("aiter-intermediate-pad", env)
+    return {
+        "hidden_pad": pads.hidden,
+        "intermediate_pad_stock": pads.intermediate,
+        "intermediate_pad_fixed": pads.intermediate if inactive else fixed,
+    }
+
+
+def _layout_json(result: Assessment | None) -> Json:
+    layout, layer = (result.d.layout, result.layer) if result else (None, None)
+    return {
+        "layout": layout and {**layout._asdict(), "gpus": layout.gpus, "moe_tp": layout.shards},
+        "backend": layer and layer.backend.name,
+        "hidden": layer
+        and {
+            "logical": layer.hidden.logical,
+            "live": layer.hidden.live,
+            "allocated": layer.hidden.allocated,
+        },
+        "intermediate": layer
+        and {
+            "logical": layer.fullest.logical,
+            "live": list(layer.live),
+            "allocated": layer.fullest.allocated,
+        },
+        "aiter": layer and aiter_pads(layer),
+        "padding_gib": layer and round(max(layer.padding_gib), 3),
+        "findings": [finding._asdict() for finding in (result.findings if result else ())],
+    }

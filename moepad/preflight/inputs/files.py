@@ -1,0 +1,45 @@
+"""Reads a small file, with errors that name the file and the cause."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from moepad.preflight.text import describe, plain
+from moepad.shared.errors import BadInputError
+
+Json = dict[str, Any]
+
+MAX_BYTES = 16 * 2**20
+
+
+def read_bytes(path: Path) -> bytes:
+    name = plain(path, 200)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise BadInputError(f"{name} is over 16 MiB, too large for a config file")
+    if not data.strip():
+        raise BadInputError(f"{name} is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise BadInputError(f"{name} is a Git LFS pointer: run `git lfs pull` for the real file")
+    return data
+
+
+def read_json(path: Path) -> Json:
+    name = plain(path, 200)
+    data = read_bytes(path)
+    try:
+        value = json.loads(data)  # From bytes, so that a BOM and UTF-16 are understood.
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise BadInputError(f"{name} is not valid JSON: {error.msg} at {where}") from None
+    except UnicodeDecodeError:
+        raise BadInputError(f"{name} is not JSON: it is neither UTF-8 nor UTF-16 text") from None
+    except (RecursionError, ValueError):
+        raise BadInputError(f"{name} has JSON nested too deeply or a number too long") from None
+    if not isinstance(value, dict):
+        raise BadInputError(f"{name} must hold a JSON object, not {describe(value)}")
+    return value

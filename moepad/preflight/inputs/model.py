@@ -1,0 +1,157 @@
+"""A model's routed experts, from its config."""
+
+from typing import NamedTuple
+
+from moepad.preflight.errors import NotModelledError
+from moepad.preflight.inputs.families import FAMILIES, UNKNOWN, Family
+from moepad.preflight.inputs.fields import first_key, items, number, section, word
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.quant import Quant, read_quants, shared_expert_block
+from moepad.preflight.names import Activation, Routing
+from moepad.preflight.text import plain
+from moepad.shared.errors import BadInputError
+
+EXPERTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_k")
+EXPERT_SIZES = ("moe_intermediate_size", "expert_intermediate_size", "expert_hidden_dim")
+SHARED_SIZES = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
+ACTIVATIONS = {
+    "": Activation.SILU,
+    "silu": Activation.SILU,
+    "swiglu": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu2": Activation.RELU2,
+    "situ": Activation.SITU,
+}
+
+
+class Model(NamedTuple):
+    model_type: str
+    family: Family
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    moe_layers: int
+    heads: int
+    """0 if the config does not say, as for `top_k` and `kv_heads`."""
+    kv_heads: int
+    activation: Activation
+    routing: Routing
+    scales_routes: bool
+    clamped: bool
+    rank_floor: int
+    """Kimi-K3 widens its experts until each TP rank has this many columns."""
+    quants: tuple[Quant, ...]
+    shared_size: int
+    """The intermediate size of the shared expert, a dense layer that only TP cuts; or 0."""
+    shared_block: int
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not Activation.RELU2
+
+
+def read_model(outer: Json) -> Model | None:
+    """None for a model without MoE layers."""
+    text = _text_config(outer)
+    types = (word(outer, "model_type"), word(text, "model_type"))
+    family = next((FAMILIES[name] for name in types if name in FAMILIES), UNKNOWN)
+    if not _has_experts(text, family):
+        return None
+    size_keys = (family.size_key,) if family.size_key else (*EXPERT_SIZES, "intermediate_size")
+    for key in (*EXPERTS, *size_keys):
+        if family is UNKNOWN and isinstance(text.get(key), list):
+            raise NotModelledError(f"experts that differ within a model ('{key}') are not modelled")
+    layers = _layer_count(text)
+    moe_layers = _moe_layers(text, layers)
+    if moe_layers == 0:
+        return None
+    latent = number(text, "routed_expert_hidden_size", "moe_latent_size", default=0)
+    intermediate = number(text, *size_keys)
+    shared = number(text, "n_shared_experts", "num_shared_experts", default=0, least=0)
+    return Model(
+        model_type=plain(types[0] or types[1] or "unnamed"),
+        family=family,
+        hidden=latent or number(text, "hidden_size"),
+        intermediate=intermediate,
+        experts=number(text, *EXPERTS),
+        top_k=number(text, *TOP_K, default=0),
+        moe_layers=moe_layers,
+        heads=number(text, "num_attention_heads", default=0),
+        kv_heads=number(text, "num_key_value_heads", default=0),
+        activation=family.activation or _activation(text),
+        routing=family.routing or _routing(text),
+        scales_routes=text.get("routed_scaling_factor") not in (None, 1),
+        clamped=family.clamps and text.get("swiglu_limit") is not None,
+        rank_floor=number(text, "min_moe_intermediate_per_partition", default=256, least=0),
+        quants=read_quants(outer, text, family, layers, moe_layers),
+        shared_size=number(text, *SHARED_SIZES, default=shared * intermediate, least=0),
+        shared_block=shared_expert_block(outer, text),
+    )
+
+
+def _text_config(outer: Json) -> Json:
+    inner = section(outer, "thinker_config") or outer
+    return section(inner, "text_config", "llm_config", "language_config") or inner
+
+
+def _has_experts(text: Json, family: Family) -> bool:
+    if text.get("enable_moe_block") is False:
+        return False
+    key = first_key(text, *EXPERTS)
+    if key is not None:
+        return isinstance(text[key], list) or number(text, key, least=0) > 1
+    if family.always_moe or text.get("enable_moe_block") or first_key(text, *TOP_K, *EXPERT_SIZES):
+        raise BadInputError("the config is a MoE model's, but has none of " + ", ".join(EXPERTS))
+    if hint := _moe_key(text):
+        raise NotModelledError(f"experts described by '{plain(hint)}' are not modelled")
+    if not first_key(text, "hidden_size", "d_model", "n_embd", "dim"):
+        raise BadInputError("this is no model's config: it has no 'hidden_size'")
+    return False
+
+
+def _moe_key(config: Json) -> str | None:
+    """A key, here or one level down, which shows that the model is not dense."""
+    tables = [config, *(value for value in config.values() if isinstance(value, dict))]
+    keys = (str(key) for table in tables for key, value in table.items() if value)
+    return next((key for key in keys if "expert" in key or "moe" in key.split("_")), None)
+
+
+def _layer_count(text: Json) -> int:
+    kinds = items(text, "layers_block_type")
+    return number(text, "num_hidden_layers", "num_layers", default=len(kinds) or None)
+
+
+def _moe_layers(text: Json, layers: int) -> int:
+    if pattern := word(text, "hybrid_override_pattern"):
+        return pattern.count("e")
+    if "moe" in (kinds := items(text, "layers_block_type")):
+        return kinds.count("moe")
+    if isinstance(text.get("moe_layer_freq"), list):
+        return sum(map(bool, text["moe_layer_freq"]))
+    first = number(text, "first_k_dense_replace", "num_dense_layers", default=0, least=0)
+    every = number(text, "moe_layer_freq", default=1)
+    step = number(text, "decoder_sparse_step", "interleave_moe_layer_step", default=1)
+    dense = {index for index in items(text, "mlp_only_layers") if isinstance(index, int)}
+    return sum(
+        index % every == 0 and (index + 1) % step == 0 and index not in dense
+        for index in range(first, layers)
+    )
+
+
+def _activation(text: Json) -> Activation:
+    name = word(text, "mlp_hidden_act", "hidden_act", "hidden_activation")
+    if name not in ACTIVATIONS:
+        raise NotModelledError(f"the activation '{plain(name)}' is not modelled")
+    return ACTIVATIONS[name]
+
+
+def _routing(text: Json) -> Routing:
+    if not text.get("norm_topk_prob", True):
+        return Routing.OTHER
+    scoring = word(text, "scoring_func", "score_function") or "softmax"
+    if scoring == "sigmoid":
+        return Routing.GROUPED if text.get("n_group") else Routing.SIGMOID_BIAS
+    return Routing.SOFTMAX if scoring == "softmax" else Routing.OTHER

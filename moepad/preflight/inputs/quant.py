@@ -1,0 +1,212 @@
+"""How a checkpoint stores its routed experts."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from moepad.preflight.errors import NotModelledError
+from moepad.preflight.inputs import families
+from moepad.preflight.inputs.fields import items, section, whole, word
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.names import Format, Method, Storage
+from moepad.preflight.text import plain
+from moepad.shared.errors import BadInputError
+from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP
+
+FP8_BLOCK = 128
+GROUPS = {Storage.MXFP4: MXFP4_GROUP, Storage.NVFP4: NVFP4_GROUP}
+BYTES_PER_WEIGHT = {
+    Storage.BF16: 2.0,
+    Storage.FP8: 1.0,
+    Storage.MXFP4: 0.5 + 1 / MXFP4_GROUP,
+    Storage.NVFP4: 0.5 + 1 / NVFP4_GROUP,
+}
+MODELOPT = {"nvfp4": Format.NVFP4, "w4a16_nvfp4": Format.NVFP4_A16, "fp8": Format.FP8_STATIC}
+LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
+
+
+class Quant(NamedTuple):
+    format: Format
+    method: Method = Method.NATIVE
+
+    @property
+    def storage(self) -> Storage:
+        return self.format.storage
+
+
+BF16 = Quant(Format.BF16)
+
+
+def read_quants(
+    outer: Json, text: Json, family: families.Family, layers: int, moe_layers: int
+) -> tuple[Quant, ...]:
+    """Every format that routed experts have, the commonest first."""
+    config = _quant_config(outer, text)
+    if not config:
+        if word(text, "dtype", "torch_dtype") == "float16":
+            raise NotModelledError("FP16 experts are not modelled")
+        return (BF16,)
+    method = word(config, "quant_method")
+    if method.startswith("modelopt") or (not method and "quant_algo" in config):
+        quants = _modelopt(config, layers)
+    elif method in ("fp8", "deepseek_v4_fp8"):
+        quants = [_fp8({**config, **text, **outer}, family)]
+    elif method in ("mxfp4", "gpt_oss_mxfp4"):
+        quants = [Quant(Format.MXFP4)]
+    elif method == "quark":
+        quants = _quark(config, layers)
+    elif method == "compressed-tensors":
+        native = family is families.KIMI_K3 and word(config, "format") == "mxfp4-pack-quantized"
+        quants = [Quant(Format.MXFP4)] if native else _compressed_tensors(config, layers)
+    elif method:
+        raise NotModelledError(f"the quantisation method '{plain(method)}' is not modelled")
+    else:
+        raise BadInputError("'quantization_config' has no 'quant_method'")
+    skipped = _skipped_layers(config, layers)
+    if None in skipped or len(skipped) >= moe_layers:
+        return (BF16,)
+    ranked = [quant for quant, _ in Counter(quants).most_common()]
+    return tuple(dict.fromkeys(ranked + [BF16] * bool(skipped)))
+
+
+def shared_expert_block(outer: Json, text: Json) -> int:
+    """The FP8 block that a shared expert's shard must be a multiple of; 1 if there is none."""
+    config = _quant_config(outer, text)
+    shape = items(config, "weight_block_size")
+    if not shape or any("shared_expert" in name and "gate" not in name for name in _skips(config)):
+        return 1
+    return whole(shape[-1], "weight_block_size")
+
+
+def _quant_config(outer: Json, text: Json) -> Json:
+    config = section(outer, "quantization_config") or section(text, "quantization_config")
+    config = config or section(outer, "compression_config")
+    return config | section(config, "quantization")
+
+
+def _skips(config: Json) -> list[str]:
+    keys = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+    return [name for key in keys for name in items(config, key) if isinstance(name, str)]
+
+
+def _names_experts(name: object, layers: int) -> bool:
+    """Whether a module name or pattern picks out routed experts. Patterns are never run."""
+    if not isinstance(name, str) or "(?!" in name or "mtp" in name:
+        return False
+    if "experts" not in name.replace("shared_experts", ""):
+        return False
+    layer = LAYER.search(name)
+    return layer is None or int(layer[1]) < layers
+
+
+def _skipped_layers(config: Json, layers: int) -> set[str | None]:
+    """The layers whose experts stay unquantised; None stands for all."""
+    matches = [LAYER.search(name) for name in _skips(config) if _names_experts(name, layers)]
+    return {match and match[1] for match in matches}
+
+
+def _block(method: Method, config: Json, key: str) -> Quant:
+    shape = [whole(size, key) for size in items(config, key)]
+    if shape != [FP8_BLOCK, FP8_BLOCK]:
+        raise NotModelledError(f"FP8 experts in blocks of {plain(tuple(shape))} are not modelled")
+    return Quant(Format.FP8_BLOCK, method)
+
+
+def _fp8(config: Json, family: families.Family) -> Quant:
+    if family in (families.DEEPSEEK_V4, families.DEEPSEEK_V41):
+        dtype = word(config, "expert_dtype") or "fp4"
+        if dtype not in ("fp4", "fp8"):
+            raise NotModelledError(f"the expert_dtype '{plain(dtype)}' is not modelled")
+        if dtype == "fp4":
+            nvfp4 = word(config, "moe_quant_algo") == "nvfp4"
+            return Quant(Format.NVFP4 if nvfp4 else Format.MXFP4, Method.FP8)
+    if word(config, "store_dtype") == "mxfp4":
+        return Quant(Format.MXFP4, Method.FP8)
+    if config.get("weight_block_size") is not None:
+        return _block(Method.FP8, config, "weight_block_size")
+    static = word(config, "activation_scheme") == "static"
+    return Quant(Format.FP8_STATIC if static else Format.FP8_DYNAMIC, Method.FP8)
+
+
+def _modelopt(config: Json, layers: int) -> list[Quant]:
+    algos = Counter([word(config, "quant_algo")])
+    if "" in algos:
+        raise BadInputError("the ModelOpt quantisation config has no 'quant_algo'")
+    if "mixed_precision" in algos:
+        table = section(config, "quantized_layers")
+        if not table:
+            raise BadInputError("a MIXED_PRECISION config needs 'quantized_layers'")
+        names = (name for name in table if _names_experts(name, layers))
+        algos = Counter(word(section(table, name), "quant_algo") for name in names)
+        if not algos:
+            raise NotModelledError("'quantized_layers' does not say what the experts are stored in")
+    for algo in algos.keys() - MODELOPT.keys():
+        raise NotModelledError(f"ModelOpt's {plain(algo).upper()} experts are not modelled")
+    return [Quant(MODELOPT[algo], Method.MODELOPT) for algo, _ in algos.most_common()]
+
+
+def _quark(config: Json, layers: int) -> list[Quant]:
+    table = section(config, "layer_quant_config")
+    names = [name for name in table if _names_experts(name, layers)]
+    specs = [section(table, name) for name in names]
+    if all(LAYER.search(name) for name in names):
+        specs.insert(0, section(config, "global_quant_config"))
+    return [_quark_format(spec) for spec in specs]
+
+
+def _quark_format(spec: Json) -> Quant:
+    if isinstance(spec.get("weight"), list) or isinstance(spec.get("input_tensors"), list):
+        raise NotModelledError("Quark's two-stage quantisation is not modelled")
+    weight, inputs = section(spec, "weight"), section(spec, "input_tensors")
+    if not weight:
+        raise BadInputError("the Quark config has no 'global_quant_config.weight'")
+    stored, fed, static = word(weight, "dtype"), word(inputs, "dtype"), not inputs.get("is_dynamic")
+    if stored == "fp4" and weight.get("group_size") == MXFP4_GROUP:
+        if fed in ("", "fp4") or (fed == "fp8_e4m3" and static):
+            return Quant(
+                {"": Format.MXFP4, "fp4": Format.MXFP4_A4}.get(fed, Format.MXFP4_A8), Method.QUARK
+            )
+    elif stored == fed == "fp8_e4m3":
+        if word(weight, "qscheme") == "per_channel":
+            return Quant(Format.FP8_CHANNEL, Method.QUARK)
+        if word(weight, "qscheme") == "per_tensor":
+            return Quant(Format.FP8_STATIC if static else Format.FP8_DYNAMIC, Method.QUARK)
+    raise NotModelledError(
+        f"Quark's {plain(stored)} weights ({plain(word(weight, 'qscheme'))}) with "
+        f"{plain(fed or '16-bit')} activations are not modelled"
+    )
+
+
+def _compressed_tensors(config: Json, layers: int) -> list[Quant]:
+    table = section(config, "config_groups")
+    groups = [section(table, name) for name in table]
+    if not groups:
+        raise BadInputError("the compressed-tensors config has no 'config_groups'")
+    named = [g for g in groups if any(_names_experts(t, layers) for t in items(g, "targets"))]
+    general = [g for g in groups if "Linear" in items(g, "targets")]
+    # With neither, any group's pattern may be the one that matches the experts.
+    return [_compressed_format(group) for group in named or general or groups]
+
+
+def _compressed_format(group: Json) -> Quant:
+    method = Method.COMPRESSED_TENSORS
+    weights, inputs = section(group, "weights"), section(group, "input_activations")
+    if not weights:
+        raise BadInputError("a compressed-tensors group has no 'weights'")
+    kind, bits, strategy = word(weights, "type"), weights.get("num_bits"), word(weights, "strategy")
+    if (kind, bits, weights.get("group_size")) == ("float", 4, MXFP4_GROUP):
+        a8 = inputs.get("num_bits") == 8 and inputs.get("dynamic")
+        return Quant(Format.MXFP4_A8 if a8 else Format.MXFP4, method)
+    if (kind, bits, weights.get("group_size")) == ("float", 4, NVFP4_GROUP):
+        return Quant(Format.NVFP4 if inputs else Format.NVFP4_A16, method)
+    if (kind, bits) == ("float", 8) and inputs:
+        if strategy == "block":
+            return _block(method, weights, "block_structure")
+        if strategy == "channel":
+            return Quant(Format.FP8_CHANNEL, method)
+        if strategy == "tensor" and not inputs.get("dynamic"):
+            return Quant(Format.FP8_STATIC, method)
+    raise NotModelledError(
+        f"compressed-tensors' {plain(kind)}{plain(bits)} weights ({plain(strategy)}) "
+        "are not modelled with these activations"
+    )

@@ -1,0 +1,78 @@
+"""What an operator's flags and variables ask of vLLM."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from moepad.preflight.inputs.fields import whole
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.flags import as_object
+from moepad.preflight.inputs.layout import Layout
+from moepad.preflight.names import Request
+from moepad.preflight.text import describe
+from moepad.shared.errors import BadInputError
+
+MOST_GPUS = 4096
+AXES = ("tensor", "data", "pipeline", "prefill-context")
+
+
+class Serve(NamedTuple):
+    layout: Layout = Layout()
+    moe_backend: str = Request.AUTO
+    """A `Request`, unless it is one that is not modelled."""
+    all2all_backend: str = "auto"
+    nodes: int = 1
+    lora: bool = False
+    eplb: bool = False
+    redundant_experts: int = 0
+    linear_placement: bool = True
+    dtype: str = "auto"
+    quantization: str = ""
+    quantization_config: Mapping[str, object] = {}
+    env: Mapping[str, str] = {}
+
+    def switch(self, name: str) -> bool | None:
+        """One of vLLM's on-or-off variables; None if it is unset."""
+        return self.env[name].lower() in ("1", "true") if name in self.env else None
+
+
+def read_serve(flags: Json, env: Mapping[str, str]) -> Serve:
+    tp, dp, pp, pcp = (_count(flags, f"{axis}-parallel-size") for axis in AXES)
+    if dp == 1:
+        dp = _count(dict(env), "VLLM_DP_SIZE", "")
+    layout = Layout(tp, dp, pp, pcp, flags.get("enable-expert-parallel", False))
+    if layout.gpus > MOST_GPUS:
+        raise BadInputError(f"{layout.name} takes {layout.gpus} GPUs; the most is {MOST_GPUS}")
+    kernel = as_object("kernel-config", flags.get("kernel-config"))
+    eplb = as_object("eplb-config", flags.get("eplb-config"))
+    backend = text_flag(flags, "moe-backend") or text_flag(kernel, "moe_backend") or "auto"
+    return Serve(
+        layout=layout,
+        moe_backend=backend.lower().replace("-", "_"),
+        all2all_backend=text_flag(flags, "all2all-backend") or "auto",
+        nodes=_count(flags, "nnodes"),
+        lora=flags.get("enable-lora", False),
+        eplb=flags.get("enable-eplb", False),
+        redundant_experts=whole(eplb.get("num_redundant_experts", 0), "num_redundant_experts", 0),
+        linear_placement=text_flag(flags, "expert-placement-strategy") in ("", "linear"),
+        dtype=text_flag(flags, "dtype") or "auto",
+        quantization=text_flag(flags, "quantization").lower(),
+        quantization_config=as_object("quantization-config", flags.get("quantization-config")),
+        env={name: value for name, value in env.items() if name.startswith("VLLM_")},
+    )
+
+
+def text_flag(flags: Json, name: str) -> str:
+    value = flags.get(name)
+    if isinstance(value, dict | list):
+        raise BadInputError(f"--{name} must be a word, not {describe(value)}")
+    return "" if value is None else str(value)
+
+
+def _count(flags: Json, name: str, dashes: str = "--") -> int:
+    value = flags.get(name, 1)
+    text = "" if isinstance(value, dict | list) else str(value).strip()
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and int(text) > 0):
+        raise BadInputError(
+            f"{dashes}{name} must be a positive whole number, not {describe(value)}"
+        )
+    return int(text)

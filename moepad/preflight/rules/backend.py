@@ -1,0 +1,126 @@
+"""The backend that vLLM would choose."""
+
+from dataclasses import replace
+from math import gcd
+from typing import NamedTuple
+
+from moepad.preflight.errors import NoBackendError
+from moepad.preflight.inputs.quant import FP8_BLOCK
+from moepad.preflight.names import (
+    Activation,
+    All2All,
+    Backend,
+    Chip,
+    Format,
+    Kind,
+    Method,
+    Oracle,
+    Request,
+    Storage,
+)
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.kernels import KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
+from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
+
+FINEST_BLOCK = 32
+
+
+class Choice(NamedTuple):
+    name: Backend
+    kind: Kind
+
+
+def choose_backend(d: Deployment) -> Choice:
+    if d.all2all is All2All.MORI and not (d.aiter_moe and d.model.gated):
+        raise NoBackendError("the MoRI all2all backends need AITER's MoE kernels")
+    if chosen := _without_oracle(d):
+        return chosen
+    storage = d.quant.storage
+    format = Format.FP8_REFINED if refines_blocks(d) else d.quant.format
+    format = Format.MXFP4 if storage is Storage.MXFP4 else format
+    objections: dict[Backend, str] = {}
+    for name in candidates(d):
+        kernels = KERNELS[storage][name]
+        if (
+            d.serve.lora
+            and d.serve.moe_backend != Request.AUTO
+            and name is Backend.FLASHINFER_TRTLLM_MXFP4_BF16
+        ):
+            kernels = (*kernels, TRTLLM_MXFP4_LORA)
+        for kernel in kernels:
+            objection = kernel.objection(d, format)
+            if objection is None:
+                # Until 0.33 Quark takes a backend's first kernel, whichever one was accepted.
+                first = (
+                    d.quant.method is Method.QUARK and storage is Storage.MXFP4 and d.release <= 32
+                )
+                first = first and d.mxfp4_oracle is Oracle.GPT_OSS
+                return Choice(name, (kernels[0] if first else kernel).kind)
+            if objection != d.gpu.name:
+                objections[name] = objection
+    raise NoBackendError(_explain(d, objections))
+
+
+def _without_oracle(d: Deployment) -> Choice | None:
+    """The cases in which vLLM ignores --moe-backend and its own priorities."""
+    if d.quant.storage is Storage.BF16 and d.serve.lora:
+        unasked = replace(d, serve=d.serve._replace(moe_backend=Request.AUTO))
+        if TRTLLM_BF16_LORA.objection(unasked, Format.BF16) is None:
+            return Choice(Backend.FLASHINFER_TRTLLM, Kind.MODULAR)
+        triton = KERNELS[Storage.BF16][Backend.TRITON][0].objection(d, Format.BF16)
+        if d.release >= 34 and (triton or d.all2all is All2All.DEEPEP_V2):
+            raise NoBackendError("LoRA does not work with this all2all backend")
+        return Choice(Backend.TRITON, Kind.MODULAR)
+    if d.quant.storage is not Storage.MXFP4:
+        return None
+    if d.mxfp4_oracle is Oracle.FIXED:
+        return Choice(
+            Backend.CUTLASS_MXFP4_MXFP4 if d.gpu.chip is Chip.SM100 else Backend.MARLIN,
+            Kind.MODULAR,
+        )
+    situ = d.mxfp4_oracle is Oracle.DEEPSEEK and d.model.activation is Activation.SITU
+    if situ and d.aiter_moe and d.gpu.chip is Chip.GFX950 and (d.release == 27 or d.release >= 32):
+        return Choice(Backend.AITER_MXFP4_BF16, Kind.AITER)
+    return None
+
+
+def _explain(d: Deployment, objections: dict[Backend, str]) -> str:
+    asked = d.serve.moe_backend
+    subject = "no backend runs" if asked == Request.AUTO else f"--moe-backend {asked} cannot run"
+    reasons = [f"{name} does not support {what}" for name, what in objections.items()]
+    if asked in AITER_REQUESTS and d.gpu.rocm and not d.aiter_moe:
+        reasons = ["VLLM_ROCM_USE_AITER or VLLM_ROCM_USE_AITER_MOE turns AITER off"]
+    if not d.gpu.rocm and candidates(d) == [Backend.AITER] and asked == Request.AUTO:
+        reasons = ["VLLM_ROCM_USE_AITER=1 makes vLLM insist on AITER, even on NVIDIA"]
+    because = ": " + "; ".join(reasons[:3]) if reasons else ""
+    return f"{subject} these {d.quant.format} experts on {d.gpu.name}{because}"
+
+
+def _cuts_fp8_block(d: Deployment) -> bool:
+    """Only vLLM's own FP8 reader has ways round a shard that is no whole number of blocks."""
+    return d.quant == (Format.FP8_BLOCK, Method.FP8) and d.shard % FP8_BLOCK != 0
+
+
+def _can_refine(d: Deployment) -> bool:
+    return d.release >= 29 and gcd(FP8_BLOCK, d.shard, d.model.hidden) >= FINEST_BLOCK
+
+
+def keeps_whole_blocks(d: Deployment) -> bool:
+    """Whether ranks get whole FP8 blocks and padding: from 0.31, for a backend asked by name."""
+    asked = d.serve.moe_backend
+    if not _cuts_fp8_block(d) or d.release < 31 or asked == Request.AUTO or d.layout.shards == 1:
+        return False
+    if asked == Request.TRITON and _can_refine(d):
+        return False
+    aligned = d.built_intermediate % FP8_BLOCK == 0 and d.model.hidden % FP8_BLOCK == 0
+    if not aligned or d.serve.lora or d.model.family.bias:
+        raise NoBackendError(
+            f"--moe-backend {asked} needs FP8 shards in whole blocks of {FP8_BLOCK}, which vLLM "
+            "makes only from sizes that are multiples of it, without LoRA or bias"
+        )
+    return True
+
+
+def refines_blocks(d: Deployment) -> bool:
+    """Whether vLLM repeats each FP8 scale over smaller blocks, which only Triton can run."""
+    return _cuts_fp8_block(d) and _can_refine(d) and not keeps_whole_blocks(d)

@@ -1,0 +1,406 @@
+"""What each of vLLM's MoE backends accepts."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from moepad.preflight.names import (
+    Activation,
+    All2All,
+    Backend,
+    Chip,
+    Format,
+    Kind,
+    Names,
+    Routing,
+    Storage,
+)
+from moepad.preflight.rules.deployment import Deployment
+
+NVIDIA = (Chip.SM90, Chip.SM100)
+AMD = (Chip.GFX942, Chip.GFX950)
+GATED = (Activation.SILU, Activation.GELU, Activation.GELU_TANH, Activation.SWIGLUOAI)
+EVERY = (*GATED, Activation.RELU2, Activation.SWIGLUOAI_UNINTERLEAVE, Activation.SITU.since(27))
+EVERY_FROM_28 = (
+    *GATED,
+    Activation.RELU2,
+    Activation.SWIGLUOAI_UNINTERLEAVE.since(28),
+    Activation.SITU.since(28),
+)
+PER_TENSOR = (Format.FP8_STATIC, Format.FP8_DYNAMIC)
+FP8 = (Format.FP8_BLOCK, Format.FP8_CHANNEL, *PER_TENSOR)
+NVLINK = (All2All.ONE_SIDED, All2All.TWO_SIDED)
+# From 0.34 DeepEP v2 hands over rows that hold no token, which only some kernels skip.
+V2 = (All2All.DEEPEP_V2.since(34),)
+
+
+class Kernel(NamedTuple):
+    chips: Names[Chip]
+    activations: Names[Activation]
+    formats: Names[Format] = ()
+    """Empty: whichever the backend is offered, as for `routings` and `all2all`."""
+    routings: Names[Routing] = ()
+    all2all: Names[All2All] = ()
+    not_all2all: Names[All2All] = V2
+    lora: bool = False
+    batched: bool = False
+    kind: Kind = Kind.MODULAR
+    needs: Callable[[Deployment], bool] = lambda _: True
+
+    def objection(self, d: Deployment, format: Format) -> str | None:
+        """What this kernel does not support in `d`, if anything."""
+        model = d.model
+        if not d.has(d.gpu.chip, self.chips):
+            return d.gpu.name
+        if not d.has(model.activation, self.activations):
+            return f"the {model.activation} activation"
+        if self.formats and not d.has(format, self.formats):
+            refined = format is Format.FP8_REFINED
+            return f"FP8 shards of {d.shard}, no multiple of 128" if refined else format
+        if self.routings and not d.has(d.routing, self.routings):
+            return "this model's routing"
+        refused = d.has(d.all2all, self.not_all2all) or self.batched != d.batched
+        if refused or (self.all2all and not d.has(d.all2all, self.all2all)):
+            return "this layout and all2all backend"
+        if d.serve.lora and not self.lora:
+            return "LoRA"
+        return None if self.needs(d) else "this layout, model or set of VLLM_ variables"
+
+
+def _no_eplb(d: Deployment) -> bool:
+    return not d.serve.eplb
+
+
+def _one_replica(d: Deployment) -> bool:
+    return d.all2all is All2All.NONE and d.layout.dp == 1 and not d.serve.eplb
+
+
+def _few_experts(d: Deployment) -> bool:
+    return d.release < 28 or d.model.experts + d.serve.redundant_experts <= 992
+
+
+def _aiter_w4a16_fits(d: Deployment) -> bool:
+    if d.release >= 35:
+        return d.aiter and d.all2all in (All2All.NONE, All2All.AG_RS) and not d.serve.eplb
+    return d.aiter and _one_replica(d) and not (d.release in (31, 32) and d.layout.ep > 1)
+
+
+def _aiter_w4a8_fits(d: Deployment) -> bool:
+    return d.aiter and _one_replica(d) and not (d.release >= 31 and d.layout.ep > 1)
+
+
+def _trtllm_fp8_clamps(d: Deployment) -> bool:
+    block = d.quant.format is Format.FP8_BLOCK
+    return not d.model.clamped or d.release <= 28 or (d.release >= 30 and block)
+
+
+TRITON = Kernel(
+    (*NVIDIA, *AMD),
+    EVERY,
+    (Format.BF16, *FP8, Format.FP8_REFINED.since(29)),
+    not_all2all=(All2All.ONE_SIDED.through(34), All2All.TWO_SIDED.through(34)),
+    lora=True,
+    needs=_few_experts,
+)
+BATCHED_TRITON = Kernel(
+    (*NVIDIA, *AMD),
+    (
+        *GATED,
+        Activation.RELU2,
+        Activation.SWIGLUOAI_UNINTERLEAVE.since(30),
+        Activation.SITU.since(30),
+    ),
+    (Format.BF16, *FP8),
+    not_all2all=(),
+    batched=True,
+)
+MARLIN = Kernel(
+    NVIDIA,
+    EVERY,
+    (Format.MXFP4, Format.NVFP4, Format.NVFP4_A16, *FP8),
+    not_all2all=(All2All.TWO_SIDED, All2All.ONE_SIDED.through(26), *V2),
+    lora=True,
+)
+HUMMING = Kernel(
+    NVIDIA,
+    EVERY_FROM_28,
+    (
+        Format.MXFP4,
+        Format.NVFP4,
+        Format.NVFP4_A16,
+        Format.FP8_BLOCK,
+        Format.FP8_CHANNEL,
+        Format.FP8_STATIC,
+        Format.FP8_DYNAMIC.since(35),
+    ),
+    not_all2all=(),
+)
+AITER = Kernel(
+    AMD,
+    (
+        Activation.SILU,
+        Activation.GELU,
+        Activation.SWIGLUOAI,
+        Activation.SWIGLUOAI_UNINTERLEAVE.since(25),
+        Activation.SITU.since(28),
+    ),
+    (Format.BF16, Format.MXFP4, *FP8),
+    not_all2all=(*NVLINK, *V2),
+    kind=Kind.AITER,
+    needs=lambda d: d.aiter_moe,
+)
+AITER_TRITON = Kernel(
+    (Chip.GFX950.since(27), Chip.GFX942.since(30)),
+    (Activation.SILU, Activation.SWIGLUOAI),
+    routings=(Routing.SOFTMAX, Routing.DEEPSEEK_V4, Routing.GROUPED.since(32)),
+    kind=Kind.MONOLITHIC,
+    needs=_aiter_w4a16_fits,
+)
+FI_CUTLASS = Kernel(
+    NVIDIA,
+    (
+        Activation.SILU,
+        Activation.GELU_TANH,
+        Activation.RELU2,
+        Activation.SWIGLUOAI,
+        Activation.SWIGLUOAI_UNINTERLEAVE.since(28),
+    ),
+)
+CUTLASS_FP4 = Kernel(
+    (Chip.SM100,),
+    EVERY_FROM_28,
+    (Format.MXFP4, Format.NVFP4),
+    not_all2all=(*NVLINK, All2All.DEEPEP_HT, *V2),
+    needs=lambda d: d.release >= 32 or d.layout.ep == 1,
+)
+CUTLASS_FP8 = Kernel(
+    NVIDIA,
+    (*GATED, Activation.SWIGLUOAI_UNINTERLEAVE.since(28), Activation.SITU.since(28)),
+    (Format.FP8_CHANNEL, *PER_TENSOR),
+    not_all2all=(*NVLINK, All2All.DEEPEP_HT, *V2),
+)
+TRTLLM_MXFP4 = Kernel(
+    (Chip.SM100,),
+    (Activation.SILU, Activation.SWIGLUOAI, Activation.SITU.since(27)),
+    not_all2all=(),
+)
+TRTLLM_MXFP4S = (
+    TRTLLM_MXFP4._replace(
+        routings=(Routing.SOFTMAX, Routing.GROUPED.since(27)),
+        kind=Kind.MONOLITHIC,
+        needs=_one_replica,
+    ),
+    TRTLLM_MXFP4,
+)
+TRTLLM_FP8 = Kernel(
+    (Chip.SM100,),
+    (Activation.SILU, Activation.RELU2, Activation.SWIGLUOAI_UNINTERLEAVE.since(25)),
+    not_all2all=(),
+)
+TRTLLM_FP8_MONOLITHIC = TRTLLM_FP8._replace(
+    all2all=(All2All.NONE, All2All.AG_RS),
+    kind=Kind.MONOLITHIC,
+    needs=lambda d: (
+        _no_eplb(d) and _trtllm_fp8_clamps(d) and not (d.release >= 26 and d.sequence_parallel)
+    ),
+)
+TRTLLM_BF16 = Kernel(
+    (Chip.SM100,), (Activation.SILU, Activation.RELU2), not_all2all=(), needs=_no_eplb
+)
+TRTLLM_BF16_LORA = Kernel(
+    (Chip.SM100.since(26),),
+    (Activation.SILU, Activation.RELU2.between(26, 27), Activation.SITU.between(27, 27)),
+    routings=(Routing.SOFTMAX, Routing.GROUPED, Routing.LLAMA4),
+    all2all=(All2All.NONE, All2All.AG_RS),
+    lora=True,
+    needs=lambda d: _no_eplb(d) and d.shard % 128 == 0,
+)
+TRTLLM_MXFP4_LORA = Kernel(
+    (Chip.SM100.since(33),), (Activation.SILU, Activation.SWIGLUOAI), lora=True, needs=_one_replica
+)
+OAI_TRITON = Kernel((*NVIDIA, *AMD), (Activation.SWIGLUOAI,))
+
+# For each storage and backend, its kernels in the order that vLLM tries them.
+KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
+    Storage.MXFP4: {
+        Backend.FLASHINFER_TRTLLM_MXFP4_BF16: TRTLLM_MXFP4S,
+        Backend.FLASHINFER_TRTLLM_MXFP4_MXFP8: TRTLLM_MXFP4S,
+        Backend.FLASHINFER_CUTLASS_MXFP4_BF16: (FI_CUTLASS._replace(chips=(Chip.SM90,)),),
+        Backend.FLASHINFER_CUTLASS_MXFP4_MXFP8: (FI_CUTLASS._replace(chips=(Chip.SM100,)),),
+        Backend.CUTLASS_MXFP4_MXFP4: (CUTLASS_FP4,),
+        Backend.DEEPGEMM_MXFP4: (
+            Kernel(
+                (Chip.SM100,),
+                (Activation.SILU, Activation.SITU.since(27)),
+                not_all2all=NVLINK,
+                needs=lambda d: d.deep_gemm,
+            ),
+        ),
+        Backend.TRITON: (
+            OAI_TRITON._replace(
+                routings=(Routing.SOFTMAX,), kind=Kind.MONOLITHIC, needs=_one_replica
+            ),
+            OAI_TRITON,
+        ),
+        Backend.TRITON_UNFUSED: (
+            OAI_TRITON._replace(
+                activations=(
+                    Activation.SILU,
+                    Activation.GELU,
+                    Activation.SWIGLUOAI,
+                    Activation.SWIGLUOAI_UNINTERLEAVE,
+                ),
+                lora=True,
+            ),
+        ),
+        Backend.MARLIN: (MARLIN,),
+        Backend.BATCHED_MARLIN: (MARLIN._replace(batched=True, lora=False),),
+        Backend.HUMMING: (HUMMING,),
+        Backend.AITER_MXFP4_BF16: (
+            AITER._replace(chips=(Chip.GFX950,)),
+            AITER_TRITON._replace(chips=(Chip.GFX950.between(27, 29),)),
+        ),
+        Backend.AITER_TRITON_MXFP4_BF16: (AITER_TRITON,),
+        Backend.AITER_MXFP4_FP8: (
+            Kernel(
+                (Chip.GFX950,),
+                (Activation.SWIGLUOAI,),
+                (),
+                (Routing.SOFTMAX,),
+                kind=Kind.MONOLITHIC,
+                needs=_aiter_w4a8_fits,
+            ),
+        ),
+        Backend.AITER_MXFP4_MXFP4: (AITER._replace(chips=(Chip.GFX950,)),),
+        Backend.EMULATION: (TRITON._replace(formats=()),),
+    },
+    Storage.NVFP4: {
+        Backend.FLASHINFER_TRTLLM: (
+            Kernel(
+                (Chip.SM100,),
+                (
+                    Activation.SILU,
+                    Activation.RELU2,
+                    Activation.GELU,
+                    Activation.GELU_TANH,
+                    Activation.SWIGLUOAI_UNINTERLEAVE.since(25),
+                    Activation.SITU.since(27),
+                ),
+                (Format.NVFP4,),
+                not_all2all=(),
+            ),
+        ),
+        Backend.FLASHINFER_CUTEDSL: (
+            Kernel(
+                (Chip.SM100,),
+                (
+                    Activation.SILU,
+                    Activation.RELU2.since(27),
+                    Activation.SWIGLUOAI.since(28),
+                    Activation.SWIGLUOAI_UNINTERLEAVE.since(28),
+                    Activation.SITU.since(30),
+                ),
+                (Format.NVFP4,),
+            ),
+        ),
+        Backend.FLASHINFER_CUTEDSL_BATCHED: (
+            Kernel((Chip.SM100,), (Activation.SILU,), (Format.NVFP4,), batched=True),
+        ),
+        Backend.FLASHINFER_CUTLASS: (
+            FI_CUTLASS._replace(chips=(Chip.SM100,), formats=(Format.NVFP4,)),
+        ),
+        Backend.VLLM_CUTLASS: (CUTLASS_FP4,),
+        Backend.MARLIN: (MARLIN,),
+        Backend.HUMMING: (HUMMING,),
+        Backend.EMULATION: (
+            TRITON._replace(formats=(Format.NVFP4,), lora=False),
+            TRITON._replace(formats=(Format.NVFP4.through(24),)),
+        ),
+    },
+    Storage.FP8: {
+        Backend.AITER: (AITER,),
+        Backend.FLASHINFER_TRTLLM: (
+            TRTLLM_FP8_MONOLITHIC._replace(
+                formats=(Format.FP8_STATIC,),
+                routings=(Routing.SOFTMAX, Routing.GROUPED, Routing.SIGMOID_BIAS, Routing.LLAMA4),
+            ),
+            TRTLLM_FP8._replace(
+                formats=(Format.FP8_BLOCK,),
+                all2all=(
+                    All2All.NONE,
+                    All2All.AG_RS,
+                    All2All.DEEPEP_V2,
+                    All2All.ONE_SIDED.since(25),
+                    All2All.TWO_SIDED.since(25),
+                ),
+                needs=lambda d: (d.release >= 35 or _no_eplb(d)) and _trtllm_fp8_clamps(d),
+            ),
+        ),
+        Backend.FLASHINFER_CUTLASS: (
+            FI_CUTLASS._replace(formats=(Format.FP8_STATIC,)),
+            FI_CUTLASS._replace(chips=(Chip.SM90,), formats=(Format.FP8_BLOCK,)),
+        ),
+        Backend.DEEPGEMM: (
+            Kernel(
+                NVIDIA,
+                (Activation.SILU, Activation.SWIGLUOAI_UNINTERLEAVE),
+                (Format.FP8_BLOCK,),
+                not_all2all=TRITON.not_all2all,
+                needs=lambda d: d.deep_gemm,
+            ),
+        ),
+        Backend.BATCHED_DEEPGEMM: (
+            Kernel(
+                NVIDIA,
+                (Activation.SILU,),
+                (Format.FP8_BLOCK,),
+                batched=True,
+                needs=lambda d: d.deep_gemm,
+            ),
+        ),
+        Backend.VLLM_CUTLASS: (CUTLASS_FP8,),
+        Backend.BATCHED_VLLM_CUTLASS: (CUTLASS_FP8._replace(batched=True),),
+        Backend.TRITON: (TRITON,),
+        Backend.BATCHED_TRITON: (BATCHED_TRITON,),
+        Backend.MARLIN: (MARLIN,),
+        Backend.HUMMING: (HUMMING,),
+    },
+    Storage.BF16: {
+        Backend.AITER: (AITER,),
+        Backend.FLASHINFER_TRTLLM: (
+            TRTLLM_BF16._replace(
+                routings=(
+                    Routing.SOFTMAX,
+                    Routing.GROUPED,
+                    Routing.LLAMA4,
+                    Routing.SIGMOID_BIAS.since(32),
+                ),
+                all2all=(All2All.NONE, All2All.AG_RS),
+                kind=Kind.MONOLITHIC,
+            ),
+            TRTLLM_BF16._replace(
+                chips=(Chip.SM100.since(26),),
+                not_all2all=(All2All.NONE, All2All.AG_RS, All2All.DEEPEP_HT),
+            ),
+        ),
+        Backend.FLASHINFER_CUTEDSL: (
+            Kernel(
+                (Chip.SM90,),
+                (
+                    Activation.SILU,
+                    Activation.SWIGLUOAI,
+                    Activation.SWIGLUOAI_UNINTERLEAVE,
+                    Activation.SITU,
+                    Activation.GELU_TANH,
+                    Activation.RELU2,
+                ),
+                all2all=(All2All.NONE, All2All.AG_RS),
+                needs=lambda d: (
+                    not d.model.family.bias and (d.layout.ep == 1 or d.serve.linear_placement)
+                ),
+            ),
+        ),
+        Backend.FLASHINFER_CUTLASS: (FI_CUTLASS,),
+        Backend.TRITON: (TRITON,),
+        Backend.BATCHED_TRITON: (BATCHED_TRITON,),
+    },
+}

@@ -1,0 +1,87 @@
+"""Where the rules end: what cannot be judged, and what was assumed in order to judge the rest."""
+
+import re
+from collections.abc import Iterator
+
+from moepad.preflight.inputs.families import UNKNOWN
+from moepad.preflight.names import Backend, Format, Method, Oracle, Request, Storage
+from moepad.preflight.releases import KNOWN
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.text import plain
+from moepad.shared.errors import BadInputError
+
+MODELLED_BACKENDS = sorted(request.value for request in Request)
+OTHER_BACKENDS = re.compile(r".*(mega|moe_ep|b12x).*|aiter_triton_\w+|flydsl|hpc|rdna3\w*")
+# Each changes the backend in a way that is not modelled, from this release on.
+OTHER_VARIABLES = {
+    "VLLM_BATCH_INVARIANT": 24,
+    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": 24,
+    "VLLM_FP8_MOE_REQUANT": 34,
+    "VLLM_STRICT_QUANT_SCHEME": 35,
+}
+RETIRED_VARIABLES = re.compile(
+    r"VLLM_(USE_FLASHINFER_MOE_(FP|MX)\w+|FLASHINFER_MOE_BACKEND|MXFP4_USE_MARLIN|ALL2ALL_BACKEND)"
+)
+# The values of --quantization that only repeat what a checkpoint of each method says.
+REPEATS = {
+    Method.NATIVE: "mxfp4 gpt_oss_mxfp4 compressed-tensors",
+    Method.FP8: "fp8 deepseek_v4_fp8",
+    Method.QUARK: "quark",
+    Method.COMPRESSED_TENSORS: "compressed-tensors",
+    Method.MODELOPT: "modelopt modelopt_fp4 modelopt_mixed",
+}
+
+
+def check_backend_name(name: str) -> None:
+    if name not in MODELLED_BACKENDS and not OTHER_BACKENDS.fullmatch(name):
+        raise BadInputError(
+            f"--moe-backend '{plain(name)}' is not one of {', '.join(MODELLED_BACKENDS)}"
+        )
+
+
+def why_not_modelled(d: Deployment) -> str | None:
+    serve = d.serve
+    if serve.moe_backend not in MODELLED_BACKENDS:
+        return f"--moe-backend {plain(serve.moe_backend)} is not modelled"
+    fixed = d.quant.storage is Storage.MXFP4 and d.mxfp4_oracle is Oracle.FIXED
+    if d.has(
+        Request(serve.moe_backend),
+        (Request.HUMMING.through(24), *[Request.DEEP_GEMM.since(34)] * fixed),
+    ):
+        return f"--moe-backend {serve.moe_backend} is not modelled for these experts and this vLLM"
+    if serve.dtype not in ("auto", "bfloat16"):
+        return f"--dtype {plain(serve.dtype)} is not modelled"
+    repeats = "" if d.model.quants[0].storage is Storage.BF16 else REPEATS[d.model.quants[0].method]
+    if serve.quantization not in ("", "none", *repeats.split()):
+        return f"quantising at load (--quantization {plain(serve.quantization)}) is not modelled"
+    if serve.quantization_config.get("moe") or serve.quantization_config.get("targets"):
+        mxfp8 = serve.quantization_config.get("moe") == {"activation": "mxfp8"}
+        if not (mxfp8 and d.quant.format is Format.MXFP4 and d.mxfp4_oracle is Oracle.GPT_OSS):
+            return "this --quantization-config is not modelled"
+    for name, since in OTHER_VARIABLES.items():
+        if d.release >= since and serve.env.get(name, "").lower() not in ("", "0", "false"):
+            return f"the choice of backend under {name} is not modelled"
+    return None
+
+
+def why_incomplete(d: Deployment) -> str | None:
+    """Why the common layer's sizes can be given, but no verdict."""
+    family = d.model.family
+    if d.release < family.since:
+        return f"vLLM has {family.name} only from {KNOWN[family.since]}, and a backport may differ"
+    return None
+
+
+def assumptions(d: Deployment, backend: Backend | None) -> Iterator[str]:
+    model = d.model
+    if model.family is UNKNOWN:
+        yield (
+            f"the model type '{model.model_type}' is not known: assumed vLLM's common layer and "
+            f"loader, {model.activation} experts without bias and {model.routing} routing"
+        )
+    if d.gpu.rocm and d.serve.switch("VLLM_ROCM_USE_AITER") is None:
+        yield "VLLM_ROCM_USE_AITER is unset here, so AITER is off: set it as the server has it"
+    if backend is Backend.HUMMING:
+        yield "Humming pads each matrix again inside its library, which the figures leave out"
+    for name in filter(RETIRED_VARIABLES.fullmatch, d.serve.env):
+        yield f"{plain(name)} is set, but no vLLM from {min(KNOWN.values())} on reads it"

@@ -1,0 +1,110 @@
+"""How far vLLM pads a layer's experts, and which columns each rank really holds."""
+
+from typing import NamedTuple
+
+from moepad.preflight.errors import NoBackendError
+from moepad.preflight.inputs.families import GPT_OSS
+from moepad.preflight.inputs.quant import BYTES_PER_WEIGHT, FP8_BLOCK, GROUPS
+from moepad.preflight.names import All2All, Format, Method, Storage
+from moepad.preflight.rules.backend import Choice, choose_backend, keeps_whole_blocks
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION, Rounding
+from moepad.shared.padding import Extent, Sharding, round_up, shard
+
+LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    intermediate: int
+
+
+class StockLayer(NamedTuple):
+    """A MoE layer as stock vLLM would build it."""
+
+    d: Deployment
+    backend: Choice
+    created: Sizes
+    """What the loader writes into."""
+    allocated: Sizes
+    """What the kernel sees."""
+    live: tuple[int, ...]
+    """The intermediate columns of the checkpoint on each shard."""
+
+    @property
+    def hidden(self) -> Extent:
+        return Extent(self.d.model.hidden, self.d.model.hidden, self.allocated.hidden)
+
+    @property
+    def fullest(self) -> Extent:
+        """The intermediate size on the rank with the least padding."""
+        return Extent(self.d.model.intermediate, max(self.live), self.allocated.intermediate)
+
+    def gib(self, hidden: int, intermediate: int) -> float:
+        """What experts of this size take on the GPU that has the most of them."""
+        d = self.d
+        experts = -(-(d.model.experts + d.serve.redundant_experts) // d.layout.ep)
+        matrices = (2 + d.model.gated) * experts * -(-d.model.moe_layers // d.layout.pp)
+        return matrices * hidden * intermediate * BYTES_PER_WEIGHT[d.quant.storage] / 2**30
+
+    @property
+    def padding_gib(self) -> tuple[float, ...]:
+        """For each shard."""
+        whole = self.gib(*self.allocated)
+        return tuple(whole - self.gib(self.d.model.hidden, live) for live in self.live)
+
+
+def build_layer(d: Deployment) -> StockLayer:
+    backend = choose_backend(d)
+    blocks = FP8_BLOCK if keeps_whole_blocks(d) else 1
+    asked = Sizes(all2all_hidden(d), round_up(d.shard, blocks))
+    created = _round(d, backend, asked, AT_CREATION)
+    in_blocks = d.quant.format is Format.FP8_BLOCK  # Never padded once it has loaded.
+    allocated = created if in_blocks else _round(d, backend, created, AFTER_LOADING)
+    live = tuple(min(width, created.intermediate) for width in _live(d))
+    return StockLayer(d, backend, created, allocated, live)
+
+
+def _round(
+    d: Deployment, backend: Choice, sizes: Sizes, rules: dict[Storage, tuple[Rounding, ...]]
+) -> Sizes:
+    for rule in rules.get(d.quant.storage, ()):
+        if d.has(backend.name, rule.backends) and rule.when.holds(d):
+            return Sizes(
+                round_up(sizes.hidden, rule.hidden), round_up(sizes.intermediate, rule.intermediate)
+            )
+    return sizes
+
+
+def all2all_hidden(d: Deployment) -> int:
+    hidden = d.model.hidden
+    if d.all2all in (All2All.DEEPEP_HT, All2All.DEEPEP_V2):
+        return round_up(hidden, 256)
+    if d.all2all in (All2All.DEEPEP_LL, All2All.NIXL):
+        if hidden > LOW_LATENCY_HIDDEN[-1]:
+            raise NoBackendError(f"this all2all backend has no kernel for hidden size {hidden}")
+        return min(size for size in LOW_LATENCY_HIDDEN if size >= hidden)
+    return hidden
+
+
+def shards_by_group(d: Deployment) -> bool:
+    """Whether gpt-oss's own loader, which cuts between MXFP4 groups, reads the weights."""
+    own_loader = d.model.family is GPT_OSS and d.quant.method in (Method.NATIVE, Method.QUARK)
+    return (
+        own_loader
+        and d.quant.storage is Storage.MXFP4
+        and d.model.intermediate % GROUPS[Storage.MXFP4] == 0
+    )
+
+
+def _live(d: Deployment) -> tuple[int, ...]:
+    if keeps_whole_blocks(d):
+        return live_widths(d, Sharding.BLOCKWISE, FP8_BLOCK)
+    return live_widths(d, Sharding.BLOCKWISE if shards_by_group(d) else Sharding.EVEN)
+
+
+def live_widths(
+    d: Deployment, sharding: Sharding, group: int = GROUPS[Storage.MXFP4]
+) -> tuple[int, ...]:
+    size, ranks = d.model.intermediate, d.layout.shards
+    return tuple(len(shard(size, ranks, rank, sharding, group)) for rank in range(ranks))

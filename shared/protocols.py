@@ -1,0 +1,82 @@
+"""What the fixes read on vLLM's objects, under vLLM's own names. Nothing checks these at run time:
+a field that a release has renamed is caught by `ledger.decide`.
+"""
+
+from collections.abc import Iterator
+from enum import Enum
+from typing import TYPE_CHECKING, Protocol
+
+from moepad.shared.fix import Function
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class MoEConfig(Protocol):
+    """FusedMoEConfig. A layer keeps its config for life, so our state rides on it."""
+
+    activation: Enum
+    has_bias: bool
+    hidden_dim: int
+    hidden_dim_unpadded: int
+    intermediate_size_per_partition: int
+    intermediate_size_per_partition_unpadded: int
+    tp_size: int
+    tp_rank: int
+
+
+class CheckpointConfig(Protocol):
+    """QuantizationConfig: how the whole checkpoint is stored."""
+
+    def get_name(self) -> str: ...
+
+
+class RoutedExperts(Protocol):
+    """The module that owns and loads the experts' weights."""
+
+    moe_config: MoEConfig
+    layer_name: str
+    quant_config: CheckpointConfig | None
+    quant_method: object
+    _load_w13: Function
+    _load_w2: Function
+
+    def weight_loader(self, *args: object, **kwargs: object) -> object: ...
+
+    def parameters(self, recurse: bool = True) -> Iterator["Tensor"]: ...
+
+
+class KernelQuantConfig(Protocol):
+    """FusedMoEQuantConfig: what one layer's kernel is to compute in."""
+
+    quant_dtype: object
+    use_mxfp4_w4a16: bool
+    use_mxfp4_w4a4: bool
+    w1_bias: "Tensor | None"
+
+
+class Experts(Protocol):
+    """FusedMoEExperts: a backend's kernel. Every load and reload builds a new one."""
+
+    moe_config: MoEConfig
+    quant_config: KernelQuantConfig
+    apply: Function
+
+
+class ModularKernel(Protocol):
+    """FusedMoEKernelModularImpl."""
+
+    fused_experts: Experts
+    prepare_finalize: object
+    apply: Function
+    _prepare: Function
+
+
+class Runner(Protocol):
+    routed_experts: RoutedExperts
+
+
+class LoraLayer(Protocol):
+    """FusedMoEWithLoRA."""
+
+    base_layer: Runner

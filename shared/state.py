@@ -1,0 +1,53 @@
+"""What the fixes remember about one layer."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from moepad.shared.padding import Extent
+from moepad.shared.protocols import MoEConfig
+
+_ATTRIBUTE = "_moepad_state"
+
+
+class Share(NamedTuple):
+    """One rank's part of the intermediate size."""
+
+    logical: int
+    columns: range
+
+
+class Reading(Enum):
+    FAILED = "failed"
+    """The check raised, so nothing is known of the padding."""
+    DUMMY = "dummy"
+    """The weights are random, padding included, and were not read."""
+    READ = "read"
+
+
+class ZeroFill(NamedTuple):
+    """What the check of the padding found during one load."""
+
+    reading: Reading
+    layer_name: str = ""
+    extent: Extent | None = None
+    dirty: tuple[str, ...] = ()
+
+
+class LayerState(NamedTuple):
+    share: Share | None = None
+    """Set where the loader's columns are not the ones that the config implies."""
+    resharded: bool = False
+    """One of our fixes chose `share`, and vLLM does not know."""
+    stock_pad: int | None = None
+    """The `intermediate_pad` that vLLM asked for, before we first lowered it."""
+    zero_fill: ZeroFill | None = None
+    """Left by the weights' conversion for the kernel that is built next, which takes it."""
+
+
+def state_of(config: MoEConfig) -> LayerState:
+    state: LayerState = vars(config).get(_ATTRIBUTE, LayerState())
+    return state
+
+
+def remember(config: MoEConfig, state: LayerState) -> None:
+    setattr(config, _ATTRIBUTE, state)

@@ -1,0 +1,127 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+BUILDKITE, GITHUB = ROOT / "ci/buildkite.yml", ROOT / "ci/github-actions.yml"
+
+
+def run(*command, **env):
+    env = os.environ | {"MOEPAD_PYTHON": sys.executable} | {k: str(v) for k, v in env.items()}
+    return subprocess.run(command, capture_output=True, text=True, env=env)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The scripts write beside themselves."""
+    ignore = shutil.ignore_patterns(".*", "build", "dist", "reports", "tests", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignore, symlinks=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "schema"), [(BUILDKITE, "buildkite"), (GITHUB, "github-workflows")]
+)
+def test_the_pipelines_fit_their_schemas(file, schema):
+    done = run(sys.executable, "-m", "check_jsonschema", "--builtin-schema", schema, file)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_actionlint():
+    done = run("actionlint", GITHUB)
+    assert done.returncode == 0, done.stdout
+
+
+def test_nothing_retries_and_no_fork_reaches_a_gpu():
+    steps = yaml.safe_load(BUILDKITE.read_text())["steps"]
+    assert all(step["retry"] == {"automatic": False, "manual": False} for step in steps)
+    by_key, jobs = (
+        {step.get("key"): step for step in steps},
+        yaml.safe_load(GITHUB.read_text())["jobs"],
+    )
+    for lane in ("cpu", "b200", "mi355x"):
+        assert (
+            by_key[lane]["command"]
+            == jobs[lane]["steps"][1]["run"]
+            == f"ci/docker.sh {lane} --serve"
+        )
+    for lane in ("b200", "mi355x"):
+        assert by_key[lane]["if"] == "build.pull_request.repository.fork != true"
+        assert "head.repo.full_name == github.repository" in jobs[lane]["if"]
+    assert "pull_request_target" not in GITHUB.read_text()
+
+
+@pytest.mark.parametrize(
+    ("lane", "devices", "image"),
+    [
+        ("cpu", set(), "cuda"),
+        ("b200", {"all"}, "cuda"),
+        ("mi355x", {"/dev/kfd", "/dev/dri"}, "rocm"),
+    ],
+)
+def test_each_vendor_gets_its_image_and_devices(checkout, tmp_path, lane, devices, image):
+    (tmp_path / "docker").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\nexit 7\n")
+    (tmp_path / "docker").chmod(0o755)
+    settings = {"MOEPAD_CUDA_IMAGE": "cuda", "MOEPAD_ROCM_IMAGE": "rocm"}
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    done = run(checkout / "ci/docker.sh", lane, "--serve", PATH=path, **settings)
+    args = done.stdout.splitlines()
+    assert done.returncode == 7
+    assert args[-4:] == [image, "/moepad/ci/lane.sh", lane, "--serve"]
+    assert {args[i + 1] for i, arg in enumerate(args) if arg in ("--gpus", "--device")} == devices
+
+
+def test_the_lane_script_and_the_summary_on_the_cpu_lane(checkout):
+    reports = checkout / "reports"
+    settings = {"MOEPAD_INSTALL": 0, "MOEPAD_REPORTS": reports}
+    done = run(checkout / "ci/lane.sh", "cpu", "w4a16-bias", "control-monolithic", **settings)
+    assert done.returncode == 0, done.stderr
+    report = json.loads((reports / "cpu.json").read_text())
+    assert (report["schema"], report["lane"], report["device"]) == (1, "cpu", "CPU")
+    assert {"vllm", "torch", "flashinfer", "aiter"} <= set(report["versions"])
+    facts = {
+        p.get("name"): p.get("value")
+        for p in ElementTree.parse(reports / "cpu.xml").iter("property")
+    }
+    assert facts["vllm"] == report["versions"]["vllm"]
+    assert facts["stand_ins"] == "; ".join(report["stand_ins"]) != ""
+    summary = run(checkout / "ci/summary.sh").stdout
+    assert summary == (reports / "cpu.md").read_text()
+    assert "| mended (stood in) | _not run_ | _not run_ |" in summary
+
+    assert run(checkout / "ci/lane.sh", "cpu", "typo", **settings).returncode == 2
+    assert not list(reports.iterdir())
+    assert run(checkout / "ci/summary.sh").returncode == 3
+
+
+@pytest.mark.parametrize(
+    ("script", "page"), [("fix_index.py", "fixes.md"), ("rule_tables.py", "padding-rules.md")]
+)
+def test_the_generated_pages_are_current(script, page):
+    assert run(sys.executable, ROOT / "ci" / script).stdout == (ROOT / "docs" / page).read_text()
+
+
+@pytest.mark.parametrize(
+    ("test", "code"),
+    [
+        ("def test_actionlint(): pytest.skip()", 0),
+        ("def test_other(): pytest.skip()", 1),
+        ("pytest.importorskip('no_such_module')", 2),
+    ],
+    ids=["expected", "a test", "a whole file"],
+)
+def test_ci_fails_on_a_skip_that_it_does_not_expect(tmp_path, test, code):
+    for name in ("conftest.py", "expected_skips.txt"):
+        shutil.copy(ROOT / "tests" / name, tmp_path)
+    (tmp_path / "test_it.py").write_text(f"import pytest\n{test}\n")
+    command = [sys.executable, "-m", "pytest", "--strict-skips"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "unexpected skip" in done.stdout) == (code, code > 0)
+    assert "--strict-skips" in (ROOT / ".ci/run").read_text()

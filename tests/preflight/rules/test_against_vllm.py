@@ -1,0 +1,17 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[3] / "ci" / "compare_preflight.py"
+
+
+@pytest.mark.parametrize(("vendor", "models"), [("nvidia", "qwen3"), ("amd", "gpt-oss")])
+def test_agrees_with_the_installed_vllm(vendor, models):
+    command = [sys.executable, SCRIPT, "--json", "--draws=1", f"--vendor={vendor}"]
+    result = subprocess.run([*command, f"--only={models}"], capture_output=True, text=True)
+    report = json.loads(result.stdout)
+    assert report["disagreements"] == [], result.stderr[-3000:]
+    assert report["compared"] > 25 and result.returncode == 0
