@@ -4,7 +4,7 @@ UPSTREAM = .sweep/upstream
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: verify test lint wheel sweep bench docs clean
+.PHONY: verify test lint wheel sweep hunt bench docs clean
 
 verify: $(VENV)/.ready
 	$(BIN)/moepad verify $(ARGS)
@@ -25,6 +25,9 @@ wheel: $(BIN)/uv
 
 sweep: $(BIN)/uv
 	$(BIN)/python ci/sweep.py --uv $(BIN)/uv $(ARGS)
+
+hunt: $(VENV)/.ready
+	$(BIN)/python ci/hunt.py $(ARGS)
 
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
 	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(ARGS)

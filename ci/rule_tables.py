@@ -26,7 +26,7 @@ def lines() -> Iterator[str]:
     yield "`make docs` writes this page from the rules. [check.md](check.md) says more."
     yield "\n## What each backend pads to\n"
     yield "Sizes are rounded up to these multiples, the intermediate size on each rank."
-    yield "The first row that fits holds, and a backend with none does not pad. Before any of this:\n"
+    yield "The first row that fits holds, and a backend with none does not pad. Before that:\n"
     yield "- DeepEP's high-throughput and v2 modes round the hidden size to 256."
     yield f"- Its low-latency mode and NIXL round it to the next of {_names(LOW_LATENCY_HIDDEN)}."
     yield "- From 0.31, a backend named by `--moe-backend` gets FP8 in whole blocks of 128."

@@ -41,6 +41,14 @@ def took_effect(fix_id: str, layer: Hashable, message: str) -> None:
         logger.info("moepad: %s took effect: %s", fix_id, message)
 
 
+def forget_effects() -> None:
+    """For a process that builds one model after another, and reports on each by itself."""
+    for entry in entries.values():
+        entry.layers.clear()
+        entry.effects.clear()
+    zero_fill.clear()
+
+
 def warn_or_refuse(message: str) -> None:
     if Settings.from_env().strict:
         raise RefusedError(f"moepad: {message} Refused, because {STRICT}=1.")

@@ -11,6 +11,7 @@ FIX_MODULES = {
     "split-quant-group": "moepad.load_fix.split_quant_group",
     "gate-up-padding": "moepad.cuda_fix.gate_up_padding",
     "lora-slice": "moepad.load_fix.lora_slice",
+    "int4-w13-scales": "moepad.cuda_fix.int4_w13_scales",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/adding-a-fix.md has

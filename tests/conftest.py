@@ -128,7 +128,7 @@ def in_ranks(cpu_host):
     def run(function, case, *args, env=None, host=cpu_host, may_fail=False):
         job = runner.make_job(BY_ID.get(case) if isinstance(case, str) else case, host.lane)
         variables = runner.job_group(job, env or {}).env
-        results = host.run(Group(function, (job, *args), job.case.ranks, variables))
+        results = host.run(Group(function, (job, *args), job.processes, variables))
         if not may_fail:
             assert not any(result.error for result in results), results[0].log
         return sorted(results, key=lambda result: result.rank)

@@ -19,7 +19,7 @@ MODELS = ROOT / "tests/preflight/models"
 # For each fix, a deployment that it mends.
 DEPLOYMENTS = {
     "finalize-width": "gpt-oss-120b --gpu b200 --vllm 0.32.0 -dp 8 -ep",
-    "aiter-intermediate-pad": "deepseek-v4.1-flash --gpu mi355x --vllm 0.32.0 -tp 4 --moe-backend aiter",
+    "aiter-intermediate-pad": "gpt-oss-120b --gpu mi355x --vllm 0.32.0 --moe-backend aiter",
     "reload-padding": "gpt-oss-120b --gpu b200 --vllm 0.32.0",
     "split-quant-group": "deepseek-v4.1-flash --gpu b200 --vllm 0.35.0 -tp 16",
     "gate-up-padding": "gemma-4 --gpu b200 --vllm 0.25.1 -tp 2",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from moepad.matrix import environment, runner, verdict
@@ -29,6 +29,8 @@ class FixStatus:
     """Whether stock vLLM showed the fault. None: the probes could not tell."""
     detail: str
     cure: str = ""
+    evidence: str = ""
+    """Whether the probes' kernels were stood in or modelled. Never real: they use no GPU."""
 
     @property
     def exit_code(self) -> Exit:
@@ -84,6 +86,11 @@ def _not_loaded(fix_id: str) -> tuple[str, str]:
 
 def fix_status(fix_id: str, results: Sequence[CaseResult]) -> FixStatus:
     ran = [result for result in results if result.fix == fix_id and result.ran]
+    evidence = min((result.evidence for result in ran if result.evidence), default="")
+    return replace(_state(fix_id, ran), evidence=evidence)
+
+
+def _state(fix_id: str, ran: Sequence[CaseResult]) -> FixStatus:
     sides = [(r, r.stock, r.fixed) for r in ran if r.stock and r.fixed]
     faulty = [r.id for r, stock, _ in sides if verdict.shows_fault(BY_ID[r.id], stock)]
     all_right = bool(sides) and len(sides) == len(ran) and all(s.kind == "ok" for _, s, _ in sides)

@@ -8,7 +8,7 @@ from moepad.bench import timing
 from moepad.matrix.job import Job
 from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.worker import modes
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.zero_fill import dirty_tensors
 from moepad.shared.aiter_pad import INTERMEDIATE_STEP
@@ -22,8 +22,8 @@ def _load(layer: Layer, file: Path) -> None:
     with safe_open(file, "pt") as tensors:
         for key in tensors.offset_keys():
             name, shard_id, expert = key.split(".")
-            parameter = getattr(layer.experts, name)
-            parameter.weight_loader(parameter, tensors.get_tensor(key), name, shard_id, int(expert))
+            if hasattr(layer.experts, name):
+                load_tensor(layer.experts, name, shard_id, int(expert), tensors.get_tensor(key))
 
 
 def time_zero_fill(rank: int, folder: Path, job: Job, pairs: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from moepad.shared.errors import CommandError, Exit
 # Each command's module has `main(argv) -> int` and loads only when it is the one asked for.
 COMMANDS = {
     "check": "is this model, GPU and layout safe? (needs no vLLM and no weights)",
+    "prove": "does this model, in this layout, compute right on this GPU?",
     "status": "is this install protected?",
     "verify": "run the test matrix, stock beside fixed, on the installed vLLM",
     "report": "merge verify's JSON reports into one Markdown table",

@@ -24,10 +24,11 @@ def _print_install(found: Status) -> None:
     print(output.versions_line(found.versions), end="\n\n")
     for fix in found.fixes:
         detail = textwrap.shorten(printable(fix.detail), 400)
-        print(output.wrapped(detail, f"{fix.id:<24}{fix.state:<16}", 40))
+        print(output.wrapped(detail, f"{fix.id:<24}{fix.state:<16}{fix.evidence:<10}", 50))
         if fix.cure:
-            print(output.wrapped(fix.cure, " " * 40, 40))
-    print("", *found.notes, _HEADLINES[found.exit_code], sep="\n")
+            print(output.wrapped(fix.cure, " " * 10, 10))
+    caveat = "No real kernel ran. `moepad prove MODEL` measures your model on this GPU."
+    print("", *found.notes, caveat, _HEADLINES[found.exit_code], sep="\n")
 
 
 def _print_workers(workers: list[dict[str, Any]]) -> None:

@@ -14,7 +14,7 @@ from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
 from moepad.matrix.verify import Plan, verify
 from moepad.shared.errors import BadInputError, Exit
 
-_ROW = "{:>5} {:<26} {:<15} {:<36} {}"
+_ROW = "{:>5} {:<26} {:<15} {:<9} {:<36} {}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,7 +48,9 @@ def _brief(side: Outcome | None) -> str:
 
 def _print_case(position: str, result: CaseResult, file: TextIO) -> None:
     stock = _brief(result.stock) or result.reason
-    row = _ROW.format(position, result.id, result.verdict, stock, _brief(result.fixed))
+    row = _ROW.format(
+        position, result.id, result.verdict, result.evidence, stock, _brief(result.fixed)
+    )
     print(row.rstrip(), file=file, flush=True)
     if result.verdict == FAILED:
         notes = [result.reason]
@@ -67,6 +69,11 @@ def _print_summary(report: LaneReport, file: TextIO) -> None:
             f"\nThe {report.lane} lane says nothing of a B200's or an MI355X's kernels.", file=file
         )
         print("Stood in:", *report.stand_ins, sep="\n  - ", file=file)
+    for assumed in dict.fromkeys(case.assumes for case in report.cases if case.assumes):
+        ids = ", ".join(case.id for case in report.cases if case.assumes == assumed)
+        print(output.wrapped(f"Modelled on {assumed}: {ids}"), file=file)
+    if any(case.in_turn for case in report.cases):
+        print("\nWhere there were too few GPUs, ranks ran in turn and were summed.", file=file)
     headline = {Exit.FINE: "PASSED", Exit.PROBLEM: FAILED}.get(report.exit_code, "NO CASE RAN")
     tally = ", ".join(f"{n} {verdict}" for verdict, n in counts.items())
     print(f"\n{headline} on the {report.lane} lane: {tally}", file=file)
@@ -98,7 +105,7 @@ def main(argv: list[str]) -> int:
     print(f"Lane {plan.lane.name} on {plan.lane.device}", file=file)
     print(output.versions_line(plan.versions), file=file)
     print(f"Loading vLLM for {len(plan.cases)} cases...\n", file=file)
-    print(_ROW.format("", "case", "verdict", "stock", "fixed"), file=file, flush=True)
+    print(_ROW.format("", "case", "verdict", "kernel", "stock", "fixed"), file=file, flush=True)
     output.clean_up_on_sigterm()
     report = verify(plan, lambda n, result: _print_case(f"{n}/{len(plan.cases)}", result, file))
     _print_summary(report, file)

@@ -20,6 +20,8 @@ SMALL_GPT_OSS = replace(SMALL, quant="gpt-oss")
 # What AITER's own kernels are built for, with the intermediate size of 576 still unaligned.
 MEDIUM = Experts("mxfp4", 1024, 576, count=4, full_size=(32, 4))
 
+INT4 = Experts("gptq-int4", 1024, 1024, count=4, full_size=(32, 4))
+
 TRTLLM = "flashinfer_trtllm"
 UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
 PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
@@ -57,6 +59,7 @@ gate_up = partial(
 lora = partial(
     Case, fix="lora-slice", vendor="nvidia", backend="marlin", faults=("wrong",), lora=True
 )
+scales = partial(Case, fix="int4-w13-scales", vendor="nvidia", backend="marlin", faults=("wrong",))
 
 # fmt: off
 CASES = (
@@ -94,8 +97,11 @@ CASES = (
     reload("reload-trtllm", experts=SMALL_GPT_OSS, vendor="nvidia", backend=TRTLLM, probe=True),
     reload("reload-aiter", experts=replace(GPT_OSS, intermediate=768), vendor="amd",
            backend="aiter", tp=2),
+    reload("reload-marlin", experts=SMALL_GPT_OSS, vendor="nvidia", backend="marlin", tp=2),
 
     split("split-2304-tp16", experts=replace(DEEPSEEK_V41, hidden=1024), tp=16),
+    split("split-2304-tp16-marlin", experts=replace(DEEPSEEK_V41, hidden=1024), backend="marlin",
+          tp=16),
     split("split-704-tp4-aiter", experts=replace(MEDIUM, intermediate=704), vendor="amd",
           backend="aiter", tp=4),
     split("split-352-tp2", experts=replace(SMALL, intermediate=352), tp=2, probe=True),
@@ -124,8 +130,22 @@ CASES = (
     lora("control-lora-unpadded", experts=replace(SMALL, intermediate=256), tp=2, faults=(),
          control=True),
 
+    scales("gptq-int4-1024-tp8", experts=INT4, tp=8),
+    scales("gptq-int8-256-tp2", experts=replace(INT4, quant="gptq-int8", intermediate=256), tp=2),
+    scales("awq-int4-512-tp4", experts=replace(INT4, quant="awq-int4", intermediate=512), tp=4),
+    scales("awq-int4-32-to-64", experts=replace(INT4, quant="awq-int4-g32", intermediate=32)),
+    scales("ct-int4-128", experts=replace(INT4, quant="ct-int4", intermediate=128), probe=True),
+    scales("ct-int4-asym-128", experts=replace(INT4, quant="ct-int4-asym", intermediate=128)),
+    scales("ct-int8-128", experts=replace(INT4, quant="ct-int8", intermediate=128)),
+    scales("control-two-groups", experts=replace(INT4, intermediate=512), tp=2, faults=(),
+           control=True),
+    scales("control-channel-scales", faults=(), control=True,
+           experts=replace(INT4, quant="ct-int8-channel", intermediate=128)),
+
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
     pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
+    scales("serve-int4-one-group", experts=replace(INT4, quant="ct-int4", intermediate=128, top_k=4,
+           full_size=None), server=True),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

@@ -18,11 +18,13 @@ def tolerance(job: Job) -> float:
     case = job.case
     if not job.lane.real:
         return BF16_TOLERANCE
+    if case.backend == "marlin":  # keeps 16 bits, whatever the checkpoint says
+        return BF16_TOLERANCE
     if case.experts.quant in ("nvfp4", "quark-w4a4") or case.experts.situ:
         return FP4_TOLERANCE
     if A4W4_VARIABLE in case.env:
         return FP4_TOLERANCE
-    fp8 = case.vendor == "amd" or case.mxfp8 or case.experts.quant == "fp8"
+    fp8 = case.vendor == "amd" or case.mxfp8 or case.experts.encoding.values == "fp8"
     return FP8_TOLERANCE if fp8 else BF16_TOLERANCE
 
 

@@ -93,12 +93,14 @@ def _cell(lane: str, case: CaseResult | None) -> str:
         reason = f": {markdown_text(case.reason)}" if case.verdict == "not run" else ""
         return f"_{case.verdict}{reason}_"
     real = Lane(lane).real and not case.stand_ins
-    return f"**{case.verdict}** (real)" if real else f"{case.verdict} (stood in)"
+    return (
+        f"**{case.verdict}** (real)" if real else f"{case.verdict} ({case.evidence or 'stood in'})"
+    )
 
 
 def markdown(reports: Sequence[LaneReport]) -> str:
     """A column for each report, and one of "not run" for each hardware lane that has none."""
-    absent = [n for n in LANES if Lane(n).real and all(r.lane != n for r in reports)]
+    absent = [n for n in ("b200", "mi355x") if all(r.lane != n for r in reports)]
     columns = [(r.lane, {case.id: case for case in r.cases}) for r in reports]
     columns += [(name, {}) for name in absent]
     fixes = {case.id: case.fix for report in reports for case in report.cases}

@@ -19,24 +19,31 @@ class Job:
     eager_only: bool = False
     mended_aiter: bool = False
     """Have the AITER stand-in zero its scratch, as a mended AITER would."""
+    in_turn: bool = False
+    """One process runs all the ranks, one after the other."""
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.in_turn else self.case.ranks
 
     @property
     def reads_back(self) -> bool:
         """No stand-in computes these kernels, so the loaded tensors are read back instead."""
         case = self.case
         flashinfer_only = case.vendor == "nvidia" and case.experts.quant in ("nvfp4", "fp8")
-        return case.lora or (flashinfer_only and not self.lane.real)
+        return not self.lane.real and (case.in_vllm or flashinfer_only)
 
     @property
     def modes(self) -> tuple[str, ...]:
         if self.reads_back:
             return ("read-back",)
-        modes = ("compiled", "opcheck") if self.case.compiled else ("eager",)
+        traced = not self.in_turn and not self.case.lora
+        modes = ("compiled", "opcheck") if self.case.compiled and traced else ("eager",)
         if self.eager_only or not self.lane.gpus:
             return modes
         # The gpu lane's ranks talk over gloo, which a graph cannot hold.
-        graph = ("graph",) if self.lane.real or self.case.ranks == 1 else ()
-        return tuple(dict.fromkeys((*modes, "compiled", *graph)))
+        graph = ("graph",) if self.lane.real or self.processes == 1 else ()
+        return tuple(dict.fromkeys((*modes, *["compiled"] * traced, *graph)))
 
 
 @dataclass(frozen=True)

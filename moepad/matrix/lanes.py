@@ -1,4 +1,4 @@
-"""The four lanes, and which of them this machine can run."""
+"""The five lanes, and which of them this machine can run."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from moepad.matrix import environment
 from moepad.matrix.spec import Case, Vendor
 from moepad.shared.errors import UndeterminedError
 
-LANES = ("b200", "mi355x", "gpu", "cpu")
+LANES = ("b200", "mi355x", "native", "gpu", "cpu")
 _VENDORS: dict[str, Vendor] = {"b200": "nvidia", "mi355x": "amd"}
 _CHIPS = {"b200": "sm_10", "mi355x": "gfx950"}
 
@@ -29,9 +29,12 @@ class Lane:
     name: str
     device: str = "CPU"
     gpus: int = 0
+    chip: str = ""
 
     @property
     def vendor(self) -> Vendor | None:
+        if self.name == "native":
+            return "amd" if self.chip.startswith("gfx") else "nvidia"
         return _VENDORS.get(self.name)
 
     @property
@@ -42,27 +45,46 @@ class Lane:
     @property
     def slots(self) -> int:
         """How many ranks of different groups may run at once."""
-        return 1 if self.real else min(2 * len(os.sched_getaffinity(0)), 20)
+        cores = len(os.sched_getaffinity(0))
+        if self.name == "native":  # its cases are small, and each is one process
+            return min(cores, 12)
+        return 1 if self.real else min(2 * cores, 20)
 
     def skip(self, case: Case) -> tuple[str, str] | None:
         """The verdict and the reason, for a case that this lane does not run."""
         if self.name == "gpu" and case.server:
             return "not run", "the stand-in server runs on the CPU: see the cpu lane"
         if not self.real:
-            return None
-        if case.vendor != self.vendor:
+            no_stand_in = case.in_vllm and (case.server or case.backend == "triton")
+            return (
+                ("not applicable", "its kernel has no stand-in: see the native lane")
+                if no_stand_in
+                else None
+            )
+        if case.vendor != self.vendor and case.backend != "triton":
             return "not applicable", "the other vendor's case"
-        if case.lora:
-            return "not run", "it checks loaded tensors, not a kernel: see the cpu lane"
-        if case.ranks > self.gpus:
+        if self.name == "native" and not case.in_vllm:
+            if case.backend != "flashinfer_cutlass" or not self.chip.startswith(("sm_9", "sm_10")):
+                return (
+                    "not applicable",
+                    f"see the {'b200' if case.vendor == 'nvidia' else 'mi355x'} lane",
+                )
+            if not environment.installed("flashinfer-python"):
+                return "not run", "FlashInfer is not installed"
+        if case.server and case.ranks > self.gpus:
             return "not run", f"needs {case.ranks} GPUs; this machine has {self.gpus}"
         return None
+
+    def in_turn(self, case: Case) -> bool:
+        """Whether the case's ranks take turns on one GPU, for want of one each."""
+        return self.real and case.ranks > self.gpus
 
     def sized(self, case: Case) -> Case:
         """The case as this lane runs it."""
         if not self.real:
             return case
-        count, top_k = case.experts.full_size or (case.experts.count, case.experts.top_k)
+        full_size = case.experts.full_size if self.name != "native" else None
+        count, top_k = full_size or (case.experts.count, case.experts.top_k)
         # In an engine an idle rank runs one dummy token; real kernels never get none.
         batches = tuple(tuple(max(n, 1) for n in tokens) for tokens in case.batches)
         if case.repeated:
@@ -99,12 +121,12 @@ def find_lane(wanted: str | None = None) -> Lane:
             return CPU
         raise UndeterminedError(f"the {wanted} lane needs a GPU, and torch finds none here")
     device, chip = gpus[0]
-    native = next((name for name, prefix in _CHIPS.items() if chip.startswith(prefix)), "gpu")
-    name = wanted or native
-    if name not in (native, "gpu"):
+    own = next((name for name, prefix in _CHIPS.items() if chip.startswith(prefix)), "native")
+    name = wanted or own
+    if name not in (own, "native", "gpu"):
         raise UndeterminedError(f"the {name} lane needs that GPU, and this is {device} ({chip})")
     if name == "b200":
         environment.require_flashinfer()
     if name == "mi355x":
         environment.require_aiter()
-    return Lane(name, f"{device} ({chip})", len(gpus))
+    return Lane(name, f"{device} ({chip})", len(gpus), chip)

@@ -58,6 +58,12 @@ class CaseResult:
     modes: list[str] = field(default_factory=list)
     stand_ins: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    evidence: str = ""
+    """Whether the kernel was real, stood in or modelled. Empty if the case did not run."""
+    assumes: str = ""
+    """The kernel that a model follows."""
+    in_turn: bool = False
+    """The ranks ran one after the other on one GPU, and their outputs were summed."""
 
     @property
     def ran(self) -> bool:

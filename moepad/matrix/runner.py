@@ -29,7 +29,7 @@ def default_deadline(lane: Lane) -> float:
 
 def make_job(case: Case, lane: Lane, repeat: int | None = None) -> Job:
     runs = repeat or (20 if lane.real else 2)
-    return Job(lane.sized(case), lane, runs if case.repeated else 1)
+    return Job(lane.sized(case), lane, runs if case.repeated else 1, in_turn=lane.in_turn(case))
 
 
 def case_environment(case: Case) -> dict[str, str]:
@@ -43,7 +43,7 @@ def job_group(
     job: Job, env: Mapping[str, str], deadline: float | None = None, function: str = OBSERVE
 ) -> Group:
     seconds = deadline or default_deadline(job.lane)
-    return Group(function, (job,), job.case.ranks, {**case_environment(job.case), **env}, seconds)
+    return Group(function, (job,), job.processes, {**case_environment(job.case), **env}, seconds)
 
 
 def observations(results: Sequence[RankResult]) -> list[Observation]:
@@ -63,7 +63,9 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
     else:
         found = compare.judge(values, expected, compare.tolerance(job))
         found.digest = hashlib.sha256(b"".join(v.values.tobytes() for v in values)).hexdigest()
-    before, after = ([v for v in values if v.mode == mode] for mode in (BEFORE_RELOAD, "eager"))
+    before, after = (
+        [v for v in values if v.mode == mode] for mode in (BEFORE_RELOAD, job.modes[0])
+    )
     # Real kernels add with atomics, so even two equal runs differ in their last bits.
     if found.kind == "ok" and before and not job.lane.real and not compare.identical(before, after):
         found.kind, found.detail = "wrong", "the reload changed the output"
@@ -106,9 +108,11 @@ def run_case(
         reason = "bit-identical" if identical else "no fix acted; the kernel's last bits vary"
     stand_ins = {name for seen in observations(fixed_ranks) for name in seen.stand_ins}
     seconds = round(time.monotonic() - start, 1)
-    return CaseResult(
+    result = CaseResult(
         case.id, case.fix, name, reason, stock, fixed, list(job.modes), sorted(stand_ins), seconds
     )
+    result.in_turn = job.in_turn
+    return verdict.with_evidence(result, case)
 
 
 def run_cases(

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from moepad.matrix.encodings import CHECKPOINTS, Encoding
+
 Vendor = Literal["nvidia", "amd"]
-CheckpointFormat = Literal["gpt-oss", "mxfp4", "quark-w4a4", "nvfp4", "fp8"]
 Symptom = Literal["error", "nan", "wrong"]
 
 
@@ -12,7 +13,8 @@ Symptom = Literal["error", "nan", "wrong"]
 class Experts:
     """The routed experts of one MoE layer, as its checkpoint describes them."""
 
-    quant: CheckpointFormat
+    quant: str
+    """A key of `encodings.CHECKPOINTS`."""
     hidden: int
     intermediate: int
     count: int = 2
@@ -24,6 +26,10 @@ class Experts:
     """gpt-oss's activation, on gate and up rows that do not alternate."""
     shared: bool = False
     renormalize: bool = True
+
+    @property
+    def encoding(self) -> Encoding:
+        return CHECKPOINTS[self.quant].encoding
 
 
 @dataclass(frozen=True)
@@ -65,3 +71,8 @@ class Case:
     @property
     def ranks(self) -> int:
         return self.tp * self.dp
+
+    @property
+    def in_vllm(self) -> bool:
+        """Whether the kernel is one that vLLM ships itself, and that needs no special chip."""
+        return self.backend in ("marlin", "triton")

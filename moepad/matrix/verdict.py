@@ -1,11 +1,17 @@
 """From a case's two outcomes to its verdict."""
 
 import re
+from dataclasses import replace
 
-from moepad.matrix.results import FAILED, Outcome
+from moepad.matrix.results import FAILED, CaseResult, Outcome
 from moepad.matrix.spec import Case
 from moepad.shared.settings import AITER_SCOPE
 
+_AITER = "an AITER kernel that heeds the declared pad"
+_AITER_WITH_BIAS = (
+    "AITER's CK-Tile kernels, which heed the declared pad. Its FlyDSL kernels ignore it on a layer "
+    "with bias, as this one is, and there stock vLLM may be right"
+)
 _HINTS = {
     "disabled": "VLLM_MOEPAD_DISABLE turns the fix off",
     "not-loaded": "vLLM did not load the plugin; see `moepad status`",
@@ -67,3 +73,13 @@ def decide(case: Case, stock: Outcome, fixed: Outcome, same: bool) -> tuple[str,
             f"AITER may still get a pad, so a clean run is luck: {hint or 'no fix acted'}",
         )
     return ("fixed upstream", "") if case.faults else ("unchanged", "stock vLLM is right here")
+
+
+def with_evidence(result: CaseResult, case: Case) -> CaseResult:
+    """`result`, saying what computed it."""
+    if not result.stand_ins:
+        return replace(result, evidence="real")
+    if case.backend != "aiter":
+        return replace(result, evidence="stood in")
+    biased = case.experts.quant == "gpt-oss"
+    return replace(result, evidence="modelled", assumes=_AITER_WITH_BIAS if biased else _AITER)

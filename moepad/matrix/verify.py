@@ -42,7 +42,7 @@ class Plan:
         if serve_args and not model:
             raise BadInputError("--serve-args needs --model")
         found = find_lane(lane)
-        if model and not found.real:
+        if model and found.name not in ("b200", "mi355x"):
             raise BadInputError(f"--model needs the b200 or mi355x lane, not {found.name}")
         real_model = server_case.RealModel(model, serve_args) if model else None
         return cls(found, selected, environment.versions(), repeat, deadline, real_model)

@@ -1,26 +1,22 @@
 """`moepad check` as a function."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives, survey
 from moepad.preflight.findings.assess import assess
 from moepad.preflight.findings.report import Report
-from moepad.preflight.inputs.files import Json
-from moepad.preflight.inputs.flags import as_object, parse_command_line
+from moepad.preflight.inputs.command import read_command
 from moepad.preflight.inputs.gpus import resolve_gpu
 from moepad.preflight.inputs.layout import why_impossible
 from moepad.preflight.inputs.model import read_model
-from moepad.preflight.inputs.serve import MOST_GPUS, Serve, read_serve, text_flag
-from moepad.preflight.inputs.source import load_config
+from moepad.preflight.inputs.serve import MOST_GPUS, Serve
 from moepad.preflight.releases import resolve_release
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.scope import assumptions, check_backend_name
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
-from moepad.shared.settings import Settings
 
 LAYOUT_FLAGS = {"tensor-parallel-size", "data-parallel-size"}
 USE_AITER = "VLLM_ROCM_USE_AITER"
@@ -41,18 +37,14 @@ def check(
     With `gpus` and no TP or DP size, every layout of that many GPUs is ranked.
     Raises BadInputError, or UndeterminedError if there is no GPU or no way to the config.
     """
-    line = parse_command_line(_words(flags))
-    serve = read_serve(line.flags, {**(os.environ if env is None else env), **line.variables})
-    Settings.from_env(serve.env)
+    asked = read_command(model, flags, env)
+    line, serve = asked.line, asked.serve
     check_backend_name(serve.moe_backend)
     release, assumed = resolve_release(vllm)
     card = None if gpu is None else resolve_gpu(gpu)
-    source = text_flag(line.flags, "model") if model is None else os.fspath(model)
-    if model is None and "model" not in line.flags:
-        raise BadInputError("name a model first: a folder, a config.json or a Hub id")
-    name = plain(source, 200)
+    name = plain(asked.source(), 200)
     try:
-        experts = read_model(_config(source, line.flags))
+        experts = read_model(asked.config())
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
     if experts is None:
@@ -82,24 +74,6 @@ def check(
         assumptions=(*notes, *assumptions(d, result.layer.backend.name if result.layer else None)),
         ignored_flags=line.ignored,
     )
-
-
-def _words(flags: str | Sequence[str]) -> Sequence[str]:
-    try:
-        return shlex.split(flags) if isinstance(flags, str) else flags
-    except ValueError as error:
-        raise BadInputError(f"cannot split the flags: {error}") from None
-
-
-def _config(source: str, flags: Json) -> Json:
-    config = load_config(
-        text_flag(flags, "hf-config-path") or source, text_flag(flags, "revision") or None
-    )
-    for key, value in as_object("hf-overrides", flags.get("hf-overrides")).items():
-        # As in vLLM, an override reaches into a nested config and replaces any other table.
-        nested = key != "quantization_config" and isinstance(config.get(key), dict)
-        config[key] = config[key] | value if nested and isinstance(value, dict) else value
-    return config
 
 
 def _ranks(serve: Serve, gpus: int) -> int:

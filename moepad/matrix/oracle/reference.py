@@ -1,8 +1,12 @@
 """The oracle: a MoE layer in float32, with no padding, no sharding and no vLLM."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 
 from moepad.matrix.oracle import weights
+from moepad.matrix.oracle.activations import GPT_OSS, Activation
 from moepad.matrix.spec import Experts
 
 
@@ -15,17 +19,13 @@ def route(spec: Experts, logits: torch.Tensor) -> torch.Tensor:
 
 def activate(spec: Experts, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     if spec.quant == "gpt-oss" or spec.clamped:
-        clamped = gate.clamp(max=7)
-        return clamped * torch.sigmoid(1.702 * clamped) * (up.clamp(-7, 7) + 1)
-    if spec.situ:
-        soft_gate = weights.SITU_BETA * torch.tanh(gate / weights.SITU_BETA)
-        soft_up = weights.SITU_LINEAR_BETA * torch.tanh(up / weights.SITU_LINEAR_BETA)
-        return soft_gate * torch.sigmoid(gate) * soft_up
-    return gate * torch.sigmoid(gate) * up
+        return GPT_OSS(gate, up)
+    situ = Activation("situ", situ=(weights.SITU_BETA, weights.SITU_LINEAR_BETA))
+    return (situ if spec.situ else Activation())(gate, up)
 
 
 def _project(
-    x: torch.Tensor, projection: weights.Projection, lora: list[torch.Tensor]
+    x: torch.Tensor, projection: weights.Projection, lora: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     y = x @ projection.dense(x.device).T
     if projection.bias is not None:
@@ -33,6 +33,17 @@ def _project(
     if lora:
         y += x @ lora[0].to(x).T @ lora[1].to(x).T
     return y
+
+
+def through(
+    x: torch.Tensor,
+    expert: weights.Expert,
+    activation: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    loras: Sequence[Sequence[torch.Tensor]] = ((), (), ()),
+) -> torch.Tensor:
+    """One expert's output. `loras` has the A and B of its gate, up and down projections."""
+    gate, up = _project(x, expert.gate, loras[0]), _project(x, expert.up, loras[1])
+    return _project(activation(gate, up), expert.down, loras[2])
 
 
 def moe(spec: Experts, states: torch.Tensor, logits: torch.Tensor, lora: bool) -> torch.Tensor:
@@ -43,13 +54,10 @@ def moe(spec: Experts, states: torch.Tensor, logits: torch.Tensor, lora: bool) -
         tokens = routing[:, index].nonzero().flatten()
         if not len(tokens):
             continue
-        gate_lora, up_lora, down_lora = (
+        loras = [
             [adapter[name][index] for name in names if lora]
             for names in (("gate_up_a", "gate_b"), ("gate_up_a", "up_b"), ("down_a", "down_b"))
-        )
-        gate, up, down = weights.expert(spec, index)
-        inner = activate(
-            spec, _project(x[tokens], gate, gate_lora), _project(x[tokens], up, up_lora)
-        )
-        output[tokens] += routing[tokens, index, None] * _project(inner, down, down_lora)
+        ]
+        own = through(x[tokens], weights.expert(spec, index), partial(activate, spec), loras)
+        output[tokens] += routing[tokens, index, None] * own
     return output

@@ -1,13 +1,15 @@
 """Seeded weights, adapters and inputs: the same on every rank, lane and release."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
+from moepad.matrix.encodings import Encoding
 from moepad.matrix.oracle import fp4
 from moepad.matrix.spec import Experts
-from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP
+from moepad.shared.padding import NVFP4_GROUP
 
 LORA_RANK = 8
 INPUT_STEP = 0.25
@@ -38,36 +40,86 @@ def unit_scale(columns: int) -> float:
 
 @dataclass(frozen=True)
 class Projection:
-    """One matrix: FP4 codes, times a factor of 1/2, 1 or 2 for each group, times `unit`."""
+    """One matrix: small values, times a factor of 1/2, 1 or 2 for each scale, times `unit`.
 
+    The values are integers or, in every other encoding, FP4 numbers, which each holds exactly.
+    """
+
+    encoding: Encoding
     codes: torch.Tensor
+    """Integers one to a byte, or FP4 two to a byte."""
     factors: torch.Tensor
     unit: float
-    bias: torch.Tensor | None
+    bias: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
+    """Of integers: the code that stands for 0, for each scale."""
 
-    def e8m0_scales(self) -> torch.Tensor:
-        return ((self.factors * self.unit).log2().round() + 127).to(torch.uint8)
+    def to(self, device: torch.device | str) -> "Projection":
+        moved: dict[str, Any] = {
+            k: v.to(device) for k, v in vars(self).items() if isinstance(v, torch.Tensor)
+        }
+        return replace(self, **moved)
 
-    def dense(self, device: torch.device | str = "cpu") -> torch.Tensor:
-        return fp4.dequantize(self.codes.to(device), self.factors.to(device) * self.unit)
+    def e8m0_scales(self, times: float = 1.0) -> torch.Tensor:
+        return ((self.factors * (self.unit * times)).log2().round() + 127).to(torch.uint8)
+
+    def _spread(self, by_scale: torch.Tensor, columns: int) -> torch.Tensor:
+        if self.encoding.rows > 1:
+            by_scale = by_scale.repeat_interleave(self.encoding.rows, 0)[: len(self.codes)]
+        if not self.encoding.group:
+            return by_scale
+        return by_scale.repeat_interleave(self.encoding.group, 1)[:, :columns]
+
+    def values(self) -> torch.Tensor:
+        if self.zeros is None:
+            return fp4.unpack(self.codes)
+        return self.codes.float() - self._spread(self.zeros, self.codes.shape[1])
+
+    def dense(self, device: torch.device | str | None = None) -> torch.Tensor:
+        own = self.to(device) if device else self
+        values = own.values()
+        return values.mul_(own._spread(own.factors * own.unit, values.shape[1]))
 
 
-def _projection(spec: Experts, rows: int, columns: int, *seed: int) -> Projection:
-    generator = _generator(*seed)
-    groups = {"nvfp4": columns // NVFP4_GROUP, "fp8": 1}.get(spec.quant, columns // MXFP4_GROUP)
-    codes = _bytes(generator, rows, columns // 2)
-    factors = torch.exp2((_bytes(generator, rows, groups) % 3).float() - 1)
-    bias = normal(rows, seed=hash(seed), std=0.1) if spec.quant == "gpt-oss" else None
-    return Projection(codes, factors, unit_scale(columns), bias)
+def projection(
+    encoding: Encoding, rows: int, columns: int, *seed: int, bias: bool = False
+) -> Projection:
+    generator, unit, zeros = _generator(*seed), unit_scale(columns), None
+    integers = encoding.values == "int"
+    codes = _bytes(generator, rows, columns if integers else columns // 2)
+    scales = (-(-rows // (encoding.rows or 1)), -(-columns // (encoding.group or columns)))
+    factors = torch.exp2((_bytes(generator, *scales) % 3).float() - 1)
+    if integers:
+        middle = 2 ** (encoding.bits - 1)
+        # No code is 0, so that the values of a symmetric encoding average to nothing.
+        codes = (codes & (2 * middle - 1)).clamp_(min=1)
+        zeros = torch.full(scales, middle, dtype=torch.uint8, device="cpu")
+        if encoding.zeros:
+            zeros += (_bytes(generator, *scales) % 5 - 2) * (middle // 8)
+        unit *= 4 / middle
+    biases = normal(rows, seed=hash(seed), std=0.1) if bias else None
+    return Projection(encoding, codes, factors, unit, biases, zeros)
 
 
-def expert(spec: Experts, index: int, layer: int = 0) -> tuple[Projection, Projection, Projection]:
-    """The gate, up and down projections."""
-    return (
-        _projection(spec, spec.intermediate, spec.hidden, layer, index, 0),
-        _projection(spec, spec.intermediate, spec.hidden, layer, index, 1),
-        _projection(spec, spec.hidden, spec.intermediate, layer, index, 2),
+class Expert(NamedTuple):
+    gate: Projection
+    """Unused in an ungated expert."""
+    up: Projection
+    down: Projection
+
+
+def seeded_expert(
+    encoding: Encoding, hidden: int, intermediate: int, *seed: int, bias: bool = False
+) -> Expert:
+    shapes = ((intermediate, hidden), (intermediate, hidden), (hidden, intermediate))
+    return Expert(
+        *(projection(encoding, *shape, *seed, n, bias=bias) for n, shape in enumerate(shapes))
     )
+
+
+def expert(spec: Experts, index: int, layer: int = 0) -> Expert:
+    bias = spec.quant == "gpt-oss"
+    return seeded_expert(spec.encoding, spec.hidden, spec.intermediate, layer, index, bias=bias)
 
 
 def shared_expert(spec: Experts) -> torch.Tensor:
@@ -86,16 +138,18 @@ def adapter(spec: Experts) -> dict[str, torch.Tensor]:
     }
 
 
+def grid_states(tokens: int, hidden: int, generator: torch.Generator) -> torch.Tensor:
+    """On the FP4 grid with a 6 in every 16, so that quantising them to FP4 loses nothing."""
+    states = fp4.unpack(_bytes(generator, tokens + 1, hidden // 2))[:tokens]
+    states[:, ::NVFP4_GROUP] = 6
+    return states
+
+
 def inputs(
     spec: Experts, tokens: int, batch: int, dp_rank: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Hidden states and router logits.
-
-    The states lie on the FP4 grid with a 6 in every 16, so a kernel that quantises its input to
-    FP8 or FP4 loses nothing. The logits have no ties near the top.
-    """
+    """Hidden states, and router logits with no ties near the top."""
     generator = _generator(batch, dp_rank)
-    states = fp4.unpack(_bytes(generator, tokens + 1, spec.hidden // 2))[:tokens]
-    states[:, ::NVFP4_GROUP] = 6
+    states = grid_states(tokens, spec.hidden, generator)
     order = torch.rand(tokens, spec.count, generator=generator, device="cpu").argsort(-1)
     return (states * INPUT_STEP).bfloat16(), (order * -0.25).bfloat16()

@@ -44,6 +44,12 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def describe_error(error: BaseException) -> str:
+    """A bare assertion says nothing but its line."""
+    words = str(error).strip() or traceback.extract_tb(error.__traceback__)[-1].line
+    return f"{type(error).__name__}: {words}"
+
+
 def _rank_main(group: Group, rank: int, folder: Path, pipe: Connection) -> None:
     die_with_parent()
     with open(folder / f"{rank}.log", "w") as log:
@@ -58,9 +64,7 @@ def _rank_main(group: Group, rank: int, folder: Path, pipe: Connection) -> None:
         if isinstance(raised, RankError) and raised.__cause__:
             result.value, error = raised.args[0], raised.__cause__
         traceback.print_exception(error)
-        # A bare assertion says nothing but its line.
-        words = str(error).strip() or traceback.extract_tb(error.__traceback__)[-1].line
-        result.error = f"{type(error).__name__}: {words}"
+        result.error = describe_error(error)
     pipe.send(result)
     # Leaving now would break the collectives of the ranks that are still at work.
     signal.pause()

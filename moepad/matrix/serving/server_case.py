@@ -22,6 +22,11 @@ NEW_TOKENS = 6
 # On the worst logprob. bfloat16 costs about 0.1; real AITER also quantises activations to FP8.
 TOLERANCE, FP8_TOLERANCE = 0.25, 0.6
 _REAL_MODEL_ROUNDS = 20
+# Compiled and in CUDA graphs, as by default, but few of them, and with no claim on the whole GPU.
+_SMALL_ENGINE = (
+    *("--attention-backend", "TRITON_ATTN", "--max-num-seqs", "4"),
+    *("--kv-cache-memory-bytes", str(2**26), "--gpu-memory-utilization", "0.1"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ def _arguments(case: Case, model: str, generated: bool) -> list[str]:
     args = [model, "--served-model-name", "moepad", "--moe-backend", case.backend]
     args += ["--tensor-parallel-size", str(case.tp), "--data-parallel-size", str(case.dp)]
     args += ["--enable-expert-parallel"] * case.ep
+    args += _SMALL_ENGINE if case.in_vllm else ()
     return args + ["--skip-tokenizer-init", "--max-model-len", "256"] * generated
 
 
@@ -122,6 +128,7 @@ def run_case(
     host: Host, case: Case, deadline: float | None = None, model: RealModel | None = None
 ) -> CaseResult:
     lane, start = host.lane, time.monotonic()
+    model = None if case.in_vllm else model
     if model:  # the reports' own layouts
         case = (
             replace(case, dp=8, id="serve-model-dp8-ep")
@@ -163,4 +170,7 @@ def run_case(
     stock, fixed = side("stock", runner.STOCK), side("fixed", {})
     name, reason = verdict.decide(case, stock, fixed, same=True)
     seconds = round(time.monotonic() - start, 1)
-    return CaseResult(case.id, case.fix, name, reason, stock, fixed, ["server"], stand_ins, seconds)
+    result = CaseResult(
+        case.id, case.fix, name, reason, stock, fixed, ["server"], stand_ins, seconds
+    )
+    return verdict.with_evidence(result, case)

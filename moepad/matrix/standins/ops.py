@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.standins import labels
+from moepad.matrix.standins import labels, marlin
 from moepad.matrix.standins.mixture import top_k
 from moepad.matrix.standins.usage import replace_everywhere, stand_in
 from moepad.shared.layers import FUSED_MOE
@@ -43,6 +43,8 @@ def install(gpu: bool) -> None:
     replace_everywhere(_custom_ops.topk_softmax, topk_softmax)
     replace_everywhere(_custom_ops.scaled_fp8_quant, scaled_fp8_quant)
     replace_everywhere(marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin, keep_marlin_weights)
+    for name in ("gptq_marlin_moe_repack", "awq_marlin_moe_repack"):
+        replace_everywhere(getattr(_custom_ops, name), marlin.keep_packing)
     if pack := getattr(sys.modules[f"{FUSED_MOE}.utils"], "trtllm_moe_pack_topk_ids_weights", None):
         replace_everywhere(pack, pack_topk)
     if not gpu:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moepad.matrix import compat
+from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane
 from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.spec import Case
@@ -51,6 +52,7 @@ def _config(case: Case, rank: int, folder: Path) -> Any:
             data_parallel_rank=rank // case.tp,
             enable_expert_parallel=case.ep,
             is_moe_model=True,
+            distributed_executor_backend="mp",  # or vLLM would count the GPUs
         ),
     )
     # A GPU platform sets this itself; some releases' experts read it even in eager mode.
@@ -61,7 +63,7 @@ def _config(case: Case, rank: int, folder: Path) -> Any:
 
 
 @contextmanager
-def worker(case: Case, lane: Lane, rank: int, folder: Path) -> Iterator[tuple[Any, torch.device]]:
+def worker(job: Job, rank: int, folder: Path) -> Iterator[tuple[Any, torch.device]]:
     """Yields the VllmConfig and this rank's device. The case's ranks share `folder`."""
     from vllm import distributed
     from vllm.config import set_current_vllm_config
@@ -71,14 +73,17 @@ def worker(case: Case, lane: Lane, rank: int, folder: Path) -> Iterator[tuple[An
 
     load_general_plugins()
     register_models()
-    device = lane_device(lane, rank)
+    case, device = job.case, lane_device(job.lane, rank)
     config = _config(case, rank, folder / f"model-{rank}")
-    # Outside the config's context, where vLLM would pick a TCP port for DP in place of this file.
-    distributed.init_distributed_environment(
-        case.ranks, rank, f"file://{folder}/store", device.index or 0, current_platform.dist_backend
-    )
+    if not job.in_turn:
+        # Outside the config's context, where vLLM would pick a TCP port for DP over this file.
+        store, backend = f"file://{folder}/store", current_platform.dist_backend
+        distributed.init_distributed_environment(
+            case.ranks, rank, store, device.index or 0, backend
+        )
     with set_current_vllm_config(config):
-        distributed.initialize_model_parallel(case.tp)
+        if not job.in_turn:
+            distributed.initialize_model_parallel(case.tp)
         init_workspace_manager(device)
         yield config, device
 

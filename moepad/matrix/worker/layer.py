@@ -10,6 +10,22 @@ from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.spec import Experts
 
 
+def load_tensor(experts: Any, name: str, shard_id: str, expert: int, tensor: torch.Tensor) -> None:
+    """Through the parameter's own loader. A name that the layer lacks is another writer's."""
+    parameter = getattr(experts, name, None)
+    if not hasattr(parameter, "weight_loader"):
+        return
+    assert parameter is not None
+    if getattr(parameter, "quant_method", None) == "channel" and parameter.ndim == 2:
+        tensor = tensor.flatten()  # Quark's
+    parameter.weight_loader(parameter, tensor, name, shard_id, expert)
+
+
+def kernel_name(experts: Any) -> str:
+    kernel = experts.quant_method.moe_kernel
+    return f"{type(kernel.fused_experts).__name__}, {type(kernel.prepare_finalize).__name__}"
+
+
 class SharedExpert(torch.nn.Module):
     """The model's side of shared experts: any module will do for vLLM's runner."""
 
@@ -70,8 +86,7 @@ class Layer:
             self.model.load_weights(checkpoint.gpt_oss_experts(self.spec).items())
             return
         for name, shard_id, expert, tensor in checkpoint.separate_experts(self.spec):
-            parameter = getattr(self.experts, name)
-            parameter.weight_loader(parameter, tensor, name, shard_id, expert)
+            load_tensor(self.experts, name, shard_id, expert, tensor)
 
     def process(self) -> None:
         """Convert the loaded weights to the kernel's layout, and build the kernel."""
@@ -96,5 +111,4 @@ class Layer:
         return digest.hexdigest()[:16]
 
     def kernel(self) -> str:
-        kernel = self.experts.quant_method.moe_kernel
-        return f"{type(kernel.fused_experts).__name__}, {type(kernel.prepare_finalize).__name__}"
+        return kernel_name(self.experts)

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from moepad.matrix.poison import poisoned
-from moepad.matrix.worker.layer import Layer
 
 Call = Callable[[torch.Tensor, torch.Tensor, tuple[int, ...]], torch.Tensor]
 """Hidden states, router logits and every DP rank's token count, to the layer's output."""
 
 
+class Runnable(Protocol):
+    config: Any
+    device: torch.device
+    runner: Any
+
+
 @contextmanager
-def step(layer: Layer, tokens: tuple[int, ...]) -> Iterator[None]:
+def step(layer: Runnable, tokens: tuple[int, ...]) -> Iterator[None]:
     from vllm.forward_context import set_forward_context
 
     mine = tokens[layer.config.parallel_config.data_parallel_rank]
@@ -23,7 +28,7 @@ def step(layer: Layer, tokens: tuple[int, ...]) -> Iterator[None]:
         yield
 
 
-def _direct(layer: Layer, function: Callable[..., torch.Tensor]) -> Call:
+def _direct(layer: Runnable, function: Callable[..., torch.Tensor]) -> Call:
     def call(states: torch.Tensor, logits: torch.Tensor, tokens: tuple[int, ...]) -> torch.Tensor:
         with step(layer, tokens), poisoned(layer.device):
             return function(states, logits)
@@ -31,11 +36,11 @@ def _direct(layer: Layer, function: Callable[..., torch.Tensor]) -> Call:
     return call
 
 
-def eager(layer: Layer) -> Call:
+def eager(layer: Runnable) -> Call:
     return _direct(layer, layer.runner)
 
 
-def compiled(layer: Layer) -> Call:
+def compiled(layer: Runnable) -> Call:
     """One graph for all batch sizes, with Inductor's size and stride assertions on."""
     options: dict[str, Any] = {"size_asserts": True, "fx_graph_cache": False}
     if layer.device.type == "cpu":
@@ -52,7 +57,7 @@ def compiled(layer: Layer) -> Call:
     return _direct(layer, dynamic)
 
 
-def opchecked(layer: Layer) -> Call:
+def opchecked(layer: Runnable) -> Call:
     """Eager, with `torch.library.opcheck` on the very call that the runner makes."""
     op = layer.runner._forward_entry
 
@@ -76,7 +81,7 @@ def opchecked(layer: Layer) -> Call:
     return call
 
 
-def graphed(layer: Layer) -> Call:
+def graphed(layer: Runnable) -> Call:
     """Captured on zeros and replayed on the real input. A host sync would fail the capture."""
     from vllm.distributed.parallel_state import get_world_group, graph_capture
 
@@ -85,7 +90,7 @@ def graphed(layer: Layer) -> Call:
         with step(layer, tokens):
             layer.runner(static_states, static_logits)  # lazy set-up must not be captured
         graph = torch.cuda.CUDAGraph()
-        alone = get_world_group().world_size == 1
+        alone = not torch.distributed.is_initialized() or get_world_group().world_size == 1
         with (
             nullcontext() if alone else graph_capture(layer.device) as context,
             step(layer, tokens),
@@ -100,7 +105,7 @@ def graphed(layer: Layer) -> Call:
     return call
 
 
-MODES: dict[str, Callable[[Layer], Call]] = {
+MODES: dict[str, Callable[[Runnable], Call]] = {
     "eager": eager,
     "compiled": compiled,
     "opcheck": opchecked,

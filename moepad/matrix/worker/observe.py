@@ -1,7 +1,8 @@
 """What one rank of a case does, in a process of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from moepad.matrix.oracle import reference, weights
 from moepad.matrix.process.groups import RankError
 from moepad.matrix.worker import engine
 from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.lora import with_adapter
 from moepad.matrix.worker.modes import MODES, Call
+from moepad.matrix.worker.turns import OwnRank, Ranks, Turns
 from moepad.shared import ledger
 from moepad.shared.aiter_pad import INTERMEDIATE_STEP, hidden_live_rows
 from moepad.shared.dirty import dirty_allocator
@@ -21,16 +24,19 @@ from moepad.shared.layers import layer_padding
 from moepad.shared.padding import round_down
 
 
-def _watch_aiter(job: Job, layer: Layer, seen: Observation) -> None:
+def _watch_aiter(job: Job, layers: list[Layer], seen: Observation) -> None:
     from vllm._aiter_ops import rocm_aiter_ops
+    from vllm.distributed import get_world_group
 
     op = rocm_aiter_ops.fused_moe
 
     def fused_moe(*args: Any, **kwargs: Any) -> Any:
+        layer = layers[get_world_group().rank if job.in_turn else 0]
         extent = layer_padding(layer.experts.moe_config).intermediate
         if job.declare_pad:
             kwargs["intermediate_pad"] = round_down(extent.pad, INTERMEDIATE_STEP)
-        seen.hidden_rows = hidden_live_rows(kwargs["intermediate_pad"], extent)
+        hidden = hidden_live_rows(kwargs["intermediate_pad"], extent)
+        seen.hidden_rows = max(seen.hidden_rows, hidden)
         seen.pads.add((kwargs["hidden_pad"], kwargs["intermediate_pad"]))
         return op(*args, **kwargs)
 
@@ -44,35 +50,56 @@ def started(job: Job, rank: int, folder: Path) -> Iterator[tuple[Any, torch.devi
         from moepad.matrix.standins.install import install
 
         install(job.case.vendor, gpu=bool(job.lane.gpus), mended_aiter=job.mended_aiter)
-    with engine.worker(job.case, job.lane, rank, folder) as worker, torch.no_grad():
+    with engine.worker(job, rank, folder) as worker, torch.no_grad():
         yield worker
 
 
-def run_batches(job: Job, layer: Layer, mode: str, call: Call, run: int = 0) -> Iterator[Output]:
-    dp_rank = layer.config.parallel_config.data_parallel_rank
-    for batch, tokens in enumerate(job.case.batches):
-        if 0 in tokens and mode not in ("eager", "read-back"):
-            continue  # vLLM compiles and captures no empty batch
+def _run_ranks(
+    job: Job, ranks: Ranks, layers: list[Layer], mode: str, calls: list[Call], run: int = 0
+) -> Iterator[Output]:
+    def call(batch: int, tokens: tuple[int, ...], place: int) -> Output:
+        layer = layers[place]
+        dp_rank = layer.config.parallel_config.data_parallel_rank
         states, logits = weights.inputs(job.case.experts, tokens[dp_rank], batch, dp_rank)
-        output = call(states.to(layer.device), logits.to(layer.device), tokens)
-        yield Output(mode, run, batch, dp_rank, output.float().cpu().numpy())
+        output = calls[place](states.to(layer.device), logits.to(layer.device), tokens)
+        return Output(mode, run, batch, dp_rank, output.float().cpu().numpy())
+
+    for batch, tokens in enumerate(job.case.batches):
+        if 0 not in tokens or mode in ("eager", "read-back"):  # vLLM compiles no empty batch
+            # Ranks in turn all get the same sum, so one of each TP group speaks for it.
+            yield from ranks.together(partial(call, batch, tokens))[:: job.case.tp]
 
 
-def _exercise(job: Job, layer: Layer, seen: Observation) -> None:
+def run_batches(job: Job, layer: Layer, mode: str, call: Call, run: int = 0) -> Iterator[Output]:
+    return _run_ranks(job, OwnRank(), [layer], mode, [call], run)
+
+
+def _exercise(job: Job, ranks: Ranks, layers: list[Layer], seen: Observation) -> None:
+    case = job.case
+    adapters: list[Callable[[Call], Call]] = []
+    if case.lora and not job.reads_back:
+        adapters = ranks.each(lambda place: with_adapter(case, layers[place]))
+
+    def make_call(mode: str, place: int) -> Call:
+        if job.reads_back:
+            from moepad.matrix.worker.read_back import read_back
+
+            call: Call = read_back(case, layers[place])
+            return call
+        call = MODES[mode](layers[place])
+        return adapters[place](call) if adapters else call
+
     if job.reads_back:
-        from moepad.matrix.worker.read_back import read_back
-
-        seen.weights_digest = layer.weights_digest()
-        seen.outputs += run_batches(job, layer, "read-back", read_back(job.case, layer))
-        return
-    if job.case.reload:
-        seen.outputs += run_batches(job, layer, BEFORE_RELOAD, MODES["eager"](layer))
+        seen.weights_digest = "".join(layer.weights_digest() for layer in layers)
+    if case.reload:
+        calls = ranks.each(partial(make_call, "eager"))
+        seen.outputs += _run_ranks(job, ranks, layers, BEFORE_RELOAD, calls)
         with dirty_allocator():
-            layer.reload()
+            ranks.each(lambda place: layers[place].reload())
     for mode in job.modes:
-        call = MODES[mode](layer)
+        calls = ranks.each(partial(make_call, mode))
         for run in range(job.repeat if mode == "eager" else 1):
-            seen.outputs += run_batches(job, layer, mode, call, run)
+            seen.outputs += _run_ranks(job, ranks, layers, mode, calls, run)
 
 
 def observe(rank: int, folder: Path, job: Job) -> Observation:
@@ -82,15 +109,16 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
             seen.unsupported = compat.missing_feature(job.case)
             if seen.unsupported:
                 return seen
-            seen.stage = "build"
-            layer = Layer(job.case.experts, config, device)
+            case, seen.stage = job.case, "build"
+            ranks: Ranks = Turns(config, device, case.tp, case.dp) if job.in_turn else OwnRank()
+            layers = ranks.each(lambda _: Layer(case.experts, config, device))
             seen.stage = "load"
-            layer.load()
+            ranks.each(lambda place: layers[place].load())
             seen.stage = "process"
-            layer.process()
-            seen.stage, seen.kernel = "run", layer.kernel()
-            _watch_aiter(job, layer, seen)
-            _exercise(job, layer, seen)
+            ranks.each(lambda place: layers[place].process())
+            seen.stage, seen.kernel = "run", layers[0].kernel()
+            _watch_aiter(job, layers, seen)
+            _exercise(job, ranks, layers, seen)
             seen.stage = "done"
     except Exception as error:
         raise RankError(seen) from error

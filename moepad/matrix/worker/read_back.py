@@ -1,6 +1,6 @@
 """Computes a layer from the tensors that vLLM loaded for it, in place of its kernels.
 
-For the faults that lie wholly in loading: gate/up padding and LoRA slices.
+For the faults that lie wholly in loading: shards, gate/up padding, Marlin's scales and LoRA slices.
 """
 
 from typing import Any
@@ -9,35 +9,18 @@ import torch
 
 from moepad.matrix.oracle import fp4, reference, weights
 from moepad.matrix.spec import Case
-from moepad.matrix.standins import labels, trtllm_layout
+from moepad.matrix.standins import labels, marlin, trtllm_layout
 from moepad.matrix.standins.usage import stand_in
 from moepad.matrix.worker.layer import Layer
-from moepad.matrix.worker.modes import Call
-
-
-def _adapted(case: Case, layer: Layer) -> Any:
-    """vLLM's LoRA layer around the runner, with the seeded adapter set."""
-    from vllm.lora.layers import fused_moe
-
-    parts = {name: part.to(layer.device) for name, part in weights.adapter(case.experts).items()}
-    alternating = case.experts.quant == "gpt-oss"
-    if alternating or case.fused_adapter:
-        adapted = fused_moe.FusedMoE3DWithLoRA(layer.runner)
-        halves = torch.stack([parts["gate_b"], parts["up_b"]], 2 if alternating else 1)
-        gate_up_b = halves.flatten(1, 2)
-        a, b = [parts["gate_up_a"], parts["down_a"]], [gate_up_b, parts["down_b"]]
-    else:
-        adapted = fused_moe.FusedMoEWithLoRA(layer.runner)
-        a = [parts["gate_up_a"], parts["down_a"], parts["gate_up_a"]]
-        b = [parts["gate_b"], parts["down_b"], parts["up_b"]]
-    adapted.create_lora_weights(1, layer.config.lora_config, layer.config.model_config.hf_config)
-    adapted.set_lora(0, a, b)
-    return adapted
+from moepad.matrix.worker.lora import adapt
+from moepad.matrix.worker.modes import Call, step
 
 
 def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
-    codes, scales = (getattr(experts, f"{stem}_weight{s}")[index] for s in ("", "_scale"))
     spec = case.experts
+    if spec.encoding.values == "int":
+        return marlin.dense_integers(spec.encoding, experts, stem, index)
+    codes, scales = (getattr(experts, f"{stem}_weight{s}")[index] for s in ("", "_scale"))
     if spec.quant == "nvfp4":
         unit = weights.unit_scale(spec.hidden if stem == "w13" else spec.intermediate)
         return trtllm_layout.dense(codes, scales) * unit
@@ -62,7 +45,7 @@ def read_back(case: Case, layer: Layer) -> Call:
     from vllm.distributed import tensor_model_parallel_all_reduce
 
     spec, experts = case.experts, layer.experts
-    adapted = _adapted(case, layer) if case.lora else None
+    adapted = adapt(case, layer) if case.lora else None
 
     def project(x: torch.Tensor, stem: str, index: int) -> torch.Tensor:
         matrix = _matrix(case, experts, stem, index)
@@ -82,7 +65,8 @@ def read_back(case: Case, layer: Layer) -> Call:
         for index in range(spec.count):
             inner = reference.activate(spec, *_gate_and_up(case, project(x, "w13", index)))
             total += routing[:, index, None] * project(inner, "w2", index)[:, : spec.hidden]
-        summed: torch.Tensor = tensor_model_parallel_all_reduce(total)
+        with step(layer, tokens):
+            summed: torch.Tensor = tensor_model_parallel_all_reduce(total)
         return summed
 
     return call

@@ -41,6 +41,8 @@ class CommandLine(NamedTuple):
     variables: dict[str, str]
     """`NAME=value` words pasted ahead of the command."""
     ignored: tuple[str, ...]
+    others: Json
+    """The ignored flags, each with its first value or True."""
 
 
 def parse_command_line(words: Sequence[str]) -> CommandLine:
@@ -56,6 +58,7 @@ def parse_command_line(words: Sequence[str]) -> CommandLine:
     if files:
         pairs = _config_file(Path(str(files[-1]))) + pairs  # The command line wins.
     flags: Json = {}
+    others: Json = {}
     ignored = []
     for spelling, value in pairs:
         name, *keys = spelling.split(".")
@@ -63,11 +66,15 @@ def parse_command_line(words: Sequence[str]) -> CommandLine:
             flags[name.removeprefix("no-")] = _switch(name, value) != name.startswith("no-")
         elif name not in VALUED:
             ignored.append(plain(name if name.startswith("-") else "--" + name))
+            if keys and isinstance(_json_or_text(others.get(name, {})), dict):
+                _set_nested(others, [name, *keys], _json_or_text(value))
+            else:
+                others[name] = value
         elif keys:
             _set_nested(flags, [name, *keys], _json_or_text(value))
         else:
             flags[name] = value
-    return CommandLine(flags, variables, tuple(dict.fromkeys(ignored)))
+    return CommandLine(flags, variables, tuple(dict.fromkeys(ignored)), others)
 
 
 def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
@@ -92,10 +99,10 @@ def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
                 raise BadInputError(f"{plain(spelling)} needs a value")
             pairs.append((name, rest.pop()))
         else:
-            pairs.append((name, True))
             values = []
             while not OTHER_SWITCH.fullmatch(name) and rest and not _is_flag(rest[-1]):
                 values.append(rest.pop())
+            pairs.append((name, values[0] if values else True))
             spare += values[1:]
     # A flag that we do not know may take a list, or be followed by the model.
     named = any(name in ("model", "config") for name, _ in pairs)

@@ -55,7 +55,7 @@ class Model(NamedTuple):
 
 def read_model(outer: Json) -> Model | None:
     """None for a model without MoE layers."""
-    text = _text_config(outer)
+    text = text_config(outer)
     types = (word(outer, "model_type"), word(text, "model_type"))
     family = next((FAMILIES[name] for name in types if name in FAMILIES), UNKNOWN)
     if not _has_experts(text, family):
@@ -92,9 +92,13 @@ def read_model(outer: Json) -> Model | None:
     )
 
 
-def _text_config(outer: Json) -> Json:
-    inner = section(outer, "thinker_config") or outer
-    return section(inner, "text_config", "llm_config", "language_config") or inner
+def text_config(outer: Json) -> Json:
+    """The table that describes the language model: itself, not a copy."""
+    config = outer
+    for keys in (("thinker_config",), ("text_config", "llm_config", "language_config")):
+        if section(config, *keys):
+            config = config[str(first_key(config, *keys))]
+    return config
 
 
 def _has_experts(text: Json, family: Family) -> bool:

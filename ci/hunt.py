@@ -1,0 +1,116 @@
+"""Runs `moepad prove`'s measurement over a grid of layouts on this GPU, and writes docs/hunt.md.
+
+Results are kept as they come, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import hunt_table
+from hunt_grid import Point, grid
+
+from moepad.cli import output
+from moepad.matrix import environment
+from moepad.matrix.lanes import Lane, find_lane
+from moepad.matrix.process.host import Host
+from moepad.matrix.runner import STOCK
+from moepad.preflight.inputs.command import read_command
+from moepad.prove.request import Request, make_request
+from moepad.prove.results import UNKNOWN, Measurement, Side
+from moepad.prove.run import measure_all
+from moepad.shared.errors import CommandError, Exit
+
+ROOT = Path(__file__).resolve().parent.parent
+_writing = threading.Lock()
+
+
+def request_for(point: Point) -> Request:
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "config.json")).write_text(json.dumps(point.config))
+        return make_request(read_command(file, point.flags, {}))
+
+
+def _hunt(lane: Lane, points: list[Point], side: str, args: argparse.Namespace) -> None:
+    """One worker's share."""
+
+    def record(number: int, found: Side) -> None:
+        if not found.done:
+            return
+        problem = found.contents.problem if found.contents else ""
+        layer = found.layers[0] if found.layers else Measurement(UNKNOWN, problem)
+        facts = {"device": lane.device, "vllm": environment.installed("vllm")}
+        with _writing, open(args.results, "a") as file:
+            print(
+                json.dumps({"id": points[number].id, "side": side, **facts, **asdict(layer)}),
+                file=file,
+            )
+            print(points[number].id, side, layer.kind, file=sys.stderr)
+
+    with Host(lane) as host:
+        requests = [request_for(point) for point in points]
+        measure_all(host, requests, STOCK if side == "stock" else {}, args.timeout, record)
+
+
+def _shares(points: list[Point], workers: int) -> list[list[Point]]:
+    """Runs of the grid, so that each worker loads few kernels."""
+    runs = [points[start : start + 6] for start in range(0, len(points), 6)]
+    return [
+        share
+        for first in range(workers)
+        if (share := [p for run in runs[first::workers] for p in run])
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--only",
+        type=re.compile,
+        default="",
+        metavar="REGEX",
+        help="only the layouts with such an id",
+    )
+    add("--workers", type=output.count, default=min(len(os.sched_getaffinity(0)), 16))
+    add("--timeout", type=output.seconds, default=600, metavar="S", help="for each layout")
+    add("--results", type=Path, default=ROOT / "reports/hunt.jsonl", metavar="FILE")
+    add("--table", action="store_true", help="measure nothing; judge the results that are there")
+    args = parser.parse_args()
+    points = [point for point in grid() if args.only.search(point.id)]
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    args.results.touch()
+    if not args.table:
+        try:
+            lane = find_lane("native")
+        except CommandError as error:
+            print(f"hunt: {error}", file=sys.stderr)
+            return error.exit_code
+        done, sides = hunt_table.read(args.results), ("stock", "plugin")
+        shares = [
+            (share, side)
+            for side in sides
+            for share in _shares(
+                [p for p in points if side not in done.get(p.id, {})], max(args.workers // 2, 1)
+            )
+        ]
+        with ThreadPoolExecutor(args.workers) as pool:
+            list(pool.map(lambda share: _hunt(lane, share[0], share[1], args), shares))
+    results = hunt_table.read(args.results)
+    problems = list(hunt_table.problems(points, results))
+    print(*problems, f"{len(points)} layouts, {len(problems)} problems.", sep="\n")
+    if not args.only.pattern and all(len(results.get(point.id, ())) == 2 for point in points):
+        (ROOT / "docs/hunt.md").write_text("\n".join(hunt_table.page(points, results)) + "\n")
+        hunt_table.keep(points, results, ROOT / "tests/stored/hunt.jsonl")
+    return Exit.PROBLEM if problems else Exit.FINE
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,77 @@
+"""What is to be measured: the operator's model with fewer experts, and their flags."""
+
+import copy
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moepad.preflight.inputs.command import Command
+from moepad.preflight.inputs.fields import first_key, number
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.flags import as_object
+from moepad.preflight.inputs.model import EXPERTS, TOP_K, text_config
+from moepad.preflight.inputs.serve import Serve
+from moepad.preflight.text import plain
+
+_FEWEST = 8
+_READ_HERE = ("--speculative-config", "-sc", "--trust-remote-code")
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Json
+    serve: Serve
+    folder: Path | None = None
+    """The model's own folder, for its config's code and its tensors' names."""
+    trust_remote_code: bool = False
+    speculative: Json = field(default_factory=dict)
+
+    @property
+    def has_experts(self) -> bool:
+        return first_key(text_config(self.config), *EXPERTS, *TOP_K) is not None
+
+
+def _with_fewer_experts(config: Json, serve: Serve) -> Json:
+    """As few as the routing and the layout allow: a power of two where they let it be one."""
+    config = copy.deepcopy(config)
+    text = text_config(config)
+    keys = [key for key in EXPERTS if isinstance(text.get(key), int) and text[key] > _FEWEST]
+    if keys:
+        groups = number(text, "n_group", "num_expert_group", default=1, least=0) or 1
+        chosen = number(text, "topk_group", default=groups, least=0) or groups
+        top_k = number(text, *TOP_K, default=_FEWEST)
+        least = max(_FEWEST, 2 * groups, -(-top_k * groups // chosen), serve.layout.tp)
+        count = math.lcm(1 << (least - 1).bit_length(), groups, serve.layout.ep)
+        text.update({key: min(text[key], count) for key in keys})
+    return config
+
+
+def make_request(command: Command) -> Request:
+    folder, others = Path(os.path.expanduser(command.source())), command.line.others
+    return Request(
+        _with_fewer_experts(command.config(), command.serve),
+        command.serve,
+        folder.resolve() if os.path.isdir(folder) else None,
+        others.get("trust-remote-code") is True,
+        as_object("speculative-config", others.get("speculative-config", others.get("-sc"))),
+    )
+
+
+def left_out(command: Command) -> list[str]:
+    """What the flags ask for that one GPU, or one layer, cannot show."""
+    serve, notes = command.serve, []
+    if serve.layout.ranks > 1:
+        notes.append("the ranks ran in turn on one GPU, so no NCCL or RCCL collective did")
+    if serve.layout.dp > 1 and serve.all2all_backend != "allgather_reducescatter":
+        notes.append(
+            f"tokens travelled by all-gather; with the all2all backend "
+            f"'{plain(serve.all2all_backend)}', vLLM may choose another kernel and padding"
+        )
+    if serve.lora:
+        notes.append("the kernel is the one for --enable-lora, but no adapter was loaded")
+    if serve.eplb:
+        notes.append("EPLB was off")
+    if ignored := [flag for flag in command.line.ignored if flag not in _READ_HERE]:
+        notes.append(f"not applied: {' '.join(ignored)}")
+    return notes

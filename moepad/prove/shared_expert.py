@@ -1,0 +1,85 @@
+"""A block's shared expert on every rank: vLLM's two linear layers, around a plain activation."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from moepad.matrix.oracle import reference, spotlight, weights
+from moepad.matrix.oracle.activations import Activation
+from moepad.matrix.oracle.tensors import stored
+from moepad.matrix.worker.turns import Turns
+from moepad.prove.recognise import recognise, require_all
+from moepad.prove.routed import Rank
+from moepad.prove.survey import Block, shared_linears
+
+
+def _load(linear: Any, matrix: weights.Projection, *shard_id: int) -> None:
+    for name, tensor in stored(matrix).items():
+        parameter = getattr(linear, name, None)
+        if parameter is not None and hasattr(parameter, "weight_loader"):
+            if parameter.ndim == 1 and tensor.ndim == 2:
+                tensor = tensor.flatten()
+            if parameter.dtype == torch.uint8 and tensor.is_floating_point():
+                tensor = tensor.to(torch.float8_e8m0fnu).view(torch.uint8)
+            parameter.weight_loader(parameter, tensor, *shard_id)
+
+
+class SharedExpert:
+    choices, logits_dtype, splits_tokens = 1, torch.float32, False
+
+    def __init__(
+        self, block: Block, built: list[Module], turns: Turns, config: Any, device: torch.device
+    ) -> None:
+        self._turns = turns
+        self._linears = [linears for module in built if (linears := shared_linears(module))]
+        self.ranks = [Rank(config, device, partial(self._call, *pair)) for pair in self._linears]
+        up, down = self._linears[0]
+        gated = up.output_size == 2 * down.input_size
+        self.hidden, self.activation = (
+            up.input_size,
+            Activation("silu" if gated else "relu2_no_mul"),
+        )
+        self.method = getattr(up, "scheme", up.quant_method)
+        tensors = dict(up.named_parameters())
+        self.encoding = recognise(tensors, self.method, up.output_size_per_partition, self.hidden)
+        seeded = weights.seeded_expert(self.encoding, self.hidden, down.input_size, -1)
+        self._expert = weights.Expert(*(part.to(device) for part in seeded))
+        require_all(tensors, set(stored(self._expert.up)), self.method)
+
+    def _call(self, up: Any, down: Any, states: torch.Tensor, logits: torch.Tensor) -> Any:
+        both = up(states)[0].float()
+        gate, inner = both.chunk(2, -1) if self.activation.gated else (both, both)
+        return down(self.activation(gate, inner).to(states))[0]
+
+    def load(self) -> None:
+        def load(place: int) -> None:
+            up, down = self._linears[place]
+            for linear in (up, down):
+                linear.return_bias, linear.reduce_results, linear.bias = True, True, None
+            if self.activation.gated:
+                _load(up, self._expert.gate, 0)
+                _load(up, self._expert.up, 1)
+            else:
+                _load(up, self._expert.up)
+            _load(down, self._expert.down)
+
+        self._turns.each(load)
+
+    def modules(self) -> list[Module]:
+        return [torch.nn.ModuleList(pair) for pair in self._linears]
+
+    def kernel(self) -> str:
+        return type(self.method).__name__
+
+    def activation_dtype(self) -> object:
+        """A linear method does not tell, so the worst that the weights' format allows is taken."""
+        return {"fp4": "fp4", "float": None}.get(self.encoding.values, "fp8")
+
+    def spotlights(self) -> tuple[torch.Tensor, torch.Tensor]:
+        states = spotlight.on_intermediate(self._expert, self.activation.gated)
+        return states, torch.zeros(len(states), dtype=torch.int64)
+
+    def predict(self, states: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        return reference.through(states.float(), self._expert, self.activation)
