@@ -10,8 +10,9 @@ import re
 import sys
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 
 import hunt_table
@@ -19,7 +20,7 @@ from hunt_grid import Point, grid
 
 from moepad.cli import output
 from moepad.matrix import environment
-from moepad.matrix.lanes import Lane, find_lane
+from moepad.matrix.lanes import find_lane
 from moepad.matrix.process.host import Host
 from moepad.matrix.runner import STOCK
 from moepad.preflight.inputs.command import read_command
@@ -38,7 +39,7 @@ def request_for(point: Point) -> Request:
         return make_request(read_command(file, point.flags, {}))
 
 
-def _hunt(lane: Lane, points: list[Point], side: str, args: argparse.Namespace) -> None:
+def _hunt(host: Host, points: list[Point], side: str, args: argparse.Namespace) -> None:
     """One worker's share."""
 
     def record(number: int, found: Side) -> None:
@@ -46,7 +47,7 @@ def _hunt(lane: Lane, points: list[Point], side: str, args: argparse.Namespace) 
             return
         problem = found.contents.problem if found.contents else ""
         layer = found.layers[0] if found.layers else Measurement(UNKNOWN, problem)
-        facts = {"device": lane.device, "vllm": environment.installed("vllm")}
+        facts = {"device": host.lane.device, "vllm": environment.installed("vllm")}
         with _writing, open(args.results, "a") as file:
             print(
                 json.dumps({"id": points[number].id, "side": side, **facts, **asdict(layer)}),
@@ -54,19 +55,36 @@ def _hunt(lane: Lane, points: list[Point], side: str, args: argparse.Namespace) 
             )
             print(points[number].id, side, layer.kind, file=sys.stderr)
 
-    with Host(lane) as host:
-        requests = [request_for(point) for point in points]
-        measure_all(host, requests, STOCK if side == "stock" else {}, args.timeout, record)
+    requests = [request_for(point) for point in points]
+    measure_all(host, requests, STOCK if side == "stock" else {}, args.timeout, record)
 
 
-def _shares(points: list[Point], workers: int) -> list[list[Point]]:
-    """Runs of the grid, so that each worker loads few kernels."""
-    runs = [points[start : start + 6] for start in range(0, len(points), 6)]
-    return [
-        share
-        for first in range(workers)
-        if (share := [p for run in runs[first::workers] for p in run])
-    ]
+def _measure(host: Host, points: list[Point], args: argparse.Namespace) -> None:
+    """Marlin may be compiled on first use, so one process goes ahead of the others for each
+    kernel."""
+    done = hunt_table.read(args.results)
+    runs: dict[object, list[list[Point]]] = {}
+    for _, run in groupby(points, lambda point: (point.format, point.backend)):
+        own = list(run)
+        runs.setdefault(own[0].kernel, []).append(own)
+
+    def side(name: str, own: list[Point]) -> None:
+        _hunt(host, [point for point in own if name not in done.get(point.id, {})], name, args)
+
+    with ThreadPoolExecutor(args.workers) as pool:
+        ahead = {
+            pool.submit(side, "plugin", first): (first, rest) for first, *rest in runs.values()
+        }
+        later = []
+        for future in as_completed(ahead):
+            first, rest = ahead[future]
+            work = [
+                ("stock", first),
+                *((name, own) for name in ("plugin", "stock") for own in rest),
+            ]
+            later += [future, *(pool.submit(side, *each) for each in work)]
+    for future in later:
+        future.result()
 
 
 def main() -> int:
@@ -93,16 +111,8 @@ def main() -> int:
         except CommandError as error:
             print(f"hunt: {error}", file=sys.stderr)
             return error.exit_code
-        done, sides = hunt_table.read(args.results), ("stock", "plugin")
-        shares = [
-            (share, side)
-            for side in sides
-            for share in _shares(
-                [p for p in points if side not in done.get(p.id, {})], max(args.workers // 2, 1)
-            )
-        ]
-        with ThreadPoolExecutor(args.workers) as pool:
-            list(pool.map(lambda share: _hunt(lane, share[0], share[1], args), shares))
+        with Host(lane) as host:
+            _measure(host, points, args)
     results = hunt_table.read(args.results)
     problems = list(hunt_table.problems(points, results))
     print(*problems, f"{len(points)} layouts, {len(problems)} problems.", sep="\n")

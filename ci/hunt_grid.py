@@ -4,25 +4,25 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from moepad.matrix.encodings import CHECKPOINTS
+from moepad.matrix.encodings import CHECKPOINTS, MXFP8
 
-# The values of --moe-backend. For GPTQ and AWQ, `auto` is also the way to vLLM's Triton fallback.
+# The values of --moe-backend.
 BACKENDS = {
     "bf16": "triton",
     "fp8": "triton marlin humming",
     "fp8-block": "triton marlin humming",
     "ct-fp8-block": "triton marlin",
     "ct-fp8-channel": "cutlass triton marlin",
-    "mxfp8": "marlin humming emulation",
+    "mxfp8": "marlin humming",
     "mxfp4": "marlin humming triton_unfused",
     "ct-mxfp4": "auto",
     "nvfp4": "marlin humming emulation",
     "ct-nvfp4": "marlin",
-    "gptq-int4": "marlin auto",
+    "gptq-int4": "marlin triton humming",
     "gptq-int8": "marlin",
-    "awq-int4": "marlin auto",
+    "awq-int4": "marlin triton",
     "awq-int4-g32": "marlin",
-    "ct-int4": "marlin triton humming",
+    "ct-int4": "marlin triton",
     "ct-int4-g32": "marlin",
     "ct-int4-asym": "marlin triton",
     "ct-int8": "marlin",
@@ -45,8 +45,7 @@ GATED = (
 UNGATED = ((2688, 1856), (1024, 2688))
 SHARDS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16)
 # These compile a kernel for every size, so they get fewer draws.
-SLOW = ("humming", "emulation", "triton_unfused")
-DRAWS, SLOW_DRAWS = 17, 5
+DRAWS, FEWER = 19, {"humming": 1, "emulation": 5, "triton_unfused": 5}
 
 
 class Point(NamedTuple):
@@ -66,9 +65,19 @@ class Point(NamedTuple):
         return f"{self.format}/{self.backend}/{sizes}/{layout}"
 
     @property
+    def kernel(self) -> object:
+        """Equal for layouts that compile the same code."""
+        encoding = CHECKPOINTS[self.format].encoding
+        if self.backend in ("marlin", "auto"):
+            return encoding.values, encoding.bits, encoding.zeros, encoding == MXFP8
+        return self.format, self.backend
+
+    @property
     def flags(self) -> list[str]:
         layout = ["-tp", str(self.tp), "-dp", str(self.dp), *["-ep"] * self.ep]
-        return [*layout, "--moe-backend", self.backend]
+        # vLLM lets Triton take GPTQ and AWQ at every size only when asked for its fallback.
+        fallback = self.backend == "triton" and self.format.startswith(("gptq", "awq"))
+        return [*layout, "--moe-backend", self.backend, *["-q", "moe_wna16"] * fallback]
 
     @property
     def config(self) -> dict[str, Any]:
@@ -114,6 +123,20 @@ class Point(NamedTuple):
         return config
 
 
+# Layouts that a draw would seldom hit.
+CHOSEN = (
+    Point("gptq-int4", "marlin", True, 3072, 1024, 8),
+    Point("awq-int4", "triton", True, 2048, 512, 2, 2),
+    Point("awq-int4", "triton", True, 2048, 512, 4, 1, True),
+    Point("awq-int4", "triton", True, 2560, 640, 8),
+    Point("ct-int4-g32", "marlin", True, 2880, 2880, 2),
+    Point("ct-mxfp4", "auto", True, 2816, 704, 2),
+    Point("fp8", "marlin", True, 2880, 2880, 3),
+    Point("mxfp4", "marlin", True, 5120, 2304, 16),
+    Point("nvfp4", "marlin", False, 2688, 1856, 8),
+)
+
+
 def _draw(rng: random.Random, format: str, backend: str) -> Point | None:
     gated = rng.random() < 0.8 or format == "mxfp4"  # which vLLM builds only gated
     hidden, size = rng.choice(GATED if gated else UNGATED)
@@ -122,7 +145,7 @@ def _draw(rng: random.Random, format: str, backend: str) -> Point | None:
     partial = (
         encoding.group and encoding.rows == 1 and (hidden % encoding.group or size % encoding.group)
     )
-    if size % shards or partial:
+    if partial or (size % shards and rng.random() < 0.8):
         return None
     dp = 2 if shards % 2 == 0 and rng.random() < 0.12 else 1
     return Point(
@@ -134,7 +157,8 @@ def grid(seed: int = 0) -> Iterator[Point]:
     for format, backends in BACKENDS.items():
         for backend in backends.split():
             rng, points = random.Random(f"{seed} {format} {backend}"), dict[Point, None]()
-            while len(points) < (SLOW_DRAWS if backend in SLOW else DRAWS):
+            while len(points) < FEWER.get(backend, DRAWS):
                 if point := _draw(rng, format, backend):
                     points[point] = None
             yield from points
+            yield from (p for p in CHOSEN if p[:2] == (format, backend) and p not in points)

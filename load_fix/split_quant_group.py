@@ -1,16 +1,15 @@
 """split-quant-group: shard FP4 experts on group boundaries, or refuse the layout at once."""
 
-import inspect
 from typing import Any
 
 from moepad.load_fix.lora_columns import lora_patches
+from moepad.load_fix.own_columns import LAYER, LOADERS, load_own_columns
 from moepad.shared import ledger
+from moepad.shared.alignment import working_ranks
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import (
-    FUSED_MOE,
     is_dummy_load,
     is_gpt_oss,
-    live_columns,
     logical_intermediate,
 )
 from moepad.shared.padding import (
@@ -21,12 +20,11 @@ from moepad.shared.padding import (
     shard,
     splits_group,
 )
-from moepad.shared.protocols import MoEConfig, RoutedExperts
+from moepad.shared.protocols import RoutedExperts
 from moepad.shared.settings import DISABLE
 from moepad.shared.state import Share, remember, state_of
 
 _ID = "split-quant-group"
-_LAYER = f"{FUSED_MOE}.routed_experts"
 
 
 def _fp4_group(layer: RoutedExperts) -> int | None:
@@ -54,38 +52,9 @@ def _stock_splits(layer: RoutedExperts, logical: int, group: int) -> bool:
     return int(taken[0, 0]) % group != 0
 
 
-def _load_groups(config: MoEConfig, group: int, original: Function) -> Function:
-    """Wraps `_load_w13` or `_load_w2`: we cut out this rank's groups, and it only copies them."""
-    import torch
-
-    signature = inspect.signature(original)
-    logical, columns = logical_intermediate(config), live_columns(config)
-
-    def load(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments
-        tensor, dim = given["loaded_weight"], given["shard_dim"]
-        if tensor.ndim and not given.get("load_full"):
-            # Rows hold one column each, packed weights two, and scales a group.
-            step, rest = divmod(logical, tensor.shape[dim])
-            if rest or step not in (1, 2, group):
-                raise ledger.RefusedError(
-                    f"moepad: {_ID} cannot shard a tensor of shape {tuple(tensor.shape)} for an "
-                    f"intermediate size of {logical}. Use --enable-expert-parallel."
-                )
-            mine = tensor.narrow(dim, columns.start // step, len(columns) // step)
-            if "load_full" in signature.parameters:
-                given.update(loaded_weight=mine, load_full=True)
-            else:  # this loader always takes an equal share, so make every share ours
-                given["loaded_weight"] = torch.cat([mine] * config.tp_size, dim)
-        return original(*call.args, **call.kwargs)
-
-    return load
-
-
 def _refusal(layer: RoutedExperts, logical: int, group: int) -> str:
     config = layer.moe_config
-    sizes = [n for n in range(1, 65) if logical % (n * group) == 0]
+    sizes = working_ranks(logical, group)
     return (
         f"moepad: {_ID}: {layer.layer_name} has an intermediate size of {logical}, and "
         f"{config.tp_size} shards of {logical // config.tp_size} are no whole number of "
@@ -103,6 +72,8 @@ def _group_to_keep_whole(layer: RoutedExperts) -> int | None:
     config, group = layer.moe_config, _fp4_group(layer)
     if group is None or is_gpt_oss(config) or getattr(config, "tp_shard_with_padding", False):
         return None
+    if state_of(config).share:  # `align-shards` has dealt the columns, or is about to
+        return None
     logical = logical_intermediate(config)
     if not splits_group(logical, config.tp_size, group) or not _stock_splits(layer, logical, group):
         return None
@@ -115,6 +86,8 @@ def _group_to_keep_whole(layer: RoutedExperts) -> int | None:
         return None
     if fits_whole_groups(logical, config.tp_size, group, config.intermediate_size_per_partition):
         return group
+    if ledger.is_installed("align-shards"):  # it makes the room, or refuses
+        return None
     if not is_dummy_load():
         raise ledger.RefusedError(_refusal(layer, logical, group))
     ledger.logger.warning("%s", _refusal(layer, logical, group))
@@ -125,11 +98,10 @@ def _reshard(layer: RoutedExperts, group: int) -> None:
     config = layer.moe_config
     logical, allocated = logical_intermediate(config), config.intermediate_size_per_partition
     columns = shard(logical, config.tp_size, config.tp_rank, Sharding.BALANCED, group)
-    remember(config, state_of(config)._replace(share=Share(logical, columns), resharded=True))
+    remember(config, state_of(config)._replace(share=Share(logical, columns), resharded_by=_ID))
     # Kernels that are told the unpadded size would skip the rest of the last group.
     config.intermediate_size_per_partition_unpadded = len(columns)
-    layer._load_w13 = _load_groups(config, group, layer._load_w13)
-    layer._load_w2 = _load_groups(config, group, layer._load_w2)
+    load_own_columns(layer, group)
     ledger.took_effect(
         _ID,
         id(config),
@@ -154,19 +126,8 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/49949",
     retirement="vLLM shards FP4 experts on group boundaries, or refuses such a layout itself",
     patches=(
-        Patch(
-            _LAYER,
-            "RoutedExperts._load_w13",
-            None,
-            ("self", "expert_data", "shard_dim", "shard_id", "loaded_weight", "tp_rank"),
-        ),
-        Patch(
-            _LAYER,
-            "RoutedExperts._load_w2",
-            None,
-            ("self", "expert_data", "shard_dim", "loaded_weight", "tp_rank"),
-        ),
-        Patch(_LAYER, "RoutedExperts.__init__", _wrap_init),
-        *lora_patches(_ID, lambda config: state_of(config).resharded),
+        *LOADERS,
+        Patch(LAYER, "RoutedExperts.__init__", _wrap_init),
+        *lora_patches(_ID, lambda config: state_of(config).resharded_by == _ID),
     ),
 )

@@ -23,7 +23,7 @@ def logical_intermediate(config: MoEConfig) -> int:
     return config.intermediate_size_per_partition_unpadded * config.tp_size
 
 
-def _has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
+def has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
     method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
     name = layer.quant_config and layer.quant_config.get_name()
     return name == "gpt_oss_mxfp4" or (
@@ -39,7 +39,7 @@ def live_columns(config: MoEConfig, layer: RoutedExperts | None = None) -> range
     """
     if share := state_of(config).share:
         return share.columns
-    blockwise = is_gpt_oss(config) and (layer is None or _has_mxfp4_checkpoint(layer))
+    blockwise = is_gpt_oss(config) and (layer is None or has_mxfp4_checkpoint(layer))
     sharding = Sharding.BLOCKWISE if blockwise else Sharding.EVEN
     return shard(logical_intermediate(config), config.tp_size, config.tp_rank, sharding)
 
@@ -60,11 +60,15 @@ def layer_padding(config: MoEConfig, layer: RoutedExperts | None = None) -> Padd
     )
 
 
-def is_dummy_load() -> bool:
+def load_format() -> str:
     from vllm.config import get_current_vllm_config_or_none
 
     config = get_current_vllm_config_or_none()
-    return config is not None and config.load_config.load_format == "dummy"
+    return "" if config is None else str(config.load_config.load_format)
+
+
+def is_dummy_load() -> bool:
+    return load_format() == "dummy"
 
 
 def _track_streamed_experts(original: Function) -> Function:

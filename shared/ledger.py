@@ -41,6 +41,10 @@ def took_effect(fix_id: str, layer: Hashable, message: str) -> None:
         logger.info("moepad: %s took effect: %s", fix_id, message)
 
 
+def is_installed(fix_id: str) -> bool:
+    return fix_id in entries and entries[fix_id].hook == "installed"
+
+
 def forget_effects() -> None:
     """For a process that builds one model after another, and reports on each by itself."""
     for entry in entries.values():

@@ -17,6 +17,9 @@ class MoEConfig(Protocol):
 
     activation: Enum
     has_bias: bool
+    is_act_and_mul: bool
+    num_local_experts: int
+    intermediate_size: int
     hidden_dim: int
     hidden_dim_unpadded: int
     intermediate_size_per_partition: int
@@ -31,19 +34,27 @@ class CheckpointConfig(Protocol):
     def get_name(self) -> str: ...
 
 
+class QuantMethod(Protocol):
+    """FusedMoEMethodBase: creates one layer's weights, and converts them for the kernel."""
+
+    process_weights_after_loading: Function
+
+
 class RoutedExperts(Protocol):
     """The module that owns and loads the experts' weights."""
 
     moe_config: MoEConfig
     layer_name: str
     quant_config: CheckpointConfig | None
-    quant_method: object
+    quant_method: QuantMethod
     _load_w13: Function
     _load_w2: Function
 
     def weight_loader(self, *args: object, **kwargs: object) -> object: ...
 
     def parameters(self, recurse: bool = True) -> Iterator["Tensor"]: ...
+
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, "Tensor"]]: ...
 
 
 class KernelQuantConfig(Protocol):

@@ -12,6 +12,7 @@ FIX_MODULES = {
     "gate-up-padding": "moepad.cuda_fix.gate_up_padding",
     "lora-slice": "moepad.load_fix.lora_slice",
     "int4-w13-scales": "moepad.cuda_fix.int4_w13_scales",
+    "align-shards": "moepad.load_fix.align_shards",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/adding-a-fix.md has

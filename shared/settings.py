@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from moepad.shared.aiter_pad import Scope
+from moepad.shared.alignment import Align
 from moepad.shared.errors import BadInputError
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS
 
 DISABLE = "VLLM_MOEPAD_DISABLE"
 STRICT = "VLLM_MOEPAD_STRICT"
 AITER_SCOPE = "VLLM_MOEPAD_AITER_SCOPE"
-VARIABLES = (DISABLE, STRICT, AITER_SCOPE)
+ALIGN = "VLLM_MOEPAD_ALIGN"
+VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN)
 
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
@@ -33,6 +35,7 @@ class Settings(NamedTuple):
     disabled: frozenset[str] = frozenset()
     strict: bool = False
     aiter_scope: Scope = Scope.ALL
+    align: Align = Align.NEEDED
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> "Settings":
@@ -44,6 +47,10 @@ class Settings(NamedTuple):
         strict = _checked(STRICT, env.get(STRICT, "").strip() or "0", _SWITCH)
         scopes = [scope.value for scope in Scope]
         scope = _checked(AITER_SCOPE, env.get(AITER_SCOPE, "").strip() or "all", scopes)
+        align = _checked(ALIGN, env.get(ALIGN, "").strip() or "needed", [a.value for a in Align])
         return cls(
-            frozenset(FIX_IDS if "all" in disabled else disabled), _SWITCH[strict], Scope(scope)
+            frozenset(FIX_IDS if "all" in disabled else disabled),
+            _SWITCH[strict],
+            Scope(scope),
+            Align(align),
         )

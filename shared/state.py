@@ -4,7 +4,6 @@ from enum import Enum
 from typing import NamedTuple
 
 from moepad.shared.padding import Extent
-from moepad.shared.protocols import MoEConfig
 
 _ATTRIBUTE = "_moepad_state"
 
@@ -36,18 +35,19 @@ class ZeroFill(NamedTuple):
 class LayerState(NamedTuple):
     share: Share | None = None
     """Set where the loader's columns are not the ones that the config implies."""
-    resharded: bool = False
-    """One of our fixes chose `share`, and vLLM does not know."""
+    resharded_by: str = ""
+    """The fix that chose `share`, which vLLM does not know of."""
     stock_pad: int | None = None
     """The `intermediate_pad` that vLLM asked for, before we first lowered it."""
     zero_fill: ZeroFill | None = None
     """Left by the weights' conversion for the kernel that is built next, which takes it."""
 
 
-def state_of(config: MoEConfig) -> LayerState:
+def state_of(config: object) -> LayerState:
+    """`config` is a layer's FusedMoEConfig, or one of a shared expert's linear layers."""
     state: LayerState = vars(config).get(_ATTRIBUTE, LayerState())
     return state
 
 
-def remember(config: MoEConfig, state: LayerState) -> None:
+def remember(config: object, state: LayerState) -> None:
     setattr(config, _ATTRIBUTE, state)

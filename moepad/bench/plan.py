@@ -9,9 +9,10 @@ from moepad.matrix import environment, runner
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import CPU, Lane
+from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host
 from moepad.matrix.results import SCHEMA
-from moepad.matrix.spec import Case
+from moepad.matrix.spec import Case, Experts
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.registry import FIX_IDS
 
@@ -20,6 +21,19 @@ _NO_DP = replace(
     BY_ID["modular-without-dp"], experts=replace(SMALL, hidden=2880, renormalize=False)
 )
 _ALIGNED = replace(_NO_DP, experts=replace(_NO_DP.experts, hidden=3072), control=True)
+ALIGNED_SIZES = (1, 16, 256, 4096)
+# Format, hidden size, intermediate size and TP, of real models whose shards cut a group of 128.
+ALIGNED = (
+    ("awq-int4", 2048, 768, 4),
+    ("gptq-int4", 4096, 1536, 8),
+    ("gptq-int4", 5120, 2304, 4),
+    ("awq-int4", 2560, 640, 4),
+    ("gptq-int4", 2048, 512, 8),
+    ("fp8-block", 4096, 1536, 8),
+    ("fp8-block", 5120, 2304, 4),
+    ("fp8-block", 2560, 640, 4),
+    ("fp8-block", 2048, 512, 8),
+)
 PATHS = {"no DP": _NO_DP, "DP2+EP": replace(_NO_DP, dp=2, ep=True)}
 
 
@@ -41,6 +55,26 @@ def count_memory(host: Host, sizes: tuple[int, ...] = SIZES) -> dict[str, Any]:
     return {
         path: _measure(host, "finalize_width:count_memory", c, sizes) for path, c in PATHS.items()
     }
+
+
+def time_alignment(lane: Lane) -> list[dict[str, Any]]:
+    native, base = (
+        replace(lane, name="native"),
+        replace(BY_ID["align-gptq-640-tp8"], backend="auto"),
+    )
+    cases = [
+        replace(base, experts=Experts(quant, hidden, size, 128, 8), tp=tp)
+        for quant, hidden, size, tp in ALIGNED
+    ]
+    jobs = [Job(case, native, in_turn=True) for case in cases]
+    with Host(native) as host:
+        function = "moepad.bench.align_shards:time_layer"
+        results = host.run(Group(function, (jobs, ALIGNED_SIZES), len(jobs), deadline=3600))
+    if failed := next((result for result in results if result.error), None):
+        raise UndeterminedError(
+            f"{ALIGNED[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
+        )
+    return [{"layer": ALIGNED[r.rank], **r.value} for r in sorted(results, key=lambda r: r.rank)]
 
 
 def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:
@@ -77,6 +111,8 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
         if aiter:
             layer = _one_rank_of_v41(576, 384 if lane.gpus else 96)
             found["zero_fill"] = _measure(host, "aiter_intermediate_pad:time_zero_fill", layer, 7)
+    if "align-shards" in FIX_IDS and lane.vendor == "nvidia":
+        found["alignment"] = time_alignment(lane)
     if aiter and lane.name == "mi355x":
         with Host(lane) as host:
             found["aiter_pad"] = {

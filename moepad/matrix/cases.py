@@ -21,6 +21,7 @@ SMALL_GPT_OSS = replace(SMALL, quant="gpt-oss")
 MEDIUM = Experts("mxfp4", 1024, 576, count=4, full_size=(32, 4))
 
 INT4 = Experts("gptq-int4", 1024, 1024, count=4, full_size=(32, 4))
+CUT_INT4 = replace(INT4, quant="ct-int4", intermediate=384)
 
 TRTLLM = "flashinfer_trtllm"
 UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
@@ -60,6 +61,15 @@ lora = partial(
     Case, fix="lora-slice", vendor="nvidia", backend="marlin", faults=("wrong",), lora=True
 )
 scales = partial(Case, fix="int4-w13-scales", vendor="nvidia", backend="marlin", faults=("wrong",))
+align = partial(
+    Case,
+    fix="align-shards",
+    vendor="nvidia",
+    backend="marlin",
+    faults=("refusal", "error", "wrong", "nan"),
+    error="divisible|Marlin|MARLIN|thread config|tile|padding for w1|AssertionError|shape|size|"
+    "device_gemm|multiple of|128-aligned",
+)
 
 # fmt: off
 CASES = (
@@ -110,7 +120,8 @@ CASES = (
     split("split-352-tp2-lora", experts=replace(SMALL, intermediate=352), backend="marlin",
           lora=True, tp=2),
     split("split-nvfp4-1856-tp8", experts=replace(GEMMA_4, hidden=512, intermediate=1856), tp=8,
-          faults=("error", "wrong"), error="AssertionError", refused=True),
+          faults=("error", "wrong"), error="AssertionError", refused=True,
+          without=("align-shards",)),
     split("control-whole-groups", experts=replace(SMALL, intermediate=320), tp=2, faults=(),
           control=True),
 
@@ -142,10 +153,40 @@ CASES = (
     scales("control-channel-scales", faults=(), control=True,
            experts=replace(INT4, quant="ct-int8-channel", intermediate=128)),
 
+    align("align-gptq-640-tp8", experts=replace(INT4, intermediate=640), tp=8),
+    align("align-awq-384-tp2", experts=replace(INT4, quant="awq-int4", intermediate=384), tp=2),
+    align("align-ct-int4-384-tp2", experts=CUT_INT4, tp=2, probe=True),
+    align("align-512-tp3", experts=replace(CUT_INT4, intermediate=512), tp=3),
+    align("align-hidden-1088", experts=replace(INT4, quant="ct-int4-g32", hidden=1088,
+          intermediate=256)),
+    align("align-ct-mxfp4-704-tp2", experts=replace(INT4, quant="ct-mxfp4", intermediate=704),
+          tp=2),
+    align("align-reload", experts=CUT_INT4, tp=2, reload=True),
+    align("align-lora", experts=CUT_INT4, tp=2, lora=True),
+    align("align-fp8-block-640-tp8", experts=replace(INT4, quant="fp8-block", intermediate=640),
+          backend="triton", tp=8, lora=True),
+    align("align-mxfp4-96-tp4", experts=replace(SMALL, intermediate=96), backend=TRTLLM, tp=4),
+    align("align-mxfp4-96-tp4-aiter", experts=replace(MEDIUM, intermediate=96), vendor="amd",
+          backend="aiter", tp=4),
+    align("align-nvfp4-1856-tp8", experts=replace(GEMMA_4, hidden=512, intermediate=1856),
+          backend=TRTLLM, tp=8),
+    align("align-nvfp4-cutlass", experts=replace(GEMMA_4, hidden=512), tp=2,
+          backend="flashinfer_cutlass"),
+    align("align-bf16-trtllm", experts=replace(INT4, quant="bf16", intermediate=192),
+          backend=TRTLLM),
+    align("align-bf16-aiter", experts=replace(INT4, quant="bf16", intermediate=320), vendor="amd",
+          backend="aiter"),
+    align("align-fp8-192-aiter", experts=replace(MEDIUM, quant="fp8", intermediate=192),
+          vendor="amd", backend="aiter"),
+    align("control-aligned-marlin", experts=replace(INT4, quant="ct-int4-g32", intermediate=192),
+          faults=(), control=True),
+
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
     pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
     scales("serve-int4-one-group", experts=replace(INT4, quant="ct-int4", intermediate=128, top_k=4,
            full_size=None), server=True),
+    align("serve-ct-mxfp4-352", experts=replace(INT4, quant="ct-mxfp4", intermediate=352, top_k=4,
+          full_size=None), server=True),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

@@ -18,7 +18,9 @@ def tolerance(job: Job) -> float:
     case = job.case
     if not job.lane.real:
         return BF16_TOLERANCE
-    if case.backend == "marlin":  # keeps 16 bits, whatever the checkpoint says
+    if (
+        case.backend == "marlin" or case.experts.quant == "bf16"
+    ):  # keeps 16 bits, whatever the checkpoint says
         return BF16_TOLERANCE
     if case.experts.quant in ("nvfp4", "quark-w4a4") or case.experts.situ:
         return FP4_TOLERANCE

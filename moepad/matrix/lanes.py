@@ -47,7 +47,7 @@ class Lane:
         """How many ranks of different groups may run at once."""
         cores = len(os.sched_getaffinity(0))
         if self.name == "native":  # its cases are small, and each is one process
-            return min(cores, 12)
+            return min(cores, 16)
         return 1 if self.real else min(2 * cores, 20)
 
     def skip(self, case: Case) -> tuple[str, str] | None:
@@ -64,7 +64,8 @@ class Lane:
         if case.vendor != self.vendor and case.backend != "triton":
             return "not applicable", "the other vendor's case"
         if self.name == "native" and not case.in_vllm:
-            if case.backend != "flashinfer_cutlass" or not self.chip.startswith(("sm_9", "sm_10")):
+            hopper_has_it = (case.backend, case.experts.quant) == ("flashinfer_cutlass", "fp8")
+            if not hopper_has_it or not self.chip.startswith(("sm_9", "sm_10")):
                 return (
                     "not applicable",
                     f"see the {'b200' if case.vendor == 'nvidia' else 'mi355x'} lane",

@@ -43,7 +43,12 @@ def job_group(
     job: Job, env: Mapping[str, str], deadline: float | None = None, function: str = OBSERVE
 ) -> Group:
     seconds = deadline or default_deadline(job.lane)
-    return Group(function, (job,), job.processes, {**case_environment(job.case), **env}, seconds)
+    variables = {**case_environment(job.case), **env}
+    if job.case.without:
+        variables[DISABLE] = ",".join(
+            [variables.get(DISABLE, os.environ.get(DISABLE, "")), *job.case.without]
+        )
+    return Group(function, (job,), job.processes, variables, seconds)
 
 
 def observations(results: Sequence[RankResult]) -> list[Observation]:

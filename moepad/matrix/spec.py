@@ -6,7 +6,8 @@ from typing import Literal
 from moepad.matrix.encodings import CHECKPOINTS, Encoding
 
 Vendor = Literal["nvidia", "amd"]
-Symptom = Literal["error", "nan", "wrong"]
+Symptom = Literal["refusal", "error", "nan", "wrong"]
+"""A refusal comes while the layer is built, and an error later."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Case:
     """No fix may act, and the output must keep every bit."""
     refused: bool = False
     """The fix's answer is to refuse the layout while the layer is built."""
+    without: tuple[str, ...] = ()
+    """Fixes that would mend the layout first, and so are turned off."""
     tp: int = 1
     dp: int = 1
     ep: bool = False

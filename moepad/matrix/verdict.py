@@ -22,11 +22,8 @@ _HINTS = {
 def shows_fault(case: Case, stock: Outcome) -> bool:
     """Whether stock vLLM failed in the way that the case is about, not in some other."""
     if stock.kind == "error":
-        return (
-            "error" in case.faults
-            and stock.stage in ("load", "process", "run")
-            and bool(re.search(case.error, stock.detail))
-        )
+        symptom = {"build": "refusal", "load": "error", "process": "error", "run": "error"}
+        return symptom.get(stock.stage) in case.faults and bool(re.search(case.error, stock.detail))
     return stock.kind in (case.faults or ("nan", "wrong")) and not case.control
 
 
@@ -67,7 +64,7 @@ def decide(case: Case, stock: Outcome, fixed: Outcome, same: bool) -> tuple[str,
         return FAILED, "the plugin refused a layout that stock vLLM gets right"
     if acted:
         return "not reproduced", "the fix acted, but stock vLLM was right too"
-    if case.vendor == "amd" and _may_be_luck(case, fixed):
+    if case.vendor == "amd" and case.experts.encoding.values == "fp4" and _may_be_luck(case, fixed):
         return (
             FAILED,
             f"AITER may still get a pad, so a clean run is luck: {hint or 'no fix acted'}",

@@ -95,12 +95,12 @@ def prove(
     request, lane = make_request(command), find_lane("native")
     variables = command.line.variables
     pool = ThreadPoolExecutor()
-    with Host(lane) as host:
+    with Host(lane, variables) as host:
 
         def side(name: str, env: Mapping[str, str]) -> Side:
             return measure_all(host, [request], env, deadline, lambda _, s: on_change(name, s))[0]
 
-        stock, plugin = pool.map(side, ("stock", "plugin"), (variables | STOCK, variables))
+        stock, plugin = pool.map(side, ("stock", "plugin"), (STOCK, {}))
     source, layout = plain(command.source(), 200), command.serve.layout.name
     return Proof(
         source, layout, lane.device, environment.versions(), stock, plugin, left_out(command)

@@ -13,6 +13,7 @@ from moepad.matrix.worker.turns import Turns
 from moepad.prove.recognise import recognise, require_all
 from moepad.prove.routed import Rank
 from moepad.prove.survey import Block, shared_linears
+from moepad.shared.state import state_of
 
 
 def _load(linear: Any, matrix: weights.Projection, *shard_id: int) -> None:
@@ -44,7 +45,9 @@ class SharedExpert:
         self.method = getattr(up, "scheme", up.quant_method)
         tensors = dict(up.named_parameters())
         self.encoding = recognise(tensors, self.method, up.output_size_per_partition, self.hidden)
-        seeded = weights.seeded_expert(self.encoding, self.hidden, down.input_size, -1)
+        widened = state_of(down).share
+        size = widened.logical if widened else down.input_size
+        seeded = weights.seeded_expert(self.encoding, self.hidden, size, -1)
         self._expert = weights.Expert(*(part.to(device) for part in seeded))
         require_all(tensors, set(stored(self._expert.up)), self.method)
 

@@ -93,10 +93,11 @@ def _block_under_construction(
 
 
 def _build(config: Any, model_config: Any, seen: list[_Sighting]) -> Module:
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    original = RoutedExperts.__init__
+    original, make_map = RoutedExperts.__init__, ExpertMapManager.__init__
 
     def watched(
         experts: Module, layer_name: str, dtype: Any, moe: Any, *args: Any, **kwargs: Any
@@ -105,11 +106,16 @@ def _build(config: Any, model_config: Any, seen: list[_Sighting]) -> Module:
         seen.append(_Sighting(experts, *block, layer_name, moe.hidden_dim, moe.intermediate_size))
         original(experts, layer_name, dtype, moe, *args, **kwargs)
 
+    def with_data(*args: Any, **kwargs: Any) -> None:
+        with torch.device("cpu"):
+            make_map(*args, **kwargs)
+
     seen.clear()
     meta, parallel = torch.device("meta"), config.parallel_config
     # Sequence parallelism needs its ranks, but it comes with EP, which cuts no expert.
     sizes = (parallel.tensor_parallel_size, 2) if parallel.use_sequence_parallel_moe else (1, 1)
     with (
+        mock.patch.object(ExpertMapManager, "__init__", with_data),
         mock.patch.object(RoutedExperts, "__init__", watched),
         meta,
         Turns(config, meta, *sizes).rank(0),

@@ -1,8 +1,9 @@
 import pytest
 
 from moepad.shared.aiter_pad import Scope
+from moepad.shared.alignment import Align
 from moepad.shared.registry import FIX_IDS
-from moepad.shared.settings import AITER_SCOPE, DISABLE, STRICT, Settings, SettingsError
+from moepad.shared.settings import AITER_SCOPE, ALIGN, DISABLE, STRICT, Settings, SettingsError
 
 
 def test_unset_and_empty_mean_the_defaults():
@@ -12,8 +13,18 @@ def test_unset_and_empty_mean_the_defaults():
 
 
 def test_case_and_spaces_are_forgiven():
-    env = {DISABLE: " Finalize-Width , lora-slice,", STRICT: " 1 ", AITER_SCOPE: "BIAS-FREE "}
-    assert Settings.from_env(env) == ({"finalize-width", "lora-slice"}, True, Scope.BIAS_FREE)
+    env = {
+        DISABLE: " Finalize-Width , lora-slice,",
+        STRICT: " 1 ",
+        AITER_SCOPE: "BIAS-FREE ",
+        ALIGN: "Fast",
+    }
+    assert Settings.from_env(env) == (
+        {"finalize-width", "lora-slice"},
+        True,
+        Scope.BIAS_FREE,
+        Align.FAST,
+    )
 
 
 def test_all():
@@ -21,7 +32,8 @@ def test_all():
 
 
 @pytest.mark.parametrize(
-    ("variable", "valid"), [(DISABLE, "reload-padding"), (STRICT, "0"), (AITER_SCOPE, "bias-free")]
+    ("variable", "valid"),
+    [(DISABLE, "reload-padding"), (STRICT, "0"), (AITER_SCOPE, "bias-free"), (ALIGN, "fast")],
 )
 def test_an_unknown_value_lists_the_valid_ones(variable, valid):
     with pytest.raises(SettingsError, match=f"{variable} .*'typo'; valid: .*{valid}"):

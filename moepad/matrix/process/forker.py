@@ -6,9 +6,12 @@ import signal
 import socket
 import sys
 import threading
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 from moepad.matrix.process.groups import die_with_parent, run_group
+
+_WORKER = "moepad.matrix.worker.observe"
 
 
 def _end_with_client() -> None:
@@ -16,13 +19,32 @@ def _end_with_client() -> None:
     os.killpg(0, signal.SIGTERM)
 
 
+def _preload_real() -> None:
+    """Importing vLLM may touch the GPU, and then no fork can use it. If so, start again without."""
+    import torch
+
+    for name in (_WORKER, "vllm.model_executor.model_loader", "vllm.model_executor.models.gpt_oss"):
+        import_module(name)
+    if not (child := os.fork()):
+        try:
+            os._exit(int(torch.zeros(1, device="cuda").item()))
+        finally:
+            os._exit(1)
+    if os.waitpid(child, 0)[1]:
+        os.execv(
+            sys.executable, [sys.executable, "-m", "moepad.matrix.process.forker", sys.argv[1], ""]
+        )
+
+
 def serve(listener: socket.socket, preload: str) -> None:
     # Without this, a client that is killed outright would leave ranks behind.
     threading.Thread(target=_end_with_client, daemon=True).start()
-    if preload:
+    if preload == "real":
+        _preload_real()
+    elif preload:
         from moepad.matrix.standins.install import preload_vllm
 
-        preload_vllm(preload == "gpu", "moepad.matrix.worker.observe")
+        preload_vllm(preload == "gpu", _WORKER)
     gc.freeze()  # or each rank's collector would copy the pages that it shares
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

@@ -78,8 +78,8 @@ class Host:
             self._address = f"/proc/self/fd/{self._folder_fd}/socket"
             listener.bind(self._address)
             listener.listen(64)
-            # Real platforms touch the GPU on import, and such a process cannot fork.
-            preload = "" if lane.real else lane.name
+            # On ROCm, vLLM reads at import the variables that each case sets for itself.
+            preload = {None: lane.name, "nvidia": "real", "amd": ""}[lane.vendor]
             self._process = subprocess.Popen(
                 [
                     sys.executable,

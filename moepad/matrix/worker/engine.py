@@ -31,7 +31,10 @@ def register_models() -> None:
 def _config(case: Case, rank: int, folder: Path) -> Any:
     from vllm import config
 
-    checkpoint.write_config(folder, checkpoint.model_config(case.experts))
+    table = checkpoint.model_config(case.experts)
+    if table["num_attention_heads"] % case.tp:
+        table |= {"num_attention_heads": case.tp, "num_key_value_heads": case.tp}
+    checkpoint.write_config(folder, table)
     model = config.ModelConfig(
         model=str(folder), skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=True
     )

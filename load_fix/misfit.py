@@ -1,0 +1,160 @@
+"""Why a layer that vLLM has built would not run right, read off its tensors and its kernel's
+class."""
+
+import inspect
+import math
+import sys
+from typing import NamedTuple
+
+from moepad.shared.alignment import CK_SIZES, HIDDEN_TILE, TILE, marlin_tile
+from moepad.shared.layers import FUSED_MOE
+from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP, round_up
+from moepad.shared.protocols import RoutedExperts
+
+_UTILS = "vllm.model_executor.layers.quantization.utils"
+_WORD = 8
+"""The most columns that one packed word holds."""
+
+
+class Weights(NamedTuple):
+    bits: int
+    integers: bool
+    group: int
+    """The columns that must stay on one rank: those of a scale, or else of a packed word."""
+
+
+class Tile(NamedTuple):
+    """What the kernel needs, and the layer lacks."""
+
+    kernel: str
+    intermediate: int
+    hidden: int = 1
+
+
+def read_weights(layer: RoutedExperts) -> Weights:
+    """From `w13`, whose columns no rank cuts."""
+    import torch
+
+    config, tensors = layer.moe_config, dict(layer.named_parameters(recurse=False))
+    weight = next(
+        tensors[n] for n in ("w13_qweight", "w13_weight_packed", "w13_weight") if n in tensors
+    )
+    scales = [
+        tensors[n].numel()
+        for n in ("w13_scales", "w13_weight_scale_inv", "w13_weight_scale")
+        if n in tensors
+    ]
+    rows = (
+        config.num_local_experts
+        * config.intermediate_size_per_partition
+        * (1 + config.is_act_and_mul)
+    )
+    bits = round(8 * weight.nbytes / (rows * config.hidden_dim))
+    integers = "w13_qweight" in tensors or weight.dtype == torch.int32
+    group = _WORD if integers else 1
+    if scales and scales[0] > rows:
+        group = 2 ** round(math.log2(rows * config.hidden_dim / scales[0]))
+    elif bits == 8 and (block := getattr(layer, "weight_block_size", None)):
+        group = math.lcm(*block)
+    return Weights(bits, integers, group)
+
+
+def kernel_of(layer: RoutedExperts) -> str:
+    """Its class's name. Some methods have no kernel class, and then it is theirs."""
+    method = layer.quant_method
+    return (getattr(method, "experts_cls", None) or type(method)).__name__
+
+
+def is_fp4(weights: Weights) -> bool:
+    return (
+        weights.bits == 4 and not weights.integers and weights.group in (MXFP4_GROUP, NVFP4_GROUP)
+    )
+
+
+def _source(module: str, function: str) -> str:
+    return inspect.getsource(getattr(sys.modules[module], function))
+
+
+def _marlin(layer: RoutedExperts, weights: Weights) -> tuple[int, int]:
+    config = layer.moe_config
+    if config.hidden_dim % TILE:
+        return TILE, HIDDEN_TILE
+    tile, width = marlin_tile(config.hidden_dim), config.intermediate_size_per_partition
+    if is_fp4(weights):
+        return (1 if weights.group == NVFP4_GROUP else tile), 1  # vLLM pads NVFP4 itself
+    # Once it has this helper, vLLM pads the other formats to 64 after loading, if they are gated.
+    pads = hasattr(sys.modules[f"{_UTILS}.marlin_utils"], "marlin_moe_padded_intermediate")
+    return (1 if pads and config.is_act_and_mul and round_up(width, TILE) % tile == 0 else tile), 1
+
+
+def _aiter(layer: RoutedExperts, weights: Weights) -> int:
+    width = layer.moe_config.intermediate_size_per_partition
+    if weights.bits == 8 and width == 192:  # gfx950's second FP8 stage has no tile of 64
+        from vllm.platforms.rocm import on_gfx950
+
+        return 2 * TILE if on_gfx950() else 1
+    return 1 if width in CK_SIZES else 2 * TILE
+
+
+def _needs(layer: RoutedExperts, weights: Weights, kernel: str) -> tuple[int, int]:
+    """The multiples that the kernel needs, where vLLM does not pad to them after loading."""
+    gated = layer.moe_config.is_act_and_mul
+    if "Marlin" in kernel:
+        return _marlin(layer, weights)
+    if kernel == "CutlassExpertsMxfp4":
+        return 2 * TILE, HIDDEN_TILE
+    if is_fp4(weights) and weights.group == NVFP4_GROUP and gated:
+        if kernel == "FlashInferCuteDSLExperts":
+            prepare = "prepare_nvfp4_moe_layer_for_flashinfer_cutedsl"
+            return (
+                1 if "align_fp4" in _source(f"{_UTILS}.flashinfer_fp4_moe", prepare) else TILE
+            ), 1
+        if kernel in ("FlashInferExperts", "CutlassExpertsFp4", "FlashInferCuteDSLBatchedExperts"):
+            return TILE, 1
+    if kernel.startswith("TrtLlmBf16") and gated:
+        convert = _source(f"{FUSED_MOE}.oracle.unquantized", "convert_to_unquantized_kernel_format")
+        return (2 * TILE if "if not is_act_and_mul" in convert else 1), 1
+    if kernel == "AiterExperts" and weights.bits > 4 and weights.group == 1:
+        return _aiter(layer, weights), 1
+    if kernel in ("TritonOrCutlassExperts", "CutlassBatchedExpertsFp8"):
+        return 16, 1
+    return 1, 1
+
+
+def missed_tile(layer: RoutedExperts, weights: Weights) -> Tile | None:
+    config, kernel = layer.moe_config, kernel_of(layer)
+    tile = Tile(kernel, *_needs(layer, weights, kernel))
+    fits = not (
+        config.intermediate_size_per_partition % tile.intermediate
+        or config.hidden_dim % tile.hidden
+    )
+    return None if fits else tile
+
+
+def misplaces_zero_points(layer: RoutedExperts) -> bool:
+    """The Triton fallback for GPTQ and AWQ has a loader of its own for them."""
+    from vllm.distributed import get_tensor_model_parallel_world_size
+
+    zeros = getattr(layer, "w13_qzeros", None)
+    if zeros is None or not zeros.numel() or zeros.weight_loader == layer.weight_loader:
+        return False
+    by_tp_rank = "get_tensor_model_parallel_rank" in zeros.weight_loader.__code__.co_names
+    return by_tp_rank and layer.moe_config.tp_size > get_tensor_model_parallel_world_size()
+
+
+def is_on_slow_path(layer: RoutedExperts) -> bool:
+    """Whether vLLM cut the groups finer, or left Marlin, for Triton to take an unaligned size."""
+    method = layer.quant_method
+    fallback = type(method).__name__ == "MoeWNA16Method" or getattr(
+        method, "weight_scale_refine", None
+    )
+    return bool(fallback) and kernel_of(layer).startswith(("Triton", "MoeWNA16"))
+
+
+def orders_activations(layer: RoutedExperts) -> bool:
+    """Then a group's columns lie all over the matrix, and no cut keeps them together."""
+    method = layer.quant_method
+    ordering = getattr(getattr(method, "weight_quant", None), "actorder", None)
+    return ordering == "group" or bool(
+        getattr(getattr(method, "quant_config", None), "desc_act", False)
+    )

@@ -1,0 +1,51 @@
+"""The arithmetic of `align-shards`: whole groups for each rank, then zeros up to the kernel's
+tile."""
+
+from enum import Enum
+from math import lcm
+
+from moepad.shared.padding import Sharding, round_up, shard
+
+TILE = 64
+"""Every kernel takes this or twice this, in the intermediate size."""
+HIDDEN_TILE = 128
+CK_SIZES = (64, 192)
+"""AITER's CK kernels tile by 128, but also have these two."""
+MOST_GROWTH_FOR_SPEED = 4 / 3
+
+
+class Align(Enum):
+    """The values of VLLM_MOEPAD_ALIGN."""
+
+    NEEDED = "needed"
+    FAST = "fast"
+
+
+def deal(logical: int, ranks: int, rank: int, group: int) -> range:
+    """The checkpoint's columns that `rank` holds: whole groups, as evenly as they go.
+
+    The last group may be partial, and with more ranks than groups the last ranks hold nothing.
+    """
+    whole = shard(round_up(logical, group), ranks, rank, Sharding.BALANCED, group)
+    return range(min(whole.start, logical), min(whole.stop, logical))
+
+
+def aligned_width(logical: int, ranks: int, group: int, tile: int = TILE) -> int:
+    """What every rank allocates."""
+    return round_up(len(deal(logical, ranks, 0, group)), lcm(group, tile))
+
+
+def marlin_tile(hidden: int) -> int:
+    """Marlin needs 64 on both sides of a matrix, and 128 on one of them."""
+    return TILE if hidden % HIDDEN_TILE == 0 else 2 * TILE
+
+
+def pays_for_speed(shard: int, width: int) -> bool:
+    """Whether a faster kernel still wins with this much more to compute. docs/cost.md measures
+    it."""
+    return width <= shard * MOST_GROWTH_FOR_SPEED
+
+
+def working_ranks(logical: int, multiple: int) -> list[int]:
+    """The numbers of equal shards, up to 64, that are each a multiple of `multiple`."""
+    return [ranks for ranks in range(1, 65) if logical % (ranks * multiple) == 0]
