@@ -38,7 +38,10 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
+from moepad.preflight.findings.aligned import FIX
 from moepad.preflight.inputs.serve import Serve
+from moepad.shared.ledger import RefusedError
+from moepad.shared.state import state_of
 
 # The class that builds a model's MoE layer, and the file that has it.
 BLOCKS = {
@@ -54,6 +57,8 @@ BLOCKS = {
     "kimi_k3": "models.kimi_k3.{vendor}.{kimi}:KimiMoE",
 }
 LAYER = 3
+# The refusals that vLLM makes with an assertion.
+ASSERTED = re.compile(r"(?i)^mori|group_size|strategy == .group|% tp_size")
 # Backends whose repacking can pad or refuse a size. Humming does that inside its own library.
 REPACKS = re.compile(r"FLASHINFER_[A-Z]+(_BATCHED)?|VLLM_CUTLASS|MARLIN|CUTLASS_MXFP4_MXFP4")
 
@@ -91,15 +96,20 @@ class RealModel:
             dense_refusals: list[Exception] = []
             try:
                 layer = self._build(dense_refusals)
-            except (ValueError, NotImplementedError) as error:
+            except (ValueError, NotImplementedError, RefusedError) as error:
                 return {"refused": str(error)[:300]}
             except Exception as error:
-                if isinstance(error, AssertionError) and str(error).lower().startswith("mori"):
-                    return {"refused": str(error)}
+                line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+                if isinstance(error, AssertionError) and ASSERTED.search(f"{error} {line}"):
+                    return {"refused": f"{error} {line}"}
                 frames = traceback.extract_tb(error.__traceback__)
                 where = next(frame for frame in reversed(frames) if "vllm" in frame.filename)
                 return {"crashed": f"{error!r:.200} in {where.filename}:{where.lineno}"}
-            return _describe(layer) | {"shared_refused": bool(dense_refusals)}
+            return (
+                _describe(layer)
+                | {"aligned": state_of(layer.moe_config).resharded_by == FIX}
+                | {"shared_refused": bool(dense_refusals)}
+            )
 
     @contextlib.contextmanager
     def _serving(self, serve: Serve) -> Iterator[None]:
@@ -183,9 +193,14 @@ def _describe(layer: Any) -> dict[str, Any]:
     seen: dict[str, Any] = {"backend": backend, "created": created, "allocated": created}
     if "TRTLLM_MXFP4" in backend:
         seen["monolithic"] = method.experts_cls.is_monolithic()
-    if any(cls.__name__ == "AiterExperts" for cls in method.experts_cls.__mro__):
+    if any(
+        cls.__name__ == "AiterExperts" for cls in getattr(method, "experts_cls", object).__mro__
+    ):
         seen["pads"] = _aiter_pads(layer)
     as_created = backend == "MARLIN" and hasattr(method, "mxfp4_backend")
+    if any(tensor.dtype == torch.int32 for tensor in layer.parameters()):
+        del seen["allocated"]  # their zero points are converted by NumPy, which needs data
+        return seen
     if REPACKS.fullmatch(backend) and current_platform.is_cuda() and not as_created:
         scales = getattr(getattr(layer, "w13_weight_scale", None), "ndim", 0)
         key = (type(method), backend, config.activation, scales, *created)
@@ -198,8 +213,10 @@ def _describe(layer: Any) -> dict[str, Any]:
 def _backend(method: Any) -> str:
     if getattr(method, "use_cutlass_mxfp4", False):
         return "CUTLASS_MXFP4_MXFP4"
-    names = (f"{scheme}_backend" for scheme in ("mxfp4", "nvfp4", "fp8", "unquantized"))
-    return next(str(getattr(method, name).name) for name in names if hasattr(method, name))
+    schemes = ("mxfp4", "nvfp4", "fp8", "mxfp8", "int8", "wna16", "wna16_moe", "unquantized")
+    backends = (getattr(method, f"{scheme}_backend", None) for scheme in schemes)
+    # Through 0.26, the integers' Triton fallback is a method with no backend.
+    return next((str(backend.name) for backend in backends if backend), "TRITON")
 
 
 class _RepackedError(Exception):

@@ -1,7 +1,8 @@
 """Compare `moepad check` with what the installed vLLM really builds. Needs no GPU.
 
 For each point of a grid, vLLM builds the model's own MoE block on the meta device, believing in a
-GPU that is not there. Its backend, sizes, refusals and AITER pads must be the preflight's.
+GPU that is not there. Its backend, sizes, refusals and AITER pads must be the preflight's,
+and so must the sizes that `align-shards` then gives it.
 """
 
 import argparse
@@ -10,14 +11,19 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from compare_grid import VENDORS, serves, variants
 
-from moepad.preflight.findings.assess import assess
+from moepad import cuda_fix, load_fix
+from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
+from moepad.preflight.findings.assess import Verdict, assess
 from moepad.preflight.findings.limits import LIMITS
 from moepad.preflight.inputs.gpus import resolve_gpu
 from moepad.preflight.inputs.layout import why_impossible
@@ -26,7 +32,6 @@ from moepad.preflight.names import Kind, Method, Storage
 from moepad.preflight.releases import resolve_release
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.pads import stock_pads
-from moepad.preflight.rules.scope import why_not_modelled
 
 STOCK = {
     "VLLM_PLUGINS": "",
@@ -37,6 +42,13 @@ STOCK = {
     "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",
 }
+
+
+class Point(NamedTuple):
+    name: str
+    d: Deployment
+    real: Any
+    dense_too: bool
 
 
 def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
@@ -64,8 +76,13 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
         expected["monolithic"] = layer.backend.kind is Kind.MONOLITHIC
     if pads := stock_pads(layer):
         expected["pads"] = [pads.hidden, pads.intermediate]
-    unmended = {f.id for f in result.findings if f.severity == "error" and not f.handled}
-    if not unmended - set(raised):  # Otherwise a kernel fails, and repacking may happen to first.
+    errors = [f for f in result.findings if f.severity == "error"]
+    unmended = {
+        f.id for f in errors if not f.handled or (result.aligned and f.id in ABOUT_THE_SIZE)
+    }
+    if (
+        not unmended - set(raised) and d.quant.storage is not Storage.INTEGERS
+    ):  # Otherwise a kernel fails, and repacking may happen to first.
         expected["allocated"] = None if raised else list(layer.allocated)
     return expected
 
@@ -76,43 +93,79 @@ def agrees(expected: dict[str, Any], seen: dict[str, Any]) -> bool:
     if "crashed" in expected:
         return expected["crashed"] in seen.get("crashed", "") or "refused" in seen
     same = all(seen.get(key) == value for key, value in expected.items())
-    return same and "refused" not in seen and ("pads" in seen) == ("pads" in expected)
+    return (
+        same
+        and "refused" not in seen
+        and ("aligned" in expected or ("pads" in seen) == ("pads" in expected))
+    )
 
 
-def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, Any]:
+def predict_with_plugin(d: Deployment) -> dict[str, Any] | None:
+    """What `align-shards` must do. None where vLLM or the plugin stops, whatever it does."""
+    result = assess(d)
+    if layer := result.aligned:
+        return {"aligned": True, "backend": layer.backend.name, "created": list(layer.created)}
+    return {"aligned": False} if result.verdict in (Verdict.CLEAN, Verdict.MENDED) else None
+
+
+def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
     import compare_gpu
-
-    compare_gpu.pretend(VENDORS[vendor][0])
     from compare_layer import RealModel
 
     release, _ = resolve_release(None)
-    compared, disagreements = 0, []
     for gpu in VENDORS[vendor]:
         for variant in variants():
             model = read_model(variant.config)
             assert model is not None
             if release < model.family.since or only not in variant.name:
                 continue
-            dense_too = variant.published and model.shared_block > 1
-            (work / "config.json").write_text(json.dumps(variant.config))
-            compare_gpu.switch(gpu)
-            real = RealModel(work, variant.quantization_config, dense_too)
-            for serve in serves(variant, model.quants[0], gpu, release, draws):
-                d = Deployment(model, model.quants[0], resolve_gpu(gpu), release, serve)
-                if why_impossible(model, serve.layout, serve.eplb, 0) or why_not_modelled(d):
-                    continue
-                expected = predict(d, dense_too)
-                with mock.patch.dict(os.environ, serve.env):
-                    compare_gpu.read_variables()
-                    seen = real.observe(serve)
-                compared += 1
-                if not agrees(expected, seen):
-                    flags = {
-                        k: v for k, v in serve._asdict().items() if v != serve._field_defaults[k]
-                    }
-                    case = {"model": variant.name, "gpu": gpu, **flags, "layout": serve.layout.name}
-                    disagreements.append({**case, "preflight": expected, "vllm": seen})
-    return {"compared": compared, "disagreements": disagreements}
+            deployments = [
+                d
+                for serve in serves(variant, model.quants[0], gpu, release, draws)
+                for d in [Deployment(model, model.quants[0], resolve_gpu(gpu), release, serve)]
+                if not why_impossible(model, serve.layout, serve.eplb, 0)
+                and not assess(d).not_modelled
+            ]
+            if deployments:
+                dense_too = variant.published and model.shared_block > 1
+                (work / "config.json").write_text(json.dumps(variant.config))
+                compare_gpu.switch(gpu)
+                real = RealModel(work, variant.quantization_config, dense_too)
+                yield from (Point(variant.name, d, real, dense_too) for d in deployments)
+
+
+def _disagreement(point: Point, expected: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    import compare_gpu
+
+    serve = point.d.serve
+    with mock.patch.dict(os.environ, serve.env):
+        compare_gpu.read_variables()
+        seen = point.real.observe(serve)
+    if not agrees(expected, seen):
+        flags = {k: v for k, v in serve._asdict().items() if v != serve._field_defaults[k]}
+        case = {"model": point.name, "gpu": point.d.gpu.name, **flags, "layout": serve.layout.name}
+        yield {**case, "preflight": expected, "vllm": seen}
+
+
+def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, Any]:
+    """Every point on stock vLLM, and then again with the plugin."""
+    import compare_gpu
+
+    compare_gpu.pretend(VENDORS[vendor][0])
+    points, aligned = [], 0
+    disagreements: list[dict[str, Any]] = []
+    for point in _points(vendor, draws, only, work):
+        points.append(point)
+        disagreements += _disagreement(point, predict(point.d, point.dense_too))
+    cuda_fix.register()
+    load_fix.register()
+    for gpu, own in groupby(points, lambda point: point.d.gpu.name):
+        compare_gpu.switch(gpu)
+        for point in own:
+            if expected := predict_with_plugin(point.d):
+                aligned += expected["aligned"]
+                disagreements += _disagreement(point, expected | {"shared_refused": False})
+    return {"compared": len(points), "aligned": aligned, "disagreements": disagreements}
 
 
 def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:
@@ -128,7 +181,7 @@ def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:
         ).returncode
         if code:
             failure = {"vendor": vendor, "error": f"the comparison ended with status {code}"}
-            return {"compared": 0, "disagreements": [failure]}
+            return {"compared": 0, "aligned": 0, "disagreements": [failure]}
         return dict(json.loads(Path(work, "result.json").read_text()))
 
 
@@ -145,10 +198,12 @@ def main() -> int:
         (args.work / "result.json").write_text(json.dumps(result))
         return 0
     vendors = [args.vendor] if args.vendor else VENDORS
-    results = [run_vendor(vendor, args.draws, args.only) for vendor in vendors]
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda vendor: run_vendor(vendor, args.draws, args.only), vendors))
     compared = sum(result["compared"] for result in results)
     disagreements = [each for result in results for each in result["disagreements"]]
     report = {"schema": 1, "vllm": version("vllm"), "compared": compared}
+    report["aligned"] = sum(result["aligned"] for result in results)
     if args.json:
         print(json.dumps(report | {"disagreements": disagreements}))
     else:

@@ -14,7 +14,8 @@ _HEAD = """\
 the cpu lane, `moepad status`, and the comparison of `moepad check` with the release's own code.
 Vendor kernels are stood in, so no cell is a B200's or an MI355X's result.
 
-A cell counts the fix's cases that stock vLLM fails and the plugin mends.
+A cell counts the fix's cases that stock vLLM fails and the plugin mends. The last column
+has the layouts compared, those of them that `align-shards` acts on, and the disagreements.
 """
 
 
@@ -71,13 +72,14 @@ def page(results: Results) -> Iterator[str]:
     cases = (case for result in results.values() for case in result["verify"].get("cases", []))
     fixes = list(dict.fromkeys(case["fix"] for case in cases))
     yield _HEAD
-    yield f"| vLLM | {' | '.join(f'`{fix}`' for fix in fixes)} | `check`: layouts, disagreements |"
+    yield f"| vLLM | {' | '.join(f'`{fix}`' for fix in fixes)} | `check` |"
     yield "|---" * (len(fixes) + 2) + "|"
     for release, result in results.items():
         version = result["verify"].get("versions", {}).get("vllm", release)
         name = version if version == release else f"{version} ({release})"
         check = result["preflight"]
-        compared = f"{check.get('compared', 0)}, {len(check.get('disagreements', []))}"
+        counts = (check.get("compared"), check.get("aligned"), len(check.get("disagreements", [])))
+        compared = ", ".join(map(str, counts))
         yield f"| {name} | {' | '.join(_cell(result, fix) for fix in fixes)} | {compared} |"
     yield "\n## Against upstream's own fixes\n"
     yield "The same inputs, in the cases that the plugin mends and the later release passes.\n"

@@ -114,7 +114,10 @@ def _fault(layer: RoutedExperts) -> str:
         # With room, FP4 is split-quant-group's. With activation ordering, vLLM cuts no scales.
         if not (room and misfit.is_fp4(weights)) and not misfit.orders_activations(layer):
             return f"{logical} columns over {ranks} ranks would split groups of {weights.group}"
-    if tile := misfit.missed_tile(layer, weights):
+    if misfit.misreads_partial_blocks(layer, weights):
+        return "vLLM cannot refine FP8 blocks of which the last is partial"
+    tile = misfit.missed_tile(layer, weights)
+    if tile and (tile.certain or not _has_own_loader(layer)):  # never refuse on a doubt
         width = config.intermediate_size_per_partition
         return f"{tile.kernel} cannot take {config.hidden_dim} by {width}"
     if misfit.misplaces_zero_points(layer):
@@ -153,7 +156,8 @@ def _plan_for_speed(builder: _Builder) -> _Plan | None:
     if plan and not (
         misfit.is_on_slow_path(layer) or _has_own_loader(layer) or misfit.orders_activations(layer)
     ):
-        return plan if pays_for_speed(shard, plan.width) else None
+        integers = misfit.read_weights(layer).integers
+        return plan if pays_for_speed(shard, plan.width, integers=integers) else None
     return None
 
 
@@ -161,9 +165,14 @@ def _refuse(name: str, config: MoEConfig, plan: _Plan | None, reason: str, obsta
     logical = logical_intermediate(config)
     sizes = working_ranks(logical, aligned_width(1, 1, plan.group if plan else 1))
     layouts = f", or make TP x DP x PCP one of {', '.join(map(str, sizes))}" if sizes else ""
+    cure = (
+        f"Add --enable-expert-parallel{layouts}"
+        if config.tp_size > 1
+        else "Use another --moe-backend"
+    )
     return (
-        f"moepad: {_ID}: {name}: {reason}, and its shards cannot be aligned, since {obstacle}. Add "
-        f"--enable-expert-parallel{layouts}. ({DISABLE}={_ID} turns this check off.)"
+        f"moepad: {_ID}: {name}: {reason}, and its shards cannot be aligned, since {obstacle}. "
+        f"{cure}. ({DISABLE}={_ID} turns this check off.)"
     )
 
 
@@ -236,6 +245,11 @@ def _planned(builder: _Builder, reason: str) -> tuple[_Plan | None, str]:
 
 def _mend_built(builder: _Builder) -> None:
     layer, config, name = builder.layer, builder.config, builder.layer.layer_name
+    if ledger.decide(_ID, misfit.loses_zero_points_under_ep, layer) and not is_dummy_load():
+        raise ledger.RefusedError(
+            f"moepad: {_ID}: {name}: vLLM's Triton fallback for AWQ and GPTQ would crash on the "
+            "zero points while loading. Drop --enable-expert-parallel."
+        )
     reason, plan = ledger.decide(_ID, _fault, layer), None
     if reason:
         plan, obstacle = ledger.decide(_ID, _planned, builder, reason) or (

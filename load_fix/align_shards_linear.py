@@ -1,27 +1,29 @@
 """align-shards for a shared expert, which is two linear layers, when TP would cut its FP8 blocks.
 
-Both get zero columns at the end, up to whole blocks for every rank. They need not know of each
-other: vLLM refuses both at the same sizes, and both round to the same one.
+Both get zero columns at the end, up to whole blocks for every rank. The down projection decides:
+it is the one that vLLM refuses in every FP8 format.
 """
 
 import functools
 import inspect
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Function, Patch
 from moepad.shared.padding import round_up
-from moepad.shared.state import LayerState, Share, remember
+from moepad.shared.state import LayerState, Share, remember, state_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _LINEAR = "vllm.model_executor.layers.linear"
-_CUT_BLOCK = re.compile(r"not divisible by weight quantization block_[nk] = (\d+)")
+_CUT_BLOCK = re.compile(r"(?:divisible by weight quantization block_k =|FP8.* divisible by) (\d+)")
+_LARGEST_BLOCK = 128
 
 
-def _widened(tensor: "Tensor", dim: int, logical: int, size: int, block: int) -> "Tensor":
+def _widened(tensor: "Tensor", dim: int, logical: int, size: int) -> "Tensor":
     """Weights get zeros. Scales repeat their last value, which is sure to be a valid one."""
     import torch
 
@@ -29,7 +31,7 @@ def _widened(tensor: "Tensor", dim: int, logical: int, size: int, block: int) ->
     if shape[dim] == logical:
         shape[dim] = size - logical
         more = torch.zeros(shape, dtype=torch.float32, device=tensor.device).to(tensor.dtype)
-    elif shape[dim] == -(-logical // block):
+    elif block := next((b for b in (32, 64, 128) if shape[dim] == -(-logical // b)), None):
         shape[dim] = size // block - shape[dim]
         more = tensor.narrow(dim, -1, 1).expand(shape)
     else:
@@ -57,47 +59,82 @@ def _wrap_loader(
     return load
 
 
+def _size_for_down(linear: Any, given: dict[str, Any], error: ValueError | None) -> int | None:
+    cut = _CUT_BLOCK.search(str(error))
+    return round_up(given["input_size"], int(cut[1]) * linear.tp_size) if cut else None
+
+
+def _size_for_up(linear: Any, given: dict[str, Any], error: ValueError | None) -> int | None:
+    """Whatever the down projection will get, as a trial of one without memory shows."""
+    import torch
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
+    sizes = given.get("output_sizes") or [given["output_size"]]
+    if len(set(sizes)) > 1 or sizes[0] % (_LARGEST_BLOCK * linear.tp_size) == 0:
+        return None
+    if linear.tp_size == 1 or not (
+        error or any(p.element_size() == 1 for p in linear.parameters())
+    ):
+        return None
+    prefix = f"{given['prefix'].rpartition('.')[0]}.down_proj"
+    with suppress(ValueError), torch.device("meta"):
+        down = RowParallelLinear(
+            sizes[0],
+            given["input_size"],
+            bias=False,
+            quant_config=given["quant_config"],
+            prefix=prefix,
+        )
+        return int(down.input_size) if state_of(down).share else None
+    return None
+
+
+def _load_widened(fix_id: str, linear: Any, dim: int, logical: int, size: int, halves: int) -> None:
+    step, name = size // linear.tp_size, linear.prefix.rpartition(".")[0]
+    remember(
+        linear, LayerState(Share(logical, range(logical)[linear.tp_rank * step :][:step]), fix_id)
+    )
+    message = (
+        f"a shared expert's {logical} columns over {linear.tp_size} ranks would cut FP8 blocks, "
+        f"so each rank allocates {step}"
+    )
+    took_effect = functools.partial(ledger.took_effect, fix_id, name, message)
+    widen = functools.partial(_widened, dim=dim, logical=logical, size=size)
+    for parameter in linear.parameters(recurse=False):
+        if parameter.ndim > dim and parameter.numel() > halves:
+            parameter.weight_loader = _wrap_loader(
+                widen, halves, took_effect, parameter.weight_loader
+            )
+
+
 def _wrap_init(fix_id: str, argument: str, original: Function) -> Function:
-    signature = inspect.signature(original)
-    dim = int(argument == "input_size")
+    signature, is_down = inspect.signature(original), argument == "input_size"
 
     def init(linear: Any, *args: Any, **kwargs: Any) -> None:
-        as_given = dict(vars(linear))
-        try:
-            original(linear, *args, **kwargs)
+        call, as_given = signature.bind(linear, *args, **kwargs), dict(vars(linear))
+        given, error = call.arguments, None
+        # A merged layer is widened in its own constructor, not in that of its base.
+        inner = argument == "output_size" and "output_sizes" in as_given
+        if inner or "share" not in given.get("prefix", "") or not given.get("quant_config"):
+            original(*call.args, **call.kwargs)
             return
-        except ValueError as error:
-            call = signature.bind(linear, *args, **kwargs)
-            given, cut = call.arguments, _CUT_BLOCK.search(str(error))
-            sizes = given[argument] if argument == "output_sizes" else [given[argument]]
-            # A merged layer's own constructor does this, not the base class's that it calls.
-            inner = argument == "output_size" and "output_sizes" in as_given
-            if not cut or inner or "share" not in given.get("prefix", "") or len(set(sizes)) > 1:
-                raise
-        logical, block, ranks = sizes[0], int(cut[1]), linear.tp_size
-        size = round_up(logical, block * ranks)
+        try:
+            original(*call.args, **call.kwargs)
+        except ValueError as refusal:
+            error = refusal
+        size = ledger.decide(
+            fix_id, _size_for_down if is_down else _size_for_up, linear, given, error
+        )
+        if size is None:
+            if error:
+                raise error
+            return
+        sizes = given[argument] if argument == "output_sizes" else [given[argument]]
         given[argument] = [size] * len(sizes) if argument == "output_sizes" else size
         vars(linear).clear()
         vars(linear).update(as_given)
         original(*call.args, **call.kwargs)
-        step = size // ranks
-        remember(
-            linear,
-            LayerState(Share(logical, range(logical)[linear.tp_rank * step :][:step]), fix_id),
-        )
-        message = (
-            f"a shared expert's {logical} columns over {ranks} ranks would cut blocks of {block}, "
-            f"so each rank allocates {step}"
-        )
-        took_effect = functools.partial(
-            ledger.took_effect, fix_id, given["prefix"].rpartition(".")[0], message
-        )
-        widen = functools.partial(_widened, dim=dim, logical=logical, size=size, block=block)
-        for parameter in linear.parameters(recurse=False):
-            if parameter.ndim > dim and parameter.numel() > len(sizes):
-                parameter.weight_loader = _wrap_loader(
-                    widen, len(sizes), took_effect, parameter.weight_loader
-                )
+        _load_widened(fix_id, linear, int(is_down), sizes[0], size, len(sizes))
 
     return init
 

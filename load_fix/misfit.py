@@ -6,14 +6,12 @@ import math
 import sys
 from typing import NamedTuple
 
-from moepad.shared.alignment import CK_SIZES, HIDDEN_TILE, TILE, marlin_tile
+from moepad.shared.alignment import CK_SIZES, HIDDEN_TILE, TILE, marlin_tile, refined_blocks_overrun
 from moepad.shared.layers import FUSED_MOE
 from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP, round_up
 from moepad.shared.protocols import RoutedExperts
 
 _UTILS = "vllm.model_executor.layers.quantization.utils"
-_WORD = 8
-"""The most columns that one packed word holds."""
 
 
 class Weights(NamedTuple):
@@ -28,7 +26,14 @@ class Tile(NamedTuple):
 
     kernel: str
     intermediate: int
-    hidden: int = 1
+    hidden: int
+    certain: bool
+    """False where the library may find another kernel by itself."""
+
+
+def _refinement(layer: RoutedExperts) -> int:
+    """Into how many smaller blocks vLLM cuts each side of an FP8 block, to fit the shard."""
+    return max(getattr(layer.quant_method, "weight_scale_refine", None) or (1,))
 
 
 def read_weights(layer: RoutedExperts) -> Weights:
@@ -51,18 +56,22 @@ def read_weights(layer: RoutedExperts) -> Weights:
     )
     bits = round(8 * weight.nbytes / (rows * config.hidden_dim))
     integers = "w13_qweight" in tensors or weight.dtype == torch.int32
-    group = _WORD if integers else 1
-    if scales and scales[0] > rows:
+    group = 32 // bits if integers else 1
+    block = getattr(layer, "weight_block_size", None)
+    if bits == 8 and block and block[0] > 1:
+        group = math.lcm(*block) // _refinement(layer)
+    elif scales and scales[0] > rows:
         group = 2 ** round(math.log2(rows * config.hidden_dim / scales[0]))
-    elif bits == 8 and (block := getattr(layer, "weight_block_size", None)):
-        group = math.lcm(*block)
     return Weights(bits, integers, group)
 
 
 def kernel_of(layer: RoutedExperts) -> str:
     """Its class's name. Some methods have no kernel class, and then it is theirs."""
     method = layer.quant_method
-    return (getattr(method, "experts_cls", None) or type(method)).__name__
+    names = [
+        kind.__name__ for kind in (getattr(method, "experts_cls", None) or type(method)).__mro__
+    ]
+    return "AiterExperts" if "AiterExperts" in names else names[0]  # it has one for each format
 
 
 def is_fp4(weights: Weights) -> bool:
@@ -118,12 +127,21 @@ def _needs(layer: RoutedExperts, weights: Weights, kernel: str) -> tuple[int, in
         return _aiter(layer, weights), 1
     if kernel in ("TritonOrCutlassExperts", "CutlassBatchedExpertsFp8"):
         return 16, 1
+    if (
+        kernel == "UnfusedOAITritonExperts"
+        and layer.moe_config.intermediate_size_per_partition == TILE
+    ):
+        return 2 * TILE, 1  # at this one width, Triton fails to compile it
     return 1, 1
 
 
 def missed_tile(layer: RoutedExperts, weights: Weights) -> Tile | None:
     config, kernel = layer.moe_config, kernel_of(layer)
-    tile = Tile(kernel, *_needs(layer, weights, kernel))
+    tile = Tile(
+        kernel,
+        *_needs(layer, weights, kernel),
+        certain=(kernel, weights.bits) != ("AiterExperts", 8),
+    )
     fits = not (
         config.intermediate_size_per_partition % tile.intermediate
         or config.hidden_dim % tile.hidden
@@ -131,14 +149,49 @@ def missed_tile(layer: RoutedExperts, weights: Weights) -> Tile | None:
     return None if fits else tile
 
 
+def misreads_partial_blocks(layer: RoutedExperts, weights: Weights) -> bool:
+    """vLLM repeats a last, partial block's scale as often as the others', which is too often."""
+    config = layer.moe_config
+    return refined_blocks_overrun(
+        config.hidden_dim,
+        config.intermediate_size,
+        config.tp_size,
+        weights.group,
+        _refinement(layer),
+    )
+
+
+def _has_own_zero_point_loader(layer: RoutedExperts) -> bool:
+    """As the Triton fallback for GPTQ and AWQ has."""
+    zeros = getattr(layer, "w13_qzeros", None)
+    return zeros is not None and zeros.numel() > 0 and zeros.weight_loader != layer.weight_loader
+
+
+def loses_zero_points_under_ep(layer: RoutedExperts) -> bool:
+    """Whether that loader takes an expert's number among all for its place on this rank."""
+    import torch
+
+    config = layer.moe_config
+    if config.num_local_experts == config.num_experts or not _has_own_zero_point_loader(layer):
+        return False
+    zeros, group = layer.w13_qzeros, getattr(layer.quant_config, "group_size", 1)
+    words = config.intermediate_size * read_weights(layer).bits // 32
+    given = torch.zeros(config.hidden_dim // group, words, dtype=torch.int32)
+    try:
+        zeros.weight_loader(zeros, given, "w13_qzeros", "w1", config.num_experts - 1)
+    except IndexError:
+        return True
+    return False
+
+
 def misplaces_zero_points(layer: RoutedExperts) -> bool:
-    """The Triton fallback for GPTQ and AWQ has a loader of its own for them."""
+    """Whether that loader cuts by the TP rank, while the weights are cut by DP too."""
     from vllm.distributed import get_tensor_model_parallel_world_size
 
-    zeros = getattr(layer, "w13_qzeros", None)
-    if zeros is None or not zeros.numel() or zeros.weight_loader == layer.weight_loader:
+    if not _has_own_zero_point_loader(layer):
         return False
-    by_tp_rank = "get_tensor_model_parallel_rank" in zeros.weight_loader.__code__.co_names
+    loader = layer.w13_qzeros.weight_loader
+    by_tp_rank = "get_tensor_model_parallel_rank" in loader.__code__.co_names
     return by_tp_rank and layer.moe_config.tp_size > get_tensor_model_parallel_world_size()
 
 

@@ -11,7 +11,8 @@ TILE = 64
 HIDDEN_TILE = 128
 CK_SIZES = (64, 192)
 """AITER's CK kernels tile by 128, but also have these two."""
-MOST_GROWTH_FOR_SPEED = 4 / 3
+MOST_GROWTH = {"integers": 1.6, "fp8": 4 / 3}
+"""Up to how many times the columns the faster kernel still wins. docs/cost.md measures it."""
 
 
 class Align(Enum):
@@ -40,10 +41,16 @@ def marlin_tile(hidden: int) -> int:
     return TILE if hidden % HIDDEN_TILE == 0 else 2 * TILE
 
 
-def pays_for_speed(shard: int, width: int) -> bool:
-    """Whether a faster kernel still wins with this much more to compute. docs/cost.md measures
-    it."""
-    return width <= shard * MOST_GROWTH_FOR_SPEED
+def pays_for_speed(shard: int, width: int, *, integers: bool) -> bool:
+    return width <= shard * MOST_GROWTH["integers" if integers else "fp8"]
+
+
+def refined_blocks_overrun(hidden: int, logical: int, ranks: int, fine: int, times: int) -> bool:
+    """Whether FP8 scales, each repeated `times` over blocks of `fine`, outnumber a rank's
+    blocks."""
+    block = fine * times
+    scales = round_up(logical, block) // fine // ranks
+    return times > 1 and (hidden % block != 0 or scales != logical // ranks // fine)
 
 
 def working_ranks(logical: int, multiple: int) -> list[int]:

@@ -18,6 +18,7 @@ class MoEConfig(Protocol):
     activation: Enum
     has_bias: bool
     is_act_and_mul: bool
+    num_experts: int
     num_local_experts: int
     intermediate_size: int
     hidden_dim: int
@@ -34,6 +35,12 @@ class CheckpointConfig(Protocol):
     def get_name(self) -> str: ...
 
 
+class Loadable(Protocol):
+    """A parameter, with the loader that vLLM hangs on it."""
+
+    weight_loader: Function
+
+
 class QuantMethod(Protocol):
     """FusedMoEMethodBase: creates one layer's weights, and converts them for the kernel."""
 
@@ -47,6 +54,8 @@ class RoutedExperts(Protocol):
     layer_name: str
     quant_config: CheckpointConfig | None
     quant_method: QuantMethod
+    w13_qzeros: "Loadable"
+    """Of GPTQ and AWQ only."""
     _load_w13: Function
     _load_w2: Function
 

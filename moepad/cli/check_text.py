@@ -114,7 +114,7 @@ def _finding(finding: Finding) -> Iterator[str]:
 def _ranking(report: Report) -> list[list[str]]:
     rows = [["layout", "verdict", "backend", "intermediate", "padding", "findings"]]
     for each in report.ranking:
-        layer = each.layer
+        layer = each.aligned or each.layer
         rows.append(
             [
                 each.d.layout.name,

@@ -30,7 +30,7 @@ class Job:
     def reads_back(self) -> bool:
         """No stand-in computes these kernels, so the loaded tensors are read back instead."""
         case = self.case
-        flashinfer_only = case.vendor == "nvidia" and case.experts.quant in ("nvfp4", "fp8")
+        flashinfer_only = case.vendor == "nvidia" and case.experts.quant in ("nvfp4", "fp8", "bf16")
         return not self.lane.real and (case.in_vllm or flashinfer_only)
 
     @property

@@ -7,3 +7,7 @@ class NotModelledError(Exception):
 
 class NoBackendError(Exception):
     """vLLM would find no kernel for this deployment and stop."""
+
+
+class SizeRefusedError(NoBackendError):
+    """vLLM would stop at this layer's size, before it loads any weight."""

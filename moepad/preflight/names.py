@@ -82,6 +82,10 @@ class Storage(Name):
     FP8 = "fp8"
     MXFP4 = "mxfp4"
     NVFP4 = "nvfp4"
+    MXFP8 = "mxfp8"
+    INTEGERS = "int"
+    """With 16-bit activations."""
+    W8A8 = "w8a8"
 
 
 class Format(Name):
@@ -100,6 +104,10 @@ class Format(Name):
     MXFP4_A8 = "mxfp4-a8"
     NVFP4 = "nvfp4"
     NVFP4_A16 = "nvfp4-a16"
+    MXFP8 = "mxfp8"
+    INT4 = "int-4bit"
+    INT8 = "int-8bit"
+    W8A8 = "w8a8-int"
 
     @property
     def storage(self) -> Storage:
@@ -114,6 +122,8 @@ class Method(Name):
     QUARK = "quark"
     COMPRESSED_TENSORS = "compressed-tensors"
     MODELOPT = "modelopt"
+    GPTQ = "gptq"
+    AWQ = "awq"
 
 
 class All2All(Name):
@@ -156,6 +166,7 @@ class Backend(Name):
     AITER_MXFP4_BF16 = "AITER_MXFP4_BF16"
     AITER_MXFP4_FP8 = "AITER_MXFP4_FP8"
     AITER_MXFP4_MXFP4 = "AITER_MXFP4_MXFP4"
+    AITER_MXFP8 = "AITER_MXFP8"
     AITER_TRITON_MXFP4_BF16 = "AITER_TRITON_MXFP4_BF16"
     BATCHED_DEEPGEMM = "BATCHED_DEEPGEMM"
     BATCHED_MARLIN = "BATCHED_MARLIN"
@@ -176,6 +187,7 @@ class Backend(Name):
     HUMMING = "HUMMING"
     MARLIN = "MARLIN"
     TRITON = "TRITON"
+    TRITON_MXFP8 = "TRITON_MXFP8"
     TRITON_UNFUSED = "TRITON_UNFUSED"
     VLLM_CUTLASS = "VLLM_CUTLASS"
 

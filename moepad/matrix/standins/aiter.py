@@ -56,14 +56,22 @@ def _activate(call: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 def _check(call: Any, hidden: int, inner: int) -> None:
     mxfp4 = call.quant_type == QuantType.per_1x32
-    require(mxfp4 or call.quant_type == QuantType.per_Tensor, "not modelled: this quant_type")
+    plain = call.quant_type == QuantType.No
+    require(
+        mxfp4 or plain or call.quant_type == QuantType.per_Tensor, "not modelled: this quant_type"
+    )
+    # The tiles of the CK kernels. On gfx950 their second FP8 stage has none of 64.
+    tiled = mxfp4 or inner % 128 == 0 or inner in ((64, 192) if plain else (64,))
+    require(tiled, "device_gemm with the specified compilation parameters does not support this")
     require(call.activation != ActivationType.Gelu, "not modelled: GELU")
     require(not call.doweight_stage1, "not modelled: doweight_stage1")
     require(call.w1.shape[1] == 2 * inner, f"Invalid MoE weight: {call.w1.shape} {call.w2.shape}")
     require(call.hidden_states.shape[1] == hidden, "hidden_states must be as wide as w2 is high")
     require(call.dtype in (None, torch.float16, torch.bfloat16), "unsupported out dtype")
     require(not mxfp4 or call.w1.dtype == torch.float4_e2m1fn_x2, "w1 must be fp4x2")
-    require(call.w1_scale is not None and call.w2_scale is not None, "scales are required")
+    require(
+        plain or (call.w1_scale is not None and call.w2_scale is not None), "scales are required"
+    )
     require(call.topk_ids.dtype == torch.int32, "topk_ids must be int32")
     require(call.topk_weight.dtype == torch.float32, "topk_weight must be float32")
     require(0 <= call.intermediate_pad <= inner and 0 <= call.hidden_pad < hidden, "pad too large")
@@ -79,8 +87,9 @@ def _run(call: Any) -> torch.Tensor:
     interleaved = GateMode(call.gate_mode) is GateMode.INTERLEAVE
     if not behaviour.gate_mode:
         interleaved = call.activation == ActivationType.Swiglu
-    written = inner - round_down(call.intermediate_pad, STAGE_1_TILE)
-    read = inner - round_down(call.intermediate_pad, STAGE_2_TILE)
+    # Only the MXFP4 kernels are told of the pad.
+    pad = call.intermediate_pad * (call.quant_type == QuantType.per_1x32)
+    written, read = (inner - round_down(pad, tile) for tile in (STAGE_1_TILE, STAGE_2_TILE))
     used = hidden - round_down(call.hidden_pad, HIDDEN_TILE)
     zeroed = behaviour.mended or call.activation == ActivationType.Situv2
     shape = (len(call.hidden_states), inner)

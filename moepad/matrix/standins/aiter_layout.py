@@ -75,12 +75,14 @@ def shuffle_scale_a16w4(src: torch.Tensor, experts_cnt: int, gate_up: bool) -> t
 def dense(
     weights: torch.Tensor, scales: torch.Tensor, index: int, interleaved: bool
 ) -> torch.Tensor:
-    """One expert's matrix, gate rows before up rows, from MXFP4 or per-tensor FP8."""
+    """One expert's matrix, gate rows before up rows, from MXFP4, per-tensor FP8 or BF16."""
     data = weights.view(torch.uint8)[index]
     if data.data_ptr() not in decoded:
         rows, columns = data.shape
         codes = data.view(-1, columns // _TILE, _TILE, _TILE).transpose(1, 2).reshape(data.shape)
-        if weights.dtype == torch.float8_e4m3fn:
+        if weights.dtype == torch.bfloat16:
+            matrix = codes.view(weights.dtype).float()
+        elif weights.dtype == torch.float8_e4m3fn:
             matrix = codes.view(weights.dtype).float() * scales[index]
         else:
             own = scales.view(torch.uint8).flatten(0, -2)[index * rows :][:rows, : columns // 16]

@@ -10,12 +10,19 @@ import torch
 from moepad.matrix.encodings import Encoding
 from moepad.matrix.oracle.tensors import AWQ_ORDER
 from moepad.matrix.standins import labels
-from moepad.matrix.standins.usage import stand_in
+from moepad.matrix.standins.usage import require, stand_in
 
 
 @stand_in(labels.MARLIN)
 def keep_packing(weights: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return weights
+
+
+@stand_in(labels.MARLIN)
+def keep_fp4_layer(layer: Any, *_: Any, **__: Any) -> None:
+    """For compressed-tensors MXFP4, which vLLM does not pad. Marlin's tiles are 64 by 128."""
+    hidden, inner = layer.w2_weight.shape[1], 2 * layer.w2_weight.shape[2]
+    require(hidden % 64 == inner % 64 == 0 == hidden * inner % 8192, "Invalid thread config")
 
 
 def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:

@@ -43,11 +43,13 @@ def install(gpu: bool) -> None:
     replace_everywhere(_custom_ops.topk_softmax, topk_softmax)
     replace_everywhere(_custom_ops.scaled_fp8_quant, scaled_fp8_quant)
     replace_everywhere(marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin, keep_marlin_weights)
+    replace_everywhere(marlin_utils_fp4.prepare_moe_fp4_layer_for_marlin, marlin.keep_fp4_layer)
     for name in ("gptq_marlin_moe_repack", "awq_marlin_moe_repack"):
         replace_everywhere(getattr(_custom_ops, name), marlin.keep_packing)
     if pack := getattr(sys.modules[f"{FUSED_MOE}.utils"], "trtllm_moe_pack_topk_ids_weights", None):
         replace_everywhere(pack, pack_topk)
     if not gpu:
+        torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
         vars(torch.accelerator).update(
             current_device_index=lambda: "cpu", empty_cache=lambda: None, synchronize=lambda: None
         )

@@ -42,6 +42,11 @@ class Pretence:
     def is_cpu(self) -> bool:
         return self._answer("is_cpu")
 
+    def is_out_of_tree(self) -> bool:
+        """vLLM would leave unquantised experts to an out-of-tree platform's own kernel."""
+        chooses_kernel = sys._getframe(1).f_globals["__name__"].endswith("oracle.unquantized")
+        return not chooses_kernel and bool(super().is_out_of_tree())  # type: ignore[misc]
+
     @classmethod
     def get_device_capability(cls, device_id: int = 0) -> Any:
         capabilities = {"nvidia": DeviceCapability(10, 0), "amd": DeviceCapability(9, 5)}

@@ -38,13 +38,23 @@ def block_scale_interleave(unswizzled_sf: torch.Tensor) -> torch.Tensor:
     return padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4).transpose(1, 3).flatten()
 
 
-def dense(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """One expert's matrix. Groups of 32 have E8M0 scales (MXFP4), groups of 16 E4M3 (NVFP4)."""
+def dense_bf16(weights: torch.Tensor, columns: int) -> torch.Tensor:
+    """One expert's matrix, which is stored in runs of 64 columns."""
+    require(columns % 128 == 0, "the second dimension of weights must be a multiple of 128")
+    return unshuffle_rows(weights.reshape(columns // 64, -1, 64).transpose(0, 1).flatten(1)).float()
+
+
+def dense(codes: torch.Tensor, scales: torch.Tensor, shuffled: bool = True) -> torch.Tensor:
+    """One expert's matrix. Groups of 32 have E8M0 scales (MXFP4), groups of 16 E4M3 (NVFP4).
+
+    The CUTLASS kernels take the same tiles of scales, but rows that are not `shuffled`.
+    """
+    in_order = unshuffle_rows if shuffled else torch.clone
     if codes.data_ptr() not in decoded:
         rows, groups = len(codes), scales.numel() // len(codes)
         tiles = scales.view(torch.uint8).view(-1, groups // 4, 32, 4, 4)
-        linear = unshuffle_rows(tiles.transpose(1, 3).reshape(rows, groups))
+        linear = in_order(tiles.transpose(1, 3).reshape(rows, groups))
         is_mx = codes.shape[1] * 2 // groups == 32
         factors = fp4.from_e8m0(linear) if is_mx else linear.view(torch.float8_e4m3fn).float()
-        decoded[codes.data_ptr()] = fp4.dequantize(unshuffle_rows(codes), factors)
+        decoded[codes.data_ptr()] = fp4.dequantize(in_order(codes), factors)
     return decoded[codes.data_ptr()]

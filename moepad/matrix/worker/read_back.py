@@ -20,10 +20,13 @@ def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
     spec = case.experts
     if spec.encoding.values == "int":
         return marlin.dense_integers(spec.encoding, experts, stem, index)
+    if spec.quant == "bf16":
+        columns = spec.hidden if stem == "w13" else experts.w2_weight[0].numel() // spec.hidden
+        return trtllm_layout.dense_bf16(getattr(experts, f"{stem}_weight")[index], columns)
     codes, scales = (getattr(experts, f"{stem}_weight{s}")[index] for s in ("", "_scale"))
     if spec.quant == "nvfp4":
         unit = weights.unit_scale(spec.hidden if stem == "w13" else spec.intermediate)
-        return trtllm_layout.dense(codes, scales) * unit
+        return trtllm_layout.dense(codes, scales, case.backend == "flashinfer_trtllm") * unit
     if spec.quant == "fp8":
         matrix: torch.Tensor = codes.float() * scales
         return matrix
@@ -33,11 +36,13 @@ def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
 def _gate_and_up(case: Case, both: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """As each backend's kernel pairs them."""
     first, second = both.chunk(2, 1)
-    return {
-        "gpt-oss": (both[:, ::2], both[:, 1::2]),
-        "nvfp4": (both[:, 1::2], both[:, ::2]),
-        "fp8": (second, first),
-    }.get(case.experts.quant, (first, second))
+    if case.experts.quant == "gpt-oss":
+        return both[:, ::2], both[:, 1::2]
+    by_backend = {
+        "flashinfer_trtllm": (both[:, 1::2], both[:, ::2]),
+        "flashinfer_cutlass": (second, first),
+    }
+    return by_backend.get(case.backend, (first, second))
 
 
 @stand_in(labels.READ_BACK)

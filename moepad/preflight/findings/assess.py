@@ -4,8 +4,9 @@ from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
-from moepad.preflight.errors import NoBackendError, NotModelledError
-from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend
+from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefusedError
+from moepad.preflight.findings.aligned import with_alignment
+from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend, size_refused
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
 from moepad.preflight.rules.sizes import StockLayer, build_layer
@@ -27,6 +28,8 @@ class Assessment(NamedTuple):
     """None if vLLM would build none, or if it is not modelled."""
     findings: tuple[Finding, ...] = ()
     not_modelled: str | None = None
+    aligned: StockLayer | None = None
+    """The layer that `align-shards` has vLLM build in its place."""
 
     @property
     def verdict(self) -> Verdict:
@@ -44,7 +47,8 @@ class Assessment(NamedTuple):
     @property
     def padding_gib(self) -> float:
         """On the GPU that loses most."""
-        return max(self.layer.padding_gib) if self.layer else 0.0
+        layer = self.aligned or self.layer
+        return max(layer.padding_gib) if layer else 0.0
 
 
 def assess(d: Deployment) -> Assessment:
@@ -60,7 +64,7 @@ def assess(d: Deployment) -> Assessment:
             if finding.severity != "note"
         ]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    return Assessment(d, main.layer, tuple(findings), not_modelled)
+    return Assessment(d, main.layer, tuple(findings), not_modelled, main.aligned)
 
 
 def _assess_format(d: Deployment) -> Assessment:
@@ -71,6 +75,10 @@ def _assess_format(d: Deployment) -> Assessment:
     except NotModelledError as error:
         return Assessment(d, None, not_modelled=str(error))
     except NoBackendError as error:
-        incomplete = why_incomplete(d)
-        return Assessment(d, None, () if incomplete else (no_backend(str(error)),), incomplete)
-    return Assessment(d, layer, tuple(find(layer)), why_incomplete(d))
+        if incomplete := why_incomplete(d):
+            return Assessment(d, None, not_modelled=incomplete)
+        refusal = size_refused if isinstance(error, SizeRefusedError) else no_backend
+        findings, aligned = with_alignment(d, None, [refusal(str(error))])
+        return Assessment(d, None, tuple(findings), aligned=aligned)
+    findings, aligned = with_alignment(d, layer, find(layer))
+    return Assessment(d, layer, tuple(findings), why_incomplete(d), aligned)

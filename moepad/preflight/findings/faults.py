@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import GROUPS
-from moepad.preflight.names import Backend, Kind, Method
+from moepad.preflight.names import Backend, Kind, Method, Storage
+from moepad.preflight.rules.backend import overruns_refined_blocks
+from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
 from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
@@ -77,13 +79,15 @@ def reload_padding(layer: StockLayer, _: Settings) -> Fault | None:
 def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
     """Error: an FP4 shard is no whole number of groups.
 
-    Mended only if the weights are created with room for whole groups, which NVFP4's are not.
+    Where the weights are created with no room for whole groups, `align-shards` makes it.
     """
     d, room = layer.d, layer.created.intermediate
     group, size, ranks = GROUPS.get(d.quant.storage), d.model.intermediate, d.layout.shards
-    if group is None or shards_by_group(d) or not splits_group(size, ranks, group):
+    if group is None or d.aligned or shards_by_group(d) or not splits_group(size, ranks, group):
         return None
     detail = f"{size} over {ranks} ranks is {size // ranks}, no whole number of groups of {group}"
+    if d.built_intermediate != size:
+        return Fault("error", detail, "the model widens its experts itself, which hides their size")
     if not fits_whole_groups(size, ranks, group, room):
         why = f"{room} columns have no room for whole groups, so it refuses before loading"
         return Fault("error", detail, why)
@@ -126,6 +130,32 @@ def lora_slice(layer: StockLayer, _: Settings) -> Fault | None:
     return Fault("error", f"rank 1's adapter starts at {step}, its weights at {layer.live[0]}")
 
 
+def int4_w13_scales(layer: StockLayer, _: Settings) -> Fault | None:
+    """Error: integers on Marlin, where a rank holds a single group."""
+    group = layer.d.quant.group
+    if layer.backend.name is not Backend.MARLIN or layer.created.intermediate != group:
+        return None
+    return Fault("error", f"each rank holds one group of {group}, so the scales are misordered")
+
+
+def align_shards(layer: StockLayer, _: Settings) -> Fault | None:
+    """Error: vLLM refuses the size, or would cut its blocks, packed words or zero points
+    wrongly."""
+    d = layer.d
+    if d.aligned:
+        return None
+    if overruns_refined_blocks(d):
+        return Fault("error", "vLLM refines the FP8 blocks, and cannot load the last, partial one")
+    if d.quant.zeros and falls_back(d) and d.layout.shards > d.layout.tp:
+        return Fault(
+            "error", "the zero points are cut by the TP rank alone, and the weights by DP too"
+        )
+    by_row = d.quant.storage is Storage.INTEGERS and not d.quant.group
+    if by_row and splits_group(d.model.intermediate, d.layout.shards, d.quant.unit):
+        return Fault("error", f"a shard of {d.shard} cuts words of {d.quant.unit} packed weights")
+    return None
+
+
 FAULTS: dict[str, Callable[[StockLayer, Settings], Fault | None]] = {
     "finalize-width": finalize_width,
     "aiter-intermediate-pad": aiter_intermediate_pad,
@@ -133,4 +163,6 @@ FAULTS: dict[str, Callable[[StockLayer, Settings], Fault | None]] = {
     "split-quant-group": split_quant_group,
     "gate-up-padding": gate_up_padding,
     "lora-slice": lora_slice,
+    "int4-w13-scales": int4_w13_scales,
+    "align-shards": align_shards,
 }

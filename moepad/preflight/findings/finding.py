@@ -42,6 +42,10 @@ def no_backend(reason: str) -> Finding:
     return Finding("no-backend", "error", reason, "vLLM refuses to start", oracles)
 
 
+def size_refused(reason: str) -> Finding:
+    return Finding("align-shards", "error", reason, "vLLM refuses to start", f"{VLLM}/issues/17604")
+
+
 def find(layer: StockLayer) -> list[Finding]:
     """At most one finding for each id."""
     found: dict[str, Finding] = {}

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.limits import CT_MXFP4, VLLM
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
-from moepad.preflight.names import All2All, Backend, Method, Storage
+from moepad.preflight.inputs.quant import Quant
+from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
 from moepad.preflight.rules.backend import refines_blocks
+from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
 
@@ -63,7 +65,12 @@ def deepep_combine_width(layer: StockLayer) -> Hazard | None:
 def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
     """Error through 0.34 on ROCm: Kimi-K3 above TP12."""
     d = layer.d
-    if d.built_intermediate == d.model.intermediate or not d.gpu.rocm or d.release > 34:
+    if (
+        d.aligned
+        or d.built_intermediate == d.model.intermediate
+        or not d.gpu.rocm
+        or d.release > 34
+    ):
         return None
     return Hazard(
         "kimi-rank-floor",
@@ -107,21 +114,43 @@ def shard_overflow(layer: StockLayer) -> Hazard | None:
 
 
 def no_weight_layout(layer: StockLayer) -> Hazard | None:
-    """Error: vLLM picks a backend that it cannot convert this MXFP4 checkpoint for."""
+    """Error: vLLM picks a backend that it cannot convert this checkpoint for."""
     d, name = layer.d, layer.backend.name
     quark = d.quant.method is Method.QUARK and (d.release <= 33 or d.model.family is GPT_OSS)
+    ct_mxfp4 = d.quant.storage is Storage.MXFP4 and d.mxfp4_oracle is Oracle.FIXED
     if quark and name is Backend.CUTLASS_MXFP4_MXFP4:
         source = f"{SOURCE}/model_executor/layers/quantization/quark/quark_moe.py"
-    elif d.gpu.rocm and name is Backend.MARLIN:
+    elif name is Backend.MARLIN and (d.gpu.rocm or (ct_mxfp4 and not d.model.gated)):
         source = CT_MXFP4
+    elif name is Backend.HUMMING and (d.quant, d.release) == (
+        Quant(Format.FP8_STATIC, Method.FP8),
+        32,
+    ):
+        source = f"{SOURCE}/model_executor/layers/quantization/fp8.py"
     else:
         return None
     return Hazard(
         "no-weight-layout",
         "error",
-        f"vLLM picks {name}, but cannot convert {d.quant.method} MXFP4 for it on {d.gpu.name}",
+        f"vLLM picks {name}, but cannot convert {d.quant.method} {d.quant.storage.upper()} for it "
+        f"on {d.gpu.name}",
         "vLLM stops once the weights have loaded",
         source,
+    )
+
+
+def zero_points_under_ep(layer: StockLayer) -> Hazard | None:
+    """Error: AWQ on vLLM's Triton fallback, with expert parallelism. The plugin refuses it at
+    once."""
+    d = layer.d
+    if not (d.quant.zeros and falls_back(d) and d.layout.ep > 1):
+        return None
+    return Hazard(
+        "zero-points-under-ep",
+        "error",
+        "the fallback's loader takes an expert's number among all for its place on the rank",
+        "vLLM stops while loading, with an `IndexError`",
+        f"{SOURCE}/model_executor/layers/quantization/moe_wna16.py",
     )
 
 
@@ -159,6 +188,7 @@ HAZARDS = (
     shared_expert_split,
     shard_overflow,
     no_weight_layout,
+    zero_points_under_ep,
     fp8_blocks_refined,
     padding_waste,
 )

@@ -1,4 +1,4 @@
-"""Sizes that a backend cannot take and vLLM does not pad. A row with a fix's id is mended."""
+"""Sizes that a backend cannot take and vLLM does not pad. `align-shards` mends those that crash."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from moepad.preflight.names import Axis, Backend, Chip, Format, Names
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.condition import ALWAYS, GATED, UNGATED, Condition
 from moepad.preflight.rules.sizes import StockLayer, all2all_hidden
+from moepad.shared.alignment import CK_SIZES
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -42,8 +43,6 @@ class Limit(NamedTuple):
 CUT_BLOCKS = Condition("vLLM cannot refine the blocks", lambda d: not refines_blocks(d))
 BLACKWELL = Condition("Blackwell", lambda d: d.gpu.chip is Chip.SM100)
 ODD_HIDDEN = Condition("hidden is no multiple of 128", lambda d: all2all_hidden(d) % 128 != 0)
-# AITER's CK kernels tile by 64 up to 192 columns, and by 128 above.
-CK_TILES = (64, 192)
 NO_GEMM = "AITER stops with `device_gemm ... does not support this GEMM problem`"
 NO_THREAD_CONFIG = "Marlin stops while repacking, or on the first batch: `Invalid thread config`"
 UNPADDED_MXFP4 = "compressed-tensors MXFP4 experts are not padded, and "
@@ -67,6 +66,21 @@ _MARLIN_MXFP4 = Limit(
     64,
     UNPADDED_MXFP4 + NO_THREAD_CONFIG,
     f"{VLLM}/issues/38022",
+)
+_MARLIN_OTHERS = Limit(
+    "marlin-alignment",
+    (
+        Format.FP8_STATIC,
+        Format.FP8_DYNAMIC,
+        Format.FP8_CHANNEL,
+        Format.MXFP8,
+        Format.INT4,
+        Format.INT8,
+    ),
+    (Backend.MARLIN,),
+    64,
+    NO_THREAD_CONFIG,
+    f"{VLLM}/issues/28363",
 )
 
 LIMITS = (
@@ -119,13 +133,25 @@ LIMITS = (
     _MARLIN_MXFP4,
     _MARLIN_MXFP4._replace(multiple=128, when=ODD_HIDDEN),
     _MARLIN_MXFP4._replace(axis=Axis.HIDDEN),
+    _MARLIN_OTHERS,
+    _MARLIN_OTHERS._replace(multiple=128, when=ODD_HIDDEN),
+    _MARLIN_OTHERS._replace(axis=Axis.HIDDEN),
     Limit(
-        "marlin-alignment",
+        "cutlass-fp8-alignment",
         (Format.FP8_STATIC, Format.FP8_DYNAMIC, Format.FP8_CHANNEL),
-        (Backend.MARLIN,),
-        64,
-        NO_THREAD_CONFIG,
-        f"{VLLM}/issues/28363",
+        (Backend.VLLM_CUTLASS, Backend.BATCHED_VLLM_CUTLASS),
+        16,
+        "the first large batch stops with `CUDA error: misaligned address`",
+        f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/experts/cutlass_moe.py",
+    ),
+    Limit(
+        "triton-mxfp4-alignment",
+        (Format.MXFP4, Format.MXFP4_A4, Format.MXFP4_A8),
+        (Backend.TRITON_UNFUSED,),
+        128,
+        "Triton stops on the first batch with `CompileTimeAssertionFailure`",
+        f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/oracle/mxfp4.py",
+        when=Condition("a shard of at most 64", lambda d: d.shard <= 64),
     ),
     Limit(
         "trtllm-bf16-alignment",
@@ -153,7 +179,7 @@ LIMITS = (
         128,
         NO_GEMM,
         f"{AITER}/issues/5444",
-        spared=CK_TILES,
+        spared=CK_SIZES,
     ),
     Limit(
         "aiter-alignment",
@@ -163,7 +189,17 @@ LIMITS = (
         f"if it picks its CK kernels, {NO_GEMM}",
         f"{AITER}/issues/5413",
         "warning",
-        spared=CK_TILES,
+        spared=CK_SIZES,
+    ),
+    Limit(
+        "aiter-alignment",
+        (Format.FP8_STATIC, Format.FP8_DYNAMIC, Format.FP8_CHANNEL),
+        (Backend.AITER,),
+        128,
+        f"if it picks its CK kernels, {NO_GEMM}",
+        f"{AITER}/issues/3202",
+        "warning",
+        when=Condition("192 on an MI355X", lambda d: (d.shard, d.gpu.chip) == (192, Chip.GFX950)),
     ),
     Limit(
         "aiter-scale-layout",

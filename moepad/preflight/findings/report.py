@@ -120,6 +120,7 @@ def aiter_pads(layer: StockLayer) -> dict[str, int] | None:
 
 def _layout_json(result: Assessment | None) -> Json:
     layout, layer = (result.d.layout, result.layer) if result else (None, None)
+    aligned = result.aligned if result else None
     return {
         "layout": layout and {**layout._asdict(), "gpus": layout.gpus, "moe_tp": layout.shards},
         "backend": layer and layer.backend.name,
@@ -134,6 +135,14 @@ def _layout_json(result: Assessment | None) -> Json:
             "logical": layer.fullest.logical,
             "live": list(layer.live),
             "allocated": layer.fullest.allocated,
+        },
+        "aligned": aligned
+        and {
+            "backend": aligned.backend.name,
+            "hidden": aligned.allocated.hidden,
+            "live": list(aligned.live),
+            "allocated": aligned.allocated.intermediate,
+            "padding_gib": round(max(aligned.padding_gib), 3),
         },
         "aiter": layer and aiter_pads(layer),
         "padding_gib": layer and round(max(layer.padding_gib), 3),

@@ -59,7 +59,7 @@ def rearrangements(like: Layout, ranks: int) -> Iterator[Layout]:
 
 def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> str | None:
     """Why vLLM cannot cut this model this way, whatever the backend."""
-    if model.intermediate % layout.shards:
+    if model.family is GPT_OSS and model.intermediate % layout.shards:
         return (
             f"the intermediate size {model.intermediate} does not divide into "
             f"{layout.shards} shards (TP x DP x PCP, without expert parallelism)"

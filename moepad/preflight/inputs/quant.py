@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.inputs import families
-from moepad.preflight.inputs.fields import items, section, whole, word
+from moepad.preflight.inputs.fields import items, number, section, whole, word
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.names import Format, Method, Storage
 from moepad.preflight.text import plain
@@ -18,20 +18,44 @@ GROUPS = {Storage.MXFP4: MXFP4_GROUP, Storage.NVFP4: NVFP4_GROUP}
 BYTES_PER_WEIGHT = {
     Storage.BF16: 2.0,
     Storage.FP8: 1.0,
+    Storage.W8A8: 1.0,
+    Storage.MXFP8: 1 + 1 / MXFP4_GROUP,
     Storage.MXFP4: 0.5 + 1 / MXFP4_GROUP,
     Storage.NVFP4: 0.5 + 1 / NVFP4_GROUP,
 }
-MODELOPT = {"nvfp4": Format.NVFP4, "w4a16_nvfp4": Format.NVFP4_A16, "fp8": Format.FP8_STATIC}
+MODELOPT = {
+    "nvfp4": Format.NVFP4,
+    "w4a16_nvfp4": Format.NVFP4_A16,
+    "fp8": Format.FP8_STATIC,
+    "mxfp8": Format.MXFP8,
+}
 LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
 
 
 class Quant(NamedTuple):
     format: Format
     method: Method = Method.NATIVE
+    group: int = 0
+    """Of integers: the columns that share a scale, or 0 for a whole row."""
+    zeros: bool = False
 
     @property
     def storage(self) -> Storage:
         return self.format.storage
+
+    @property
+    def unit(self) -> int:
+        """The columns that must stay on one rank: those of a scale, or else of a packed word."""
+        if self.storage is Storage.INTEGERS:
+            return self.group or (8 if self.format is Format.INT4 else 4)
+        whole = {Format.FP8_BLOCK: FP8_BLOCK, Format.MXFP8: MXFP4_GROUP}
+        return whole.get(self.format) or GROUPS.get(self.storage, 1)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        if self.storage is not Storage.INTEGERS:
+            return BYTES_PER_WEIGHT[self.storage]
+        return (0.5 if self.format is Format.INT4 else 1) + (2 / self.group if self.group else 0)
 
 
 BF16 = Quant(Format.BF16)
@@ -58,6 +82,8 @@ def read_quants(
     elif method == "compressed-tensors":
         native = family is families.KIMI_K3 and word(config, "format") == "mxfp4-pack-quantized"
         quants = [Quant(Format.MXFP4)] if native else _compressed_tensors(config, layers)
+    elif method in ("gptq", "awq"):
+        quants = [_gptq_or_awq(Method(method), config, layers)]
     elif method:
         raise NotModelledError(f"the quantisation method '{plain(method)}' is not modelled")
     else:
@@ -126,6 +152,28 @@ def _fp8(config: Json, family: families.Family) -> Quant:
         return _block(Method.FP8, config, "weight_block_size")
     static = word(config, "activation_scheme") == "static"
     return Quant(Format.FP8_STATIC if static else Format.FP8_DYNAMIC, Method.FP8)
+
+
+def _integers(method: Method, bits: object, group: object, zeros: bool) -> Quant:
+    if bits not in (4, 8) or group not in (None, -1, 32, 64, 128):
+        raise NotModelledError(
+            f"{plain(bits)}-bit integers in groups of {plain(group)} are not modelled"
+        )
+    size = 0 if group in (None, -1) else whole(group, "group_size")
+    return Quant(Format.INT4 if bits == 4 else Format.INT8, method, size, zeros)
+
+
+def _gptq_or_awq(method: Method, config: Json, layers: int) -> Quant:
+    awq = method is Method.AWQ
+    if config.get("desc_act") or (not awq and config.get("sym") is False):
+        raise NotModelledError("GPTQ with activation ordering or zero points is not modelled")
+    if any(_names_experts(name, layers) for name in section(config, "dynamic")):
+        raise NotModelledError("GPTQ with settings of its own for some experts is not modelled")
+    bits = number(config, "bits", "w_bit")
+    group = number(config, "group_size", "q_group_size", least=-1)
+    if awq and (bits != 4 or group < 0):
+        raise NotModelledError("AWQ is modelled only in 4-bit groups")
+    return _integers(method, bits, group, awq)
 
 
 def _modelopt(config: Json, layers: int) -> list[Quant]:
@@ -199,6 +247,16 @@ def _compressed_format(group: Json) -> Quant:
         return Quant(Format.MXFP4_A8 if a8 else Format.MXFP4, method)
     if (kind, bits, weights.get("group_size")) == ("float", 4, NVFP4_GROUP):
         return Quant(Format.NVFP4 if inputs else Format.NVFP4_A16, method)
+    if kind == "int" and not inputs and weights.get("actorder") not in ("group", True):
+        return _integers(method, bits, weights.get("group_size"), weights.get("symmetric") is False)
+    if (kind, bits, strategy, inputs.get("num_bits"), inputs.get("dynamic")) == (
+        "int",
+        8,
+        "channel",
+        8,
+        True,
+    ):
+        return Quant(Format.W8A8, method)
     if (kind, bits) == ("float", 8) and inputs:
         if strategy == "block":
             return _block(method, weights, "block_structure")

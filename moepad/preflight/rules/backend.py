@@ -5,7 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from moepad.preflight.errors import NoBackendError
-from moepad.preflight.inputs.quant import FP8_BLOCK
+from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
 from moepad.preflight.names import (
     Activation,
     All2All,
@@ -18,9 +18,11 @@ from moepad.preflight.names import (
     Request,
     Storage,
 )
+from moepad.preflight.rules import integers
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.kernels import KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
 from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
+from moepad.shared.alignment import refined_blocks_overrun
 
 FINEST_BLOCK = 32
 
@@ -35,6 +37,8 @@ def choose_backend(d: Deployment) -> Choice:
         raise NoBackendError("the MoRI all2all backends need AITER's MoE kernels")
     if chosen := _without_oracle(d):
         return chosen
+    if d.quant.storage is Storage.INTEGERS:
+        return Choice(integers.choose(d), Kind.MODULAR)
     storage = d.quant.storage
     format = Format.FP8_REFINED if refines_blocks(d) else d.quant.format
     format = Format.MXFP4 if storage is Storage.MXFP4 else format
@@ -98,11 +102,11 @@ def _explain(d: Deployment, objections: dict[Backend, str]) -> str:
 
 def _cuts_fp8_block(d: Deployment) -> bool:
     """Only vLLM's own FP8 reader has ways round a shard that is no whole number of blocks."""
-    return d.quant == (Format.FP8_BLOCK, Method.FP8) and d.shard % FP8_BLOCK != 0
+    return d.quant == Quant(Format.FP8_BLOCK, Method.FP8) and d.shard % FP8_BLOCK != 0
 
 
 def _can_refine(d: Deployment) -> bool:
-    return d.release >= 29 and gcd(FP8_BLOCK, d.shard, d.model.hidden) >= FINEST_BLOCK
+    return d.release >= 29 and gcd(FP8_BLOCK, d.shard, d.hidden) >= FINEST_BLOCK
 
 
 def keeps_whole_blocks(d: Deployment) -> bool:
@@ -112,13 +116,19 @@ def keeps_whole_blocks(d: Deployment) -> bool:
         return False
     if asked == Request.TRITON and _can_refine(d):
         return False
-    aligned = d.built_intermediate % FP8_BLOCK == 0 and d.model.hidden % FP8_BLOCK == 0
+    aligned = d.built_intermediate % FP8_BLOCK == 0 and d.hidden % FP8_BLOCK == 0
     if not aligned or d.serve.lora or d.model.family.bias:
         raise NoBackendError(
             f"--moe-backend {asked} needs FP8 shards in whole blocks of {FP8_BLOCK}, which vLLM "
             "makes only from sizes that are multiples of it, without LoRA or bias"
         )
     return True
+
+
+def overruns_refined_blocks(d: Deployment) -> bool:
+    fine = gcd(FP8_BLOCK, d.shard, d.hidden)
+    sizes = (d.hidden, d.built_intermediate, d.layout.shards)
+    return refines_blocks(d) and refined_blocks_overrun(*sizes, fine, FP8_BLOCK // fine)
 
 
 def refines_blocks(d: Deployment) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS, KIMI_K3, MINIMAX_M3
@@ -53,6 +54,11 @@ ONE_SIDED_TOP_K = (0, 1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 GPUS_IN_A_NODE = 8
 
 
+class Sizes(NamedTuple):
+    hidden: int
+    intermediate: int
+
+
 @dataclass(frozen=True)
 class Deployment:
     model: Model
@@ -60,6 +66,8 @@ class Deployment:
     gpu: Gpu
     release: int
     serve: Serve
+    aligned: Sizes | None = None
+    """What `align-shards` asks vLLM for, in place of the model's sizes."""
 
     def has(self, name: N, names: Names[N]) -> bool:
         """Whether `names` holds `name` in this release."""
@@ -130,8 +138,14 @@ class Deployment:
         return self.serve.switch("VLLM_USE_DEEP_GEMM") is not False
 
     @property
+    def hidden(self) -> int:
+        return self.aligned.hidden if self.aligned else self.model.hidden
+
+    @property
     def built_intermediate(self) -> int:
         """The size that the model asks for. Kimi-K3 asks for more than its checkpoint holds."""
+        if self.aligned:
+            return self.aligned.intermediate * self.layout.shards
         model, tp = self.model, self.layout.tp
         spared = self.layout.expert_parallel and (not self.gpu.rocm or self.release >= 35)
         if model.family is KIMI_K3 and tp > 1 and not spared:
@@ -146,6 +160,8 @@ class Deployment:
     @property
     def unpadded_shard(self) -> int:
         """What vLLM records as a rank's true size, which need not be its live width."""
+        if self.aligned:
+            return self.shard
         widened = self.built_intermediate != self.model.intermediate
         by_tp_alone = widened and self.release < 35
         return self.model.intermediate // (self.layout.tp if by_tp_alone else self.layout.shards)

@@ -364,6 +364,11 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.MARLIN: (MARLIN,),
         Backend.HUMMING: (HUMMING,),
     },
+    Storage.MXFP8: {
+        Backend.MARLIN: (MARLIN._replace(formats=()),),
+        Backend.HUMMING: (HUMMING._replace(formats=()),),
+    },
+    Storage.W8A8: {Backend.TRITON: (TRITON._replace(chips=NVIDIA, formats=()),)},
     Storage.BF16: {
         Backend.AITER: (AITER,),
         Backend.FLASHINFER_TRTLLM: (

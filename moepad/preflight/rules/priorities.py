@@ -65,6 +65,16 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
         Request.HUMMING: (Backend.HUMMING.since(25),),
         Request.AITER: (Backend.AITER,),
     },
+    Storage.MXFP8: {
+        Request.MARLIN: (Backend.MARLIN,),
+        Request.HUMMING: (Backend.HUMMING.since(25),),
+    },
+    Storage.W8A8: {Request.TRITON: (Backend.TRITON,)},
+    Storage.INTEGERS: {
+        Request.MARLIN: (Backend.MARLIN,),
+        Request.TRITON: (Backend.TRITON,),
+        Request.HUMMING: (Backend.HUMMING,),
+    },
     Storage.BF16: {
         Request.TRITON: (Backend.TRITON, Backend.BATCHED_TRITON),
         Request.BATCHED_TRITON: (Backend.BATCHED_TRITON.since(27),),
@@ -164,7 +174,7 @@ def candidates(d: Deployment) -> list[Backend]:
         Storage.FP8: _fp8,
         Storage.BF16: _bf16,
     }
-    return by_storage[d.quant.storage](d)
+    return by_storage.get(d.quant.storage, _as_listed)(d)
 
 
 def _requested(d: Deployment) -> list[Backend]:
@@ -177,6 +187,12 @@ def _ranked(d: Deployment, names: Names[Backend]) -> list[Backend]:
         order.remove(Backend.HUMMING)
         order.insert(order.index(Backend.MARLIN), Backend.HUMMING)
     return order
+
+
+def _as_listed(d: Deployment) -> list[Backend]:
+    if d.serve.moe_backend != Request.AUTO:
+        return _requested(d)
+    return _ranked(d, tuple(name for names in REQUESTS[d.quant.storage].values() for name in names))
 
 
 def _forces_marlin(d: Deployment) -> bool:

@@ -37,7 +37,7 @@ SILU_ON_MI300 = Condition(
 )
 ROCM = Condition("ROCm", lambda d: d.gpu.rocm)
 NARROW = Condition("a shard of at most 192", lambda d: d.shard <= 192)
-ALIGNED_HIDDEN = Condition("hidden is a multiple of 128", lambda d: d.model.hidden % 128 == 0)
+ALIGNED_HIDDEN = Condition("hidden is a multiple of 128", lambda d: d.hidden % 128 == 0)
 ON_ROCM = (
     Backend.AITER_MXFP4_BF16,
     Backend.AITER_TRITON_MXFP4_BF16,
@@ -80,7 +80,10 @@ AT_CREATION = {
     ),
 }
 # In the copies that a backend makes once the weights have loaded.
+_MARLIN_GATED = Rounding((Backend.MARLIN.since(25),), 1, 64, GATED)
 AFTER_LOADING = {
+    Storage.INTEGERS: (_MARLIN_GATED,),
+    Storage.MXFP8: (_MARLIN_GATED,),
     Storage.NVFP4: (
         Rounding(
             (Backend.FLASHINFER_TRTLLM, Backend.FLASHINFER_CUTEDSL.since(32)), 256, 128, UNGATED
@@ -94,7 +97,7 @@ AFTER_LOADING = {
     Storage.FP8: (
         Rounding((Backend.FLASHINFER_TRTLLM, Backend.FLASHINFER_CUTLASS), 1, 128, UNGATED),
         Rounding((Backend.FLASHINFER_TRTLLM, Backend.FLASHINFER_CUTLASS), 1, 16),
-        Rounding((Backend.MARLIN.since(25),), 1, 64, GATED),
+        _MARLIN_GATED,
     ),
     Storage.BF16: (
         Rounding((Backend.FLASHINFER_TRTLLM,), 1, 128, UNGATED),

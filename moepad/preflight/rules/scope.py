@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 from moepad.preflight.inputs.families import UNKNOWN
-from moepad.preflight.names import Backend, Format, Method, Oracle, Request, Storage
+from moepad.preflight.names import Backend, Chip, Format, Method, Oracle, Request, Storage
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.priorities import REQUESTS
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
@@ -28,7 +29,9 @@ REPEATS = {
     Method.FP8: "fp8 deepseek_v4_fp8",
     Method.QUARK: "quark",
     Method.COMPRESSED_TENSORS: "compressed-tensors",
-    Method.MODELOPT: "modelopt modelopt_fp4 modelopt_mixed",
+    Method.MODELOPT: "modelopt modelopt_fp4 modelopt_mixed modelopt_mxfp8",
+    Method.GPTQ: "gptq gptq_marlin auto_gptq moe_wna16",
+    Method.AWQ: "awq awq_marlin auto_awq moe_wna16",
 }
 
 
@@ -37,6 +40,24 @@ def check_backend_name(name: str) -> None:
         raise BadInputError(
             f"--moe-backend '{plain(name)}' is not one of {', '.join(MODELLED_BACKENDS)}"
         )
+
+
+def _why_only_in_part(d: Deployment) -> str | None:
+    """Integers and MXFP8 are modelled only as far as the hunt and the sweep reach."""
+    storage, asked = d.quant.storage, d.serve.moe_backend
+    if storage not in (Storage.INTEGERS, Storage.MXFP8, Storage.W8A8):
+        return None
+    if d.layout.ep > 1 and d.serve.all2all_backend not in ("auto", "allgather_reducescatter"):
+        return f"{d.quant.format} experts are modelled only with the all-gather all2all backend"
+    if d.model.family.bias:
+        return f"{d.model.family.name} is not modelled with {d.quant.format} experts"
+    if asked not in (Request.AUTO, *REQUESTS[storage]):
+        return f"--moe-backend {asked} is not modelled for {d.quant.format} experts"
+    if storage is Storage.MXFP8 and d.release == 24:
+        return "MXFP8 experts are not modelled on this vLLM"
+    if storage is not Storage.INTEGERS and d.gpu.chip is not Chip.SM90:
+        return f"{d.quant.format} experts are modelled only on Hopper"
+    return None
 
 
 def why_not_modelled(d: Deployment) -> str | None:
@@ -49,7 +70,10 @@ def why_not_modelled(d: Deployment) -> str | None:
         (Request.HUMMING.through(24), *[Request.DEEP_GEMM.since(34)] * fixed),
     ):
         return f"--moe-backend {serve.moe_backend} is not modelled for these experts and this vLLM"
-    if serve.dtype not in ("auto", "bfloat16"):
+    if reason := _why_only_in_part(d):
+        return reason
+    integers = d.quant.storage is Storage.INTEGERS
+    if serve.dtype not in ("auto", "bfloat16", *["float16", "half"] * integers):
         return f"--dtype {plain(serve.dtype)} is not modelled"
     repeats = "" if d.model.quants[0].storage is Storage.BF16 else REPEATS[d.model.quants[0].method]
     if serve.quantization not in ("", "none", *repeats.split()):

@@ -2,21 +2,17 @@
 
 from typing import NamedTuple
 
-from moepad.preflight.errors import NoBackendError
+from moepad.preflight.errors import NoBackendError, SizeRefusedError
 from moepad.preflight.inputs.families import GPT_OSS
-from moepad.preflight.inputs.quant import BYTES_PER_WEIGHT, FP8_BLOCK, GROUPS
+from moepad.preflight.inputs.quant import FP8_BLOCK, GROUPS
 from moepad.preflight.names import All2All, Format, Method, Storage
 from moepad.preflight.rules.backend import Choice, choose_backend, keeps_whole_blocks
-from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.deployment import Deployment, Sizes
 from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION, Rounding
+from moepad.shared.alignment import deal
 from moepad.shared.padding import Extent, Sharding, round_up, shard
 
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
-
-
-class Sizes(NamedTuple):
-    hidden: int
-    intermediate: int
 
 
 class StockLayer(NamedTuple):
@@ -45,7 +41,7 @@ class StockLayer(NamedTuple):
         d = self.d
         experts = -(-(d.model.experts + d.serve.redundant_experts) // d.layout.ep)
         matrices = (2 + d.model.gated) * experts * -(-d.model.moe_layers // d.layout.pp)
-        return matrices * hidden * intermediate * BYTES_PER_WEIGHT[d.quant.storage] / 2**30
+        return matrices * hidden * intermediate * d.quant.bytes_per_weight / 2**30
 
     @property
     def padding_gib(self) -> tuple[float, ...]:
@@ -55,7 +51,14 @@ class StockLayer(NamedTuple):
 
 
 def build_layer(d: Deployment) -> StockLayer:
+    if d.built_intermediate % d.layout.shards:
+        raise SizeRefusedError(
+            f"the intermediate size {d.built_intermediate} does not divide into {d.layout.shards} "
+            "shards"
+        )
     backend = choose_backend(d)
+    if d.quant.storage is Storage.MXFP8 and d.shard % d.quant.unit:
+        raise SizeRefusedError(f"a shard of {d.shard} is no whole number of groups of 32")
     blocks = FP8_BLOCK if keeps_whole_blocks(d) else 1
     asked = Sizes(all2all_hidden(d), round_up(d.shard, blocks))
     created = _round(d, backend, asked, AT_CREATION)
@@ -77,7 +80,7 @@ def _round(
 
 
 def all2all_hidden(d: Deployment) -> int:
-    hidden = d.model.hidden
+    hidden = d.hidden
     if d.all2all in (All2All.DEEPEP_HT, All2All.DEEPEP_V2):
         return round_up(hidden, 256)
     if d.all2all in (All2All.DEEPEP_LL, All2All.NIXL):
@@ -98,6 +101,9 @@ def shards_by_group(d: Deployment) -> bool:
 
 
 def _live(d: Deployment) -> tuple[int, ...]:
+    if d.aligned:
+        size, ranks = d.model.intermediate, d.layout.shards
+        return tuple(len(deal(size, ranks, rank, d.quant.unit)) for rank in range(ranks))
     if keeps_whole_blocks(d):
         return live_widths(d, Sharding.BLOCKWISE, FP8_BLOCK)
     return live_widths(d, Sharding.BLOCKWISE if shards_by_group(d) else Sharding.EVEN)
