@@ -12,6 +12,16 @@ steps:
       automatic: false
       manual: false
 
+  - label: native lane
+    key: native
+    if: build.pull_request.repository.fork != true
+    command: ci/docker.sh native --serve
+    agents:
+      queue: ${MOEPAD_NATIVE_QUEUE:-gpu}
+    timeout_in_minutes: 60
+    artifact_paths: reports/*
+    retry: *never
+
   - label: B200 lane
     key: b200
     if: build.pull_request.repository.fork != true
@@ -33,7 +43,7 @@ steps:
     retry: *never
 
   - label: summary
-    depends_on: [cpu, b200, mi355x]
+    depends_on: [cpu, native, b200, mi355x]
     allow_dependency_failure: true
     command: |
       set -o pipefail

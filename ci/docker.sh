@@ -3,15 +3,18 @@
 # Usage: ci/docker.sh LANE [more arguments for `moepad verify`]
 set -euo pipefail
 
-lane=${1:?usage: ci/docker.sh cpu|gpu|b200|mi355x [arguments for moepad verify]}
+lane=${1:?usage: ci/docker.sh cpu|gpu|native|b200|mi355x [arguments for moepad verify]}
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 image=${MOEPAD_CUDA_IMAGE:-vllm/vllm-openai:v0.32.0}
 options=(--rm --init --shm-size 32g)
 
-case $lane in
+devices=$lane
+if [[ $lane == native ]]; then devices=${MOEPAD_NATIVE_VENDOR:-nvidia}; fi
+
+case $devices in
   cpu) ;;
-  gpu | b200) options+=(--gpus all) ;;
-  mi355x)
+  gpu | b200 | nvidia) options+=(--gpus all) ;;
+  mi355x | amd)
     image=${MOEPAD_ROCM_IMAGE:-vllm/vllm-openai-rocm:v0.32.0}
     options+=(--device /dev/kfd --device /dev/dri --security-opt seccomp=unconfined)
     # By number: the image's groups of these names need not have the host's ids.
@@ -20,7 +23,7 @@ case $lane in
     done
     ;;
   *)
-    echo "ci/docker.sh: unknown lane '$lane'; valid: cpu, gpu, b200, mi355x" >&2
+    echo "ci/docker.sh: unknown lane or vendor '$devices'; lanes: cpu, gpu, native, b200, mi355x" >&2
     exit 2
     ;;
 esac

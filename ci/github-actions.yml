@@ -16,6 +16,7 @@ permissions:
 env:
   MOEPAD_CUDA_IMAGE: ${{ vars.MOEPAD_CUDA_IMAGE }}
   MOEPAD_ROCM_IMAGE: ${{ vars.MOEPAD_ROCM_IMAGE }}
+  MOEPAD_NATIVE_VENDOR: ${{ vars.MOEPAD_NATIVE_VENDOR }}
   MOEPAD_CACHE: ${{ vars.MOEPAD_CACHE }}
 
 jobs:
@@ -32,6 +33,24 @@ jobs:
         if: ${{ !cancelled() }}
         with:
           name: lane-cpu
+          path: reports/
+
+  native:
+    name: native lane
+    if: >-
+      github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: ${{ vars.MOEPAD_NATIVE_RUNNER || 'gpu' }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: ci/docker.sh native --serve
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: lane-native
           path: reports/
 
   b200:
@@ -71,7 +90,7 @@ jobs:
           path: reports/
 
   summary:
-    needs: [cpu, b200, mi355x]
+    needs: [cpu, native, b200, mi355x]
     if: ${{ !cancelled() }}
     runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 10

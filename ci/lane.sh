@@ -3,7 +3,7 @@
 # Usage: ci/lane.sh LANE [more arguments for `moepad verify`]
 set -euo pipefail
 
-lane=${1:?usage: ci/lane.sh cpu|gpu|b200|mi355x [arguments for moepad verify]}
+lane=${1:?usage: ci/lane.sh cpu|gpu|native|b200|mi355x [arguments for moepad verify]}
 shift
 python=${MOEPAD_PYTHON:-python3}
 reports=${MOEPAD_REPORTS:-reports}

@@ -26,7 +26,10 @@ COMMANDS = {
     "preflight": (str(ROOT / "ci/compare_preflight.py"), "--json"),
 }
 SERVERS = {
-    "servers": (*COMMANDS["verify"], *(case.id for case in select(servers=True) if case.server))
+    "servers": (
+        *COMMANDS["verify"],
+        *(case.id for case in select(servers=True) if case.server and not case.in_vllm),
+    )
 }
 # One more release, with a torch of its own, then still fits in 40 GB.
 CACHE_LIMIT = 24 * 2**30

@@ -24,7 +24,13 @@ DEPLOYMENTS = {
     "split-quant-group": "deepseek-v4.1-flash --gpu b200 --vllm 0.35.0 -tp 16",
     "gate-up-padding": "gemma-4 --gpu b200 --vllm 0.25.1 -tp 2",
     "lora-slice": "gpt-oss-120b --gpu h100 --vllm 0.32.0 -tp 2 --enable-lora",
+    "int4-w13-scales": "qwen3-235b --gpu b200 --vllm 0.32.0 -tp 4 -dp 3",
+    "align-shards": "qwen3-235b --gpu h100 --vllm 0.32.0 -dp 5",
 }
+GPTQ = (
+    "--hf-overrides",
+    json.dumps({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}),
+)
 
 
 def retire(fix_id, copy):
@@ -58,7 +64,9 @@ def test_every_command_works_without_the_fix(tmp_path, fix_id):
     assert others[0] in run("-m", "moepad", "revert-check", "--help")
     assert {case["fix"] for case in ask("verify", "--list")["cases"]} == set(others)
     model, *flags = DEPLOYMENTS[fix_id].split()
-    findings = ask("check", MODELS / f"{model}.json", *flags)["findings"]
+    findings = ask("check", MODELS / f"{model}.json", *flags, *(GPTQ if "int4" in fix_id else ()))[
+        "findings"
+    ]
     assert [finding["handled"] for finding in findings if finding["id"] == fix_id] == [False]
 
     with ThreadPoolExecutor() as pool:

@@ -72,8 +72,10 @@ def _print_summary(report: LaneReport, file: TextIO) -> None:
     for assumed in dict.fromkeys(case.assumes for case in report.cases if case.assumes):
         ids = ", ".join(case.id for case in report.cases if case.assumes == assumed)
         print(output.wrapped(f"Modelled on {assumed}: {ids}"), file=file)
-    if any(case.in_turn for case in report.cases):
-        print("\nWhere there were too few GPUs, ranks ran in turn and were summed.", file=file)
+    if in_turn := [case.id for case in report.cases if case.in_turn]:
+        print(
+            output.wrapped(f"Ranks ran in turn, and were summed: {', '.join(in_turn)}"), file=file
+        )
     headline = {Exit.FINE: "PASSED", Exit.PROBLEM: FAILED}.get(report.exit_code, "NO CASE RAN")
     tally = ", ".join(f"{n} {verdict}" for verdict, n in counts.items())
     print(f"\n{headline} on the {report.lane} lane: {tally}", file=file)

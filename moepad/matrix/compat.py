@@ -1,6 +1,7 @@
 """Everything that the matrix does differently from one vLLM release to another."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 from moepad.matrix.spec import Case
@@ -39,6 +40,15 @@ def has_v1_runner() -> bool:
     return module_exists("vllm.v1.worker.gpu_model_runner")
 
 
+def _takes_8_bits(group: int) -> bool:
+    """Some releases assert that there are no groups, and yet fail on a config that names none."""
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_moe
+
+    files = Path(inspect.getfile(compressed_tensors_moe)).parent.glob("*wna16*.py")
+    source = "".join(file.read_text() for file in files)
+    return "assert self.group_size == -1" not in source if group else "group_size is None" in source
+
+
 def missing_feature(case: Case) -> str:
     """What the case needs that this vLLM lacks; empty if nothing."""
     import vllm.envs
@@ -57,6 +67,11 @@ def missing_feature(case: Case) -> str:
         activation = getattr(MoEActivation, CLAMPED_SWIGLU.upper(), None)
         if not AiterExperts._supports_activation(activation):
             return "this vLLM runs no such activation on AITER"
+    encoding = case.experts.encoding
+    if (encoding.packing, encoding.bits) == ("compressed-tensors", 8) and not _takes_8_bits(
+        encoding.group
+    ):
+        return "this vLLM has no such 8-bit compressed-tensors experts"
     if A4W4_VARIABLE in case.env and A4W4_VARIABLE not in vllm.envs.environment_variables:
         return "this vLLM has no A4W4_DSV4 opt-in"
     return ""

@@ -77,8 +77,11 @@ class Lane:
         return None
 
     def in_turn(self, case: Case) -> bool:
-        """Whether the case's ranks take turns on one GPU, for want of one each."""
-        return self.real and case.ranks > self.gpus
+        """Whether the case's ranks take turns in one process, for want of a GPU each.
+
+        With stand-ins, many ranks that are only read back do so too, which is quicker.
+        """
+        return case.ranks > self.gpus if self.real else case.in_vllm and case.ranks > 4
 
     def sized(self, case: Case) -> Case:
         """The case as this lane runs it."""

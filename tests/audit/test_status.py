@@ -18,6 +18,11 @@ def states(done):
 def test_an_image_with_the_wheel_is_protected(moepad, needed_fixes):
     done = moepad("status", "--json")
     assert done.returncode == 0
+    evidence = {fix["id"]: fix["evidence"] for fix in json.loads(done.stdout)["fixes"]}
+    assert (evidence.pop("aiter-intermediate-pad"), set(evidence.values())) == (
+        "modelled",
+        {"stood in"},
+    )
     assert states(done) == {
         fix: "active" if fix in needed_fixes else "fixed-upstream" for fix in FIX_IDS
     }

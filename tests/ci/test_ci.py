@@ -46,13 +46,13 @@ def test_nothing_retries_and_no_fork_reaches_a_gpu():
         {step.get("key"): step for step in steps},
         yaml.safe_load(GITHUB.read_text())["jobs"],
     )
-    for lane in ("cpu", "b200", "mi355x"):
+    for lane in ("cpu", "native", "b200", "mi355x"):
         assert (
             by_key[lane]["command"]
             == jobs[lane]["steps"][1]["run"]
             == f"ci/docker.sh {lane} --serve"
         )
-    for lane in ("b200", "mi355x"):
+    for lane in ("native", "b200", "mi355x"):
         assert by_key[lane]["if"] == "build.pull_request.repository.fork != true"
         assert "head.repo.full_name == github.repository" in jobs[lane]["if"]
     assert "pull_request_target" not in GITHUB.read_text()
@@ -63,6 +63,7 @@ def test_nothing_retries_and_no_fork_reaches_a_gpu():
     [
         ("cpu", set(), "cuda"),
         ("b200", {"all"}, "cuda"),
+        ("native", {"all"}, "cuda"),
         ("mi355x", {"/dev/kfd", "/dev/dri"}, "rocm"),
     ],
 )
@@ -94,7 +95,7 @@ def test_the_lane_script_and_the_summary_on_the_cpu_lane(checkout):
     assert facts["stand_ins"] == "; ".join(report["stand_ins"]) != ""
     summary = run(checkout / "ci/summary.sh").stdout
     assert summary == (reports / "cpu.md").read_text()
-    assert "| mended (stood in) | _not run_ | _not run_ |" in summary
+    assert "| mended (modelled) | _not run_ | _not run_ |" in summary
 
     assert run(checkout / "ci/lane.sh", "cpu", "typo", **settings).returncode == 2
     assert not list(reports.iterdir())

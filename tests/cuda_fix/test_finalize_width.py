@@ -60,7 +60,7 @@ def test_only_a_mended_kernel_runs_our_code_per_call(in_ranks, case, modules):
 @pytest.mark.parametrize("name", ["modular-without-dp", "w4a16"])
 def test_no_host_sync(in_ranks, lane_host, name):
     if lane_host.lane.name != "gpu":
-        pytest.skip("needs the gpu lane")
+        pytest.skip("needs --lane gpu")
 
     def run(planted):
         program = "rank_finalize_width:under_sync_watch"

@@ -25,7 +25,7 @@ def test_adapters_follow_the_groups_even_without_lora_slice(cpu_host):
 
 
 def test_a_refusal_names_the_sizes_and_the_layouts_that_work(in_ranks):
-    case = BY_ID["split-nvfp4-1856-tp8"]
+    case = BY_ID["split-nvfp4-1856-tp8"]  # which runs without align-shards
     error = in_ranks("rank_loading:build_only", case, "auto", may_fail=True)[0].error
     for words in (
         "1856",

@@ -32,7 +32,7 @@ def machine(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "name"), [([], "cpu"), ([H100], "gpu"), ([B200] * 8, "b200"), ([MI355X], "mi355x")]
+    ("gpus", "name"), [([], "cpu"), ([H100], "native"), ([B200] * 8, "b200"), ([MI355X], "mi355x")]
 )
 def test_detection(machine, gpus, name):
     machine(gpus, "amd-aiter")
@@ -64,7 +64,10 @@ def test_both_entrances_exit_3_without_the_hardware(moepad):
 def test_what_a_hardware_lane_skips():
     one = Lane("mi355x", gpus=1)
     assert one.skip(BY_ID["gpt-oss-dp2-ep"])[0] == "not applicable"
-    assert one.skip(NAN_CASE) == ("not run", "needs 4 GPUs; this machine has 1")
+    assert one.skip(NAN_CASE) is None and runner.make_job(NAN_CASE, one).in_turn
+    assert not runner.make_job(NAN_CASE, Lane("mi355x", gpus=4)).in_turn
+    server = BY_ID["serve-gpt-oss-aiter-tp2"]
+    assert one.skip(server) == ("not run", "needs 2 GPUs; this machine has 1")
     assert one.skip(BY_ID["gpt-oss-aiter-tp1"]) is None
 
 
@@ -72,10 +75,33 @@ def test_what_a_hardware_lane_skips():
 def test_hardware_lanes_run_full_sizes_in_every_mode_and_read_nothing_back(name):
     lane = Lane(name, gpus=8)
     jobs = [runner.make_job(case, lane) for case in CASES if not lane.skip(case)]
-    assert all({"compiled", "graph"} <= set(job.modes) and not job.reads_back for job in jobs)
+    assert all("graph" in job.modes and not job.reads_back for job in jobs)
+    assert all("compiled" in job.modes for job in jobs if not job.in_turn and not job.case.lora)
     assert {"b200": 128, "mi355x": 384}[name] in {job.case.experts.count for job in jobs}
     job = runner.make_job(NAN_CASE, Lane("mi355x", gpus=8), repeat=7)
     assert (job.repeat, compare.tolerance(job)) == (7, compare.FP8_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("chip", "backends"), [("sm_80", {"marlin", "triton"}), ("gfx942", {"triton"})]
+)
+def test_the_native_lane_runs_the_kernels_that_vllm_ships_for_the_gpu(chip, backends):
+    lane = Lane("native", gpus=1, chip=chip)
+    assert {case.backend for case in CASES if not lane.skip(case)} == backends
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_ins", "evidence", "words"),
+    [
+        ("ct-int4-128", [], "real", ""),
+        ("ct-int4-128", ["a"], "stood in", ""),
+        ("w4a16", ["a"], "modelled", "heeds"),
+        ("gpt-oss-aiter-tp1", ["a"], "modelled", "FlyDSL kernels ignore it"),
+    ],
+)
+def test_every_row_says_what_its_evidence_is(name, stand_ins, evidence, words):
+    row = verdict.with_evidence(CaseResult(name, "", "mended", stand_ins=stand_ins), BY_ID[name])
+    assert (row.evidence, words in row.assumes, bool(row.assumes)) == (evidence, True, bool(words))
 
 
 def test_a_run_in_which_no_case_ran_is_not_green():

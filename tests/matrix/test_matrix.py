@@ -11,6 +11,7 @@ from moepad.shared.settings import DISABLE
 
 # Stock 0.32.0 has every fault but these, so no other case may pass by finding nothing wrong.
 RIGHT_ON_0_32 = {"gpt-oss-aiter-tp8": "not reproduced", "gpt-oss-lora-tp8": "unchanged"}
+RIGHT_ON_0_32 |= dict.fromkeys(("align-bf16-trtllm", "align-bf16-aiter"), "fixed upstream")
 
 
 @pytest.fixture(scope="module")

@@ -26,20 +26,6 @@ def config(name="qwen3-235b", **changes):
     return json.loads((MODELS / f"{name}.json").read_text()) | small | changes
 
 
-@pytest.fixture
-def measure(cpu_host, tmp_path):
-    def measure(*models, env=None, deadline=200):
-        requests = []
-        for table, flags in models:
-            (tmp_path / "config.json").write_text(json.dumps(table))
-            requests.append(make_request(read_command(tmp_path, flags, {})))
-        sides = run.measure_all(cpu_host, requests, env or {}, deadline, worker="rank_prove:work")
-        assert {side.contents.problem for side in sides} == {""}
-        return [side.by_name() for side in sides]
-
-    return measure
-
-
 def only(layers):
     [layer] = layers.values()
     return layer
@@ -76,7 +62,7 @@ def test_every_layout_is_right_on_one_device(measure):
 
 @pytest.mark.parametrize("sabotage", ["intermediate 4080", "hidden 496", "output 256"])
 def test_one_dropped_group_is_far_beyond_the_widest_limit(measure, sabotage):
-    model = (config(moe_intermediate_size=8192), f"-tp 2 {TRTLLM}")
+    model = (config(moe_intermediate_size=4096), f"-tp 2 {TRTLLM}")
     layer = only(*measure(model, env={"SABOTAGE": sabotage}))
     assert layer.kind == "wrong" and layer.max_error > 0.6, layer
 
@@ -102,11 +88,11 @@ def test_without_the_activation_the_unsharded_layer_is_the_reference(measure):
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "words"), [("die", "died (Segmentation fault)"), ("hang", "hung for 15 s")]
+    ("sabotage", "words"), [("die", "died (Segmentation fault)"), ("hang", "hung for 10 s")]
 )
 def test_a_crash_or_a_hang_is_a_result_and_the_next_layer_still_runs(measure, sabotage, words):
     model = (config(shared_expert_intermediate_size=384), TRTLLM)
-    routed, shared = measure(model, env={"SABOTAGE": sabotage}, deadline=15)[0].values()
+    routed, shared = measure(model, env={"SABOTAGE": sabotage}, deadline=10)[0].values()
     assert (routed.detail, routed.exit_code, shared.kind) == (words, 1, "ok")
 
 

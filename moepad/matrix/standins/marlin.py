@@ -35,14 +35,33 @@ def _undo(values: torch.Tensor, order: Any) -> torch.Tensor:
     return values.reshape(-1, len(order))[:, back].reshape(values.shape)
 
 
+def _dense_fallback(
+    encoding: Encoding, words: torch.Tensor, scales: torch.Tensor, zeros: Any
+) -> torch.Tensor:
+    """Older releases run Triton on a size that Marlin cannot take, even when asked for Marlin."""
+    codes = _unpack(words.view(torch.int32), encoding.bits).unflatten(1, (scales.shape[1], -1))
+    middle = torch.full_like(scales, 2 ** (encoding.bits - 1))
+    if encoding.zeros:
+        middle = _unpack(
+            zeros.T.flatten().view(torch.int32).view(zeros.shape[1], -1), encoding.bits
+        ).T
+    matrix: torch.Tensor = ((codes - middle[..., None]).float() * scales[..., None]).flatten(1)
+    return matrix
+
+
 def dense_integers(encoding: Encoding, experts: Any, stem: str, index: int) -> torch.Tensor:
     from vllm.model_executor.layers.quantization.utils.marlin_utils import get_scale_perms
 
-    given, number = experts.quant_method.moe_quant_config, {"w13": 1, "w2": 2}[stem]
-    words, scales = (
-        getattr(experts, f"{stem}_weight")[index],
-        getattr(given, f"w{number}_scale")[index],
+    given, number = (
+        experts.quant_method.get_fused_moe_quant_config(experts),
+        {"w13": 1, "w2": 2}[stem],
     )
+    names = (f"{stem}_{name}" for name in ("qweight", "weight_packed"))
+    words = next(getattr(experts, name) for name in names if hasattr(experts, name))[index]
+    scales = getattr(given, f"w{number}_scale")[index]
+    stored_zeros = getattr(given, f"w{number}_zp")[index] if encoding.zeros else None
+    if words.dtype == torch.uint8:
+        return _dense_fallback(encoding, words, scales, stored_zeros)
     if encoding.packing == "awq":
         codes = _undo(_unpack(words, 4), AWQ_ORDER)
     else:
@@ -51,8 +70,8 @@ def dense_integers(encoding: Encoding, experts: Any, stem: str, index: int) -> t
     # The kernel tells the two orders apart by the number of groups, and by nothing else.
     scales = _undo(scales, grouped if len(scales) > 1 else single).float()
     zeros = torch.full_like(scales, 2 ** (encoding.bits - 1))
-    if encoding.zeros:
-        packed = _unpack(getattr(given, f"w{number}_zp")[index], encoding.bits)
+    if stored_zeros is not None:
+        packed = _unpack(stored_zeros, encoding.bits)
         zeros = _undo(_undo(packed, AWQ_ORDER if encoding.bits == 4 else (0, 2, 1, 3)), grouped)
     by_group = codes.unflatten(0, (len(scales), -1))
     matrix: torch.Tensor = ((by_group - zeros[:, None]) * scales[:, None]).flatten(0, 1).T

@@ -57,6 +57,10 @@ class Pretence:
         return Pretence.vendor == "amd"
 
     @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 128
+
+    @classmethod
     def import_kernels(cls) -> None:
         pass
 

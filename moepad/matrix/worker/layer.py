@@ -23,6 +23,8 @@ def load_tensor(experts: Any, name: str, shard_id: str, expert: int, tensor: tor
 
 def kernel_name(experts: Any) -> str:
     kernel = experts.quant_method.moe_kernel
+    if kernel is None:  # older releases' Triton fallback for integers
+        return type(experts.quant_method).__name__
     return f"{type(kernel.fused_experts).__name__}, {type(kernel.prepare_finalize).__name__}"
 
 

@@ -53,8 +53,10 @@ def _why_only_in_part(d: Deployment) -> str | None:
         return f"{d.model.family.name} is not modelled with {d.quant.format} experts"
     if asked not in (Request.AUTO, *REQUESTS[storage]):
         return f"--moe-backend {asked} is not modelled for {d.quant.format} experts"
-    if storage is Storage.MXFP8 and d.release == 24:
-        return "MXFP8 experts are not modelled on this vLLM"
+    unusual = d.quant.format is Format.INT8 or (storage is Storage.INTEGERS and not d.quant.group)
+    unusual = unusual and d.quant.method is Method.COMPRESSED_TENSORS and d.release < 30
+    if unusual or (storage is Storage.MXFP8 and d.release == 24):
+        return f"these {d.quant.format} experts are not modelled on this vLLM"
     if storage is not Storage.INTEGERS and d.gpu.chip is not Chip.SM90:
         return f"{d.quant.format} experts are modelled only on Hopper"
     return None

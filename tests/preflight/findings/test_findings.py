@@ -15,6 +15,7 @@ from moepad.shared.errors import BadInputError
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS, load_fix
 
 AITER = "VLLM_ROCM_USE_AITER=1"
+OFF = "VLLM_MOEPAD_DISABLE=align-shards"
 DEEPEP = "--all2all-backend deepep_high_throughput"
 OSS, FLASH = "gpt-oss-120b", "deepseek-v4.1-flash"
 
@@ -51,7 +52,8 @@ CASES = (
     Case(FLASH, "mi355x 0.32.0", "VLLM_ROCM_USE_AITER=0 --moe-backend aiter", "no-backend", 1),
     Case(FLASH, "b200 0.35.0", "-tp 16", "split-quant-group"),
     Case(FLASH, "mi355x 0.35.0", f"{AITER} -tp 16 -ep", also="shared-expert-split"),
-    Case("nemotron-3-nano", "b200 0.35.0", "-tp 8", "split-quant-group", 1),
+    Case("nemotron-3-nano", "b200 0.35.0", "-tp 8", "split-quant-group"),
+    Case("nemotron-3-nano", "b200 0.35.0", f"{OFF} -tp 8", "split-quant-group", 1),
     Case("nemotron-3-nano", "b200 0.27.1", "", also="trtllm-hidden-padding"),
     Case(
         "nemotron-3-nano",
@@ -66,11 +68,11 @@ CASES = (
     Case("gemma-4", "b200 0.28.0", "-tp 2", "gate-up-padding"),
     Case("gemma-4", "b200 0.29.0", "-tp 2"),
     Case("gemma-4", "h100 0.28.0", "-tp 2"),
-    Case("gemma-4", "b200 0.35.0", "-tp 2 --moe-backend cutlass", "nvfp4-gated-alignment", 1),
+    Case("gemma-4", "b200 0.35.0", "-tp 2 --moe-backend cutlass", "nvfp4-gated-alignment"),
     Case("gemma-4 modelopt-fp8", "h100 0.28.0", "-tp 4"),
     Case("gemma-4 modelopt-fp8", "h100 0.28.0", "-tp 8", "gate-up-padding"),
     Case("gemma-4 bf16", "b200 0.26.0", "", also="flashinfer-cutlass-hang"),
-    Case("gemma-4 ct-mxfp4", "b200 0.35.0", "", "cutlass-mxfp4-alignment", 1),
+    Case("gemma-4 ct-mxfp4", "b200 0.35.0", "", "cutlass-mxfp4-alignment"),
     Case(f"{OSS} ct-mxfp4", "h100 0.35.0", "", "marlin-alignment", 1),
     Case("qwen3-235b ct-mxfp4", "mi355x 0.35.0", "", "no-weight-layout", 1),
     Case(OSS, "b200 0.35.0", f"-dp 8 -ep {DEEPEP}", also="deepep-combine-width"),
@@ -80,16 +82,34 @@ CASES = (
     Case(OSS, "h100 0.33.0", "-tp 4 --enable-lora", "lora-slice"),
     Case(OSS, "h100 0.34.0", "-tp 4 --enable-lora"),
     Case(OSS, "h100 0.32.0", "-tp 4 -ep --enable-lora"),
-    Case("qwen3-235b", "h100 0.28.0", "-tp 8", "fp8-block-split", 1),
+    Case("qwen3-235b", "h100 0.28.0", "-tp 8", "fp8-block-split"),
     Case("qwen3-235b", "h100 0.29.0", "-tp 8", also="fp8-blocks-refined"),
     Case("qwen3-235b", "b200 0.31.0", "-tp 8 --moe-backend deep_gemm", also="padding-waste"),
-    Case("qwen3-235b", "h100 0.35.0", "-tp 32", "fp8-block-split", 1),
-    Case("qwen3-235b bf16", "b200 0.28.0", "-tp 8", "trtllm-bf16-alignment", 1),
+    Case("qwen3-235b", "h100 0.35.0", "-tp 32", "fp8-block-split"),
+    Case("qwen3-235b bf16", "b200 0.28.0", "-tp 8", "trtllm-bf16-alignment"),
     Case("qwen3-235b bf16", "b200 0.29.0", "-tp 8"),
     Case("qwen3-235b bf16", "mi300x 0.31.0", f"{AITER} -tp 8"),
-    Case("qwen3-235b bf16", "mi300x 0.31.0", f"{AITER} -tp 16", "aiter-alignment", 1),
+    Case("qwen3-235b bf16", "mi300x 0.31.0", f"{AITER} -tp 16", "aiter-alignment"),
     Case("qwen3-235b bf16", "mi300x 0.32.0", f"{AITER} -tp 16"),
     Case("kimi-k3", "mi355x 0.32.0", f"{AITER} -tp 16", "kimi-rank-floor", 1),
+    Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 4 -dp 3", "int4-w13-scales"),
+    Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 8", also="slow-fallback"),
+    Case("qwen3-235b ct-int4", "h100 0.35.0", "-tp 8", "align-shards"),
+    Case("qwen3-235b ct-int4", "h100 0.35.0", f"{OFF} -tp 8", "align-shards", 1),
+    Case("qwen3-235b", "h100 0.32.0", "-dp 5", "align-shards"),
+    Case("qwen3-235b awq-int4", "mi300x 0.32.0", "-tp 8 -ep", "zero-points-under-ep", 1),
+    Case(
+        "gemma-4 ct-fp8-channel",
+        "h100 0.32.0",
+        "-tp 8 --moe-backend cutlass",
+        "cutlass-fp8-alignment",
+    ),
+    Case(
+        "qwen3-235b mxfp4",
+        "h100 0.32.0",
+        "-tp 8 -dp 3 --moe-backend triton_unfused",
+        "triton-mxfp4-alignment",
+    ),
     Case("kimi-k3", "b200 0.32.0", "-tp 32", also="padding-waste"),
 )
 
@@ -162,6 +182,27 @@ def test_a_doubled_pad_over_live_columns_is_an_error_without_bias(model):
     assert "covers 128 live" in finding.detail
 
 
+def test_a_mended_size_names_the_new_widths_and_still_describes_stock(model):
+    report = report_on(model, "gemma-4", "b200 0.35.0", "-tp 2 --moe-backend cutlass")
+    data, [finding] = report.to_json(), report.findings
+    assert (data["verdict"], data["intermediate"]["allocated"]) == ("mended", 352)
+    assert (data["aligned"]["live"], data["aligned"]["allocated"]) == ([352, 352], 384)
+    assert (
+        "352 columns in 384 on VLLM_CUTLASS; padding takes up to "
+        f"{data['aligned']['padding_gib']:.2f} GiB" in finding.plugin
+    )
+
+
+def test_fast_is_advised_and_then_followed(model):
+    advised, chosen = (
+        report_on(model, "qwen3-235b gptq-int4", "b200 0.32.0", f"VLLM_MOEPAD_ALIGN={value} -tp 8")
+        for value in ("needed", "fast")
+    )
+    assert "VLLM_MOEPAD_ALIGN=fast" in advised.findings[0].detail
+    assert advised.to_json()["aligned"] is None
+    assert (chosen.to_json()["aligned"]["backend"], chosen.verdict.value) == ("MARLIN", "clean")
+
+
 def test_gib_lost(model):
     weights = 40 * 384 * 3 * 5120 * (640 - 576)
     data = report_on(model, FLASH, "mi355x 0.32.0", f"{AITER} -tp 4").to_json()
@@ -195,7 +236,10 @@ def test_every_deployment_gets_a_report_whose_shards_add_up(model):
             assert "is impossible" in str(error)
             continue
         reports += 1
-        sizes = report.to_json()["intermediate"]
+        data = report.to_json()
+        sizes = data["intermediate"]
+        if aligned := data["aligned"]:
+            sizes = aligned | {"logical": data["model"]["intermediate"]}
         assert "Result" in render(report)
         if sizes and report.exit_code == 0:
             assert sum(sizes["live"]) == sizes["logical"]

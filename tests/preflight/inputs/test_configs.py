@@ -116,8 +116,8 @@ def test_a_missing_or_wrong_size_is_named(model, run, key, value):
 @pytest.mark.parametrize(
     ("name", "changes", "flags", "cause"),
     [
-        ("qwen3-235b", {"quantization_config": {"quant_method": "awq"}}, "", "'awq'"),
-        ("gemma-4", {"quantization_config": {"quant_algo": "MXFP8"}}, "", "MXFP8"),
+        ("qwen3-235b", {"quantization_config": {"quant_method": "hqq"}}, "", "'hqq'"),
+        ("gemma-4", {"quantization_config": {"quant_algo": "MXFP8"}}, "", "only on Hopper"),
         ("dense", {"ffn_config": {"moe_num_experts": 16}}, "", "moe_num_experts"),
         ("qwen3-235b", {}, "--moe-backend deep_gemm_mega_moe", "deep_gemm_mega_moe"),
         ("qwen3-235b", {}, "-dp 2 -ep --all2all-backend moonep", "moonep"),

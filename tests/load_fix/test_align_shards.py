@@ -1,0 +1,113 @@
+"""What the matrix's cases leave unsaid. The hunt runs these layouts on real kernels."""
+
+from dataclasses import replace
+
+import numpy
+import pytest
+
+from moepad.matrix import runner
+from moepad.matrix.cases import BY_ID, INT4
+from moepad.shared.settings import ALIGN, DISABLE
+
+pytestmark = pytest.mark.fault("align-ct-int4-384-tp2")
+CUT = BY_ID["align-ct-int4-384-tp2"]
+BUILD = "rank_align_shards:build"
+FAST = {ALIGN: "fast"}
+
+
+def layout(quant, size, tp, backend="auto", **more):
+    return replace(
+        CUT, experts=replace(INT4, quant=quant, intermediate=size), tp=tp, backend=backend, **more
+    )
+
+
+def test_more_ranks_than_groups_leaves_the_last_ones_empty(in_ranks):
+    shares = [result.value[1:] for result in in_ranks(BUILD, layout("ct-int4", 256, 4))]
+    assert [(width, len(columns)) for width, columns in shares] == [(128, 128)] * 2 + [(128, 0)] * 2
+
+
+def test_without_the_scales_fix_no_rank_is_left_with_one_group(cpu_host):
+    result = runner.run_case(
+        cpu_host, layout("ct-int4", 128, 2, "marlin"), env={DISABLE: "int4-w13-scales"}
+    )
+    assert result.verdict == "mended"
+    assert "in 256" in result.fixed.effects["align-shards"][0]
+
+
+@pytest.mark.parametrize(
+    ("case", "stock", "fast"),
+    [
+        (layout("gptq-int4", 384, 2), 192, 256),
+        (layout("awq-int4", 640, 4), 160, 256),
+        (layout("gptq-int4", 128, 2), 64, 64),
+        (layout("gptq-int4", 512, 2), 256, 256),
+    ],
+    ids=["pays", "pays at 1.6", "would double", "aligned"],
+)
+def test_only_fast_touches_a_layout_that_stock_runs_and_only_where_it_pays(
+    in_ranks, case, stock, fast
+):
+    plain, needed, chosen = (
+        in_ranks(BUILD, case, env=env)[0].value for env in (runner.STOCK, {}, FAST)
+    )
+    assert plain == needed and needed[1] == stock
+    assert (chosen[1], "WNA16" in chosen[0]) == (fast, fast == 64)
+
+
+def test_it_has_taken_effect_only_once_its_loader_has_run(in_ranks):
+    program = "rank_align_shards:effects_by_step"
+    assert in_ranks(program, CUT, True)[0].value == (0, 1)
+    assert (
+        "not loaded through vLLM's MoE loader"
+        in in_ranks(program, CUT, False, may_fail=True)[0].error
+    )
+    for load_format in ("dummy", "sharded_state"):
+        assert not in_ranks(program, CUT, False, load_format)[0].error
+
+
+def test_the_first_attempts_weights_are_gone_before_the_second_has_any(in_ranks):
+    program = "rank_align_shards:weights_alive_at_each_creation"
+    assert in_ranks(program, "align-ct-mxfp4-704-tp2")[0].value == [0, 0]
+
+
+def test_an_error_that_is_not_about_the_size_stays_vllms_own(in_ranks):
+    case = replace(CUT, backend="deep_gemm")
+    stock, fixed = (
+        in_ranks(BUILD, case, env=env, may_fail=True)[0].error for env in (runner.STOCK, {})
+    )
+    assert stock == fixed != ""
+
+
+def test_a_model_that_slices_for_itself_is_refused_with_the_layouts_that_work(in_ranks):
+    error = in_ranks("rank_align_shards:with_own_loader", CUT, may_fail=True)[0].error
+    for words in (
+        "RefusedError",
+        "slices its experts itself",
+        "--enable-expert-parallel",
+        "one of 1, 3.",
+    ):
+        assert words in error
+
+
+def test_activation_ordering_is_never_aligned(in_ranks):
+    case = layout("gptq-int4", 640, 8, "marlin")
+    results = in_ranks(BUILD, case, "auto", {"desc_act": True}, may_fail=True)
+    assert all(result.error for result in results)
+    assert any("ordering" in result.error or "desc_act" in result.error for result in results)
+
+
+def test_awqs_fallback_under_ep_is_refused_before_it_crashes(in_ranks):
+    case = layout("awq-int4", 512, 2, ep=True, vendor="amd", backend="triton")
+    assert "Drop --enable-expert-parallel" in in_ranks(BUILD, case, may_fail=True)[0].error
+    crash = in_ranks(
+        "rank_align_shards:effects_by_step", case, True, env=runner.STOCK, may_fail=True
+    )
+    assert any("IndexError" in result.error for result in crash)
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["gate and up apart", "fused"])
+def test_a_shared_experts_fp8_blocks(in_ranks, fused):
+    arguments = ("rank_align_shards:shared_expert", layout("fp8-block", 512, 2), 384, fused)
+    assert "not divisible by" in in_ranks(*arguments, env=runner.STOCK, may_fail=True)[0].error
+    parts, wholes = zip(*(result.value for result in in_ranks(*arguments)), strict=True)
+    numpy.testing.assert_allclose(sum(parts), wholes[0], atol=1e-3)

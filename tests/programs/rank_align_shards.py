@@ -1,0 +1,103 @@
+"""Run inside ranks by the tests of align-shards."""
+
+import gc
+import weakref
+
+import torch
+
+from moepad.matrix.encodings import CHECKPOINTS, FP8_BLOCK
+from moepad.matrix.oracle import tensors, weights
+from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.observe import started
+from moepad.shared import ledger
+from moepad.shared.layers import live_columns
+
+
+def build(rank, folder, job, load_format="auto", settings=None):
+    """The method, width and columns of a layer. `settings` change its quantization_config."""
+    CHECKPOINTS[job.case.experts.quant].quantization_config.update(settings or {})
+    with started(job, rank, folder) as (config, device):
+        config.load_config.load_format = load_format
+        experts = Layer(job.case.experts, config, device).experts
+        moe, method = experts.moe_config, type(experts.quant_method).__name__
+        return method, moe.intermediate_size_per_partition, live_columns(moe)
+
+
+def effects_by_step(rank, folder, job, load, load_format="auto"):
+    """How many layers the ledger counts once built, and once processed."""
+    with started(job, rank, folder) as (config, device):
+        config.load_config.load_format = load_format
+        layer, entry = Layer(job.case.experts, config, device), ledger.entries["align-shards"]
+        built = len(entry.layers)
+        if load:
+            layer.load()
+        layer.process()
+        return built, len(entry.layers)
+
+
+def weights_alive_at_each_creation(rank, folder, job):
+    """How many earlier attempts' weights still have memory when vLLM registers new ones."""
+    earlier, alive, register = [], [], torch.nn.Module.register_parameter
+
+    def watched(module, name, parameter):
+        if name.startswith("w13_weight") and "scale" not in name and not parameter.is_meta:
+            alive.append(sum(reference() is not None for reference in earlier))
+            earlier.append(weakref.ref(parameter))
+        register(module, name, parameter)
+
+    with started(job, rank, folder) as (config, device):
+        gc.disable()
+        torch.nn.Module.register_parameter = watched
+        Layer(job.case.experts, config, device)
+        return alive
+
+
+def with_own_loader(rank, folder, job):
+    from vllm.model_executor.layers.fused_moe import layer, routed_experts
+
+    class SlicesItself(routed_experts.RoutedExperts):
+        def weight_loader(self, *args, **kwargs):
+            raise AssertionError("no weight may be read")
+
+    layer.RoutedExperts = SlicesItself
+    return build(rank, folder, job)
+
+
+def shared_expert(rank, folder, job, size, fused):
+    """This rank's part of a block-FP8 shared expert's output, and the whole expert's."""
+    from vllm.model_executor.layers import linear
+    from vllm.model_executor.layers.quantization import fp8
+
+    fp8.init_fp8_linear_kernel = lambda **_: None  # a GPU's; the weights are read back instead
+    hidden, expert = (
+        job.case.experts.hidden,
+        weights.seeded_expert(FP8_BLOCK, job.case.experts.hidden, size),
+    )
+    with started(job, rank, folder) as (config, _):
+        given = {"bias": False, "quant_config": config.quant_config}
+        up = linear.MergedColumnParallelLinear(
+            hidden, [size] * 2, prefix="mlp.shared_experts.gate_up_proj", **given
+        )
+        down = linear.RowParallelLinear(
+            size, hidden, prefix="mlp.shared_experts.down_proj", **given
+        )
+        for name in ("weight", "weight_scale_inv"):
+            *halves, last = (tensors.stored(matrix)[name] for matrix in expert)
+            parameter = getattr(up, name)
+            if fused:
+                parameter.weight_loader(
+                    parameter, torch.cat([half.float() for half in halves]).to(last.dtype)
+                )
+            for number, half in enumerate([] if fused else halves):
+                parameter.weight_loader(parameter, half, number)
+            getattr(down, name).weight_loader(getattr(down, name), last)
+
+    def dense(layer):
+        scales = layer.weight_scale_inv.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (layer.weight.float() * scales).detach()
+
+    def through(gate, inner, last):
+        x = weights.normal(3, hidden, seed=0).float()
+        return ((x @ gate.T * (x @ inner.T)) @ last.T).numpy()
+
+    return through(*dense(up).chunk(2), dense(down)), through(*(m.dense() for m in expert))

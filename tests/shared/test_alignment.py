@@ -1,0 +1,34 @@
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moepad.shared.alignment import aligned_width, deal
+from moepad.shared.padding import Sharding, shard
+
+sizes, ranks, groups = (
+    st.integers(1, 9000),
+    st.integers(1, 64),
+    st.sampled_from([1, 8, 16, 32, 128]),
+)
+
+
+@given(sizes, ranks, groups)
+def test_every_column_is_dealt_once_in_whole_groups_and_fits(logical, ranks, group):
+    shares, width = (
+        [deal(logical, ranks, r, group) for r in range(ranks)],
+        aligned_width(logical, ranks, group),
+    )
+    assert (shares[0].start, shares[-1].stop) == (0, logical)
+    assert all(a.stop == b.start for a, b in pairwise(shares))
+    assert all(share.start % group == 0 for share in shares if share)
+    assert width % group == width % 64 == 0
+    assert 0 <= width - max(map(len, shares)) < max(group, 64)
+
+
+@given(st.integers(1, 200), ranks, st.sampled_from([16, 32]))
+def test_the_columns_are_those_of_split_quant_group(count, ranks, group):
+    for rank in range(ranks):
+        assert deal(count * group, ranks, rank, group) == shard(
+            count * group, ranks, rank, Sharding.BALANCED, group
+        )
