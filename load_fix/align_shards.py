@@ -156,8 +156,7 @@ def _plan_for_speed(builder: _Builder) -> _Plan | None:
     if plan and not (
         misfit.is_on_slow_path(layer) or _has_own_loader(layer) or misfit.orders_activations(layer)
     ):
-        integers = misfit.read_weights(layer).integers
-        return plan if pays_for_speed(shard, plan.width, integers=integers) else None
+        return plan if pays_for_speed(shard, plan.width) else None
     return None
 
 

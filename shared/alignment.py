@@ -11,7 +11,7 @@ TILE = 64
 HIDDEN_TILE = 128
 CK_SIZES = (64, 192)
 """AITER's CK kernels tile by 128, but also have these two."""
-MOST_GROWTH = {"integers": 1.6, "fp8": 4 / 3}
+MOST_GROWTH = 1.6
 """Up to how many times the columns the faster kernel still wins. docs/cost.md measures it."""
 
 
@@ -41,8 +41,8 @@ def marlin_tile(hidden: int) -> int:
     return TILE if hidden % HIDDEN_TILE == 0 else 2 * TILE
 
 
-def pays_for_speed(shard: int, width: int, *, integers: bool) -> bool:
-    return width <= shard * MOST_GROWTH["integers" if integers else "fp8"]
+def pays_for_speed(shard: int, width: int) -> bool:
+    return width <= shard * MOST_GROWTH
 
 
 def refined_blocks_overrun(hidden: int, logical: int, ranks: int, fine: int, times: int) -> bool:

@@ -7,7 +7,7 @@ from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find, why_inactive
 from moepad.preflight.findings.limits import LIMITS, VLLM
 from moepad.preflight.inputs.families import GPT_OSS
-from moepad.preflight.names import Backend, Storage
+from moepad.preflight.names import Backend
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.deployment import Deployment, Sizes
 from moepad.preflight.rules.integers import falls_back
@@ -62,7 +62,7 @@ def _for_speed(stock: StockLayer) -> tuple[list[Finding], StockLayer | None]:
     layer = _aligned_layer(d) if slow and d.model.family is not GPT_OSS else None
     if layer is None or falls_back(layer.d) or why_inactive(FIX, d.serve.env):
         return [], None
-    if not pays_for_speed(d.shard, layer.d.shard, integers=d.quant.storage is Storage.INTEGERS):
+    if not pays_for_speed(d.shard, layer.d.shard):
         return [], None
     chosen = Settings.from_env(d.serve.env).align is Align.FAST
     advice = Finding(
