@@ -24,15 +24,15 @@ def test_check_agrees_with_the_hardware_and_the_page_is_current(hunt):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("side", "change", "words"),
     [
-        ({"kind": "wrong"}, "silently wrong"),
-        ({"effects": ["a fix"]}, "runs right"),
-        ({"kind": "error"}, "check says clean"),
-        ({"kind": "unknown"}, "not measured"),
+        ("plugin", {"kind": "wrong"}, "silently wrong"),
+        ("plugin", {"effects": ["a fix"]}, "runs right"),
+        ("stock", {"kind": "wrong"}, "check says clean"),
+        ("plugin", {"kind": "unknown"}, "not measured"),
     ],
 )
-def test_the_hunt_notices(hunt, change, words):
+def test_the_hunt_notices(hunt, side, change, words):
     table, [point, *_], results = hunt
-    results[point.id]["plugin"] |= change
+    results[point.id][side] |= change
     assert any(words in problem for problem in table.problems([point], results))
