@@ -12,7 +12,6 @@ from moepad.shared.alignment import (
     aligned_width,
     deal,
     pays_for_speed,
-    seat_of,
 )
 from moepad.shared.layers import (
     has_mxfp4_checkpoint,
@@ -27,7 +26,6 @@ from moepad.shared.state import Share, remember, state_of
 ID = "align-shards"
 # How vLLM turns a size down. Anything else, such as running out of memory, is not about the size.
 REFUSALS = (ValueError, AssertionError, NotImplementedError)
-_ANY_WIDTH = ("MarlinExperts", "TritonExperts", "TritonWNA16Experts")
 _TRIAL_WIDTH = 256
 """A multiple of every group and tile."""
 
@@ -37,9 +35,6 @@ class Plan(NamedTuple):
     group: int
     width: int
     hidden: int
-    tile: int = TILE
-    seat: int | None = None
-    """The rank whose share this one takes, if not its own."""
 
 
 class Builder:
@@ -57,8 +52,7 @@ class Builder:
             vars(each).update(attributes)
         if plan:
             config, logical = self.config, logical_intermediate(self.config)
-            seat = config.tp_rank if plan.seat is None else plan.seat
-            share = Share(logical, deal(logical, config.tp_size, seat, plan.group))
+            share = Share(logical, deal(logical, config.tp_size, config.tp_rank, plan.group))
             remember(config, state_of(config)._replace(share=share, resharded_by=ID))
             # To vLLM it is a wider checkpoint, in which no column is padding that may be skipped.
             config.intermediate_size, config.hidden_dim = plan.width * config.tp_size, plan.hidden
@@ -136,7 +130,7 @@ def _plan(builder: Builder, reason: str) -> Plan | None:
             continue  # vLLM may build it on finer groups, but then cannot load a partial one
         for tile in (TILE, 2 * TILE):
             width = _clear_of_one_group(layer, aligned_width(logical, ranks, weights.group, tile))
-            plan = Plan(reason, weights.group, width, hidden, tile)
+            plan = Plan(reason, weights.group, width, hidden)
             if builder.builds(plan) and not misfit.missed_tile(layer, weights):
                 return plan
     return None
@@ -151,29 +145,6 @@ def plan_for_speed(builder: Builder) -> Plan | None:
     ):
         return plan if pays_for_speed(shard, plan.width) else None
     return None
-
-
-def with_own_width(builder: Builder, plan: Plan) -> Plan:
-    """Only as wide as this rank's share, with the fuller ranks changing from layer to layer.
-
-    That is for Marlin and Triton. Other libraries tune their kernels across the ranks, and may
-    take all of them to have the same shapes.
-    """
-    from vllm.config import get_current_vllm_config
-
-    config = builder.config
-    logical, ranks = logical_intermediate(config), config.tp_size
-    if misfit.kernel_of(builder.layer) not in _ANY_WIDTH:
-        return plan
-    built = get_current_vllm_config().compilation_config.static_forward_context.values()
-    earlier = sum(
-        state_of(each.moe_config).resharded_by == ID
-        for each in built
-        if hasattr(each, "routed_experts")
-    )
-    seat = seat_of(config.tp_rank, earlier, logical, ranks, plan.group)
-    width = aligned_width(logical, ranks, plan.group, plan.tile, seat)
-    return plan._replace(width=_clear_of_one_group(builder.layer, width), seat=seat)
 
 
 def planned(builder: Builder, reason: str) -> tuple[Plan | None, str]:

@@ -31,16 +31,9 @@ def deal(logical: int, ranks: int, rank: int, group: int) -> range:
     return range(min(whole.start, logical), min(whole.stop, logical))
 
 
-def aligned_width(logical: int, ranks: int, group: int, tile: int = TILE, seat: int = 0) -> int:
-    """What the rank in `seat` needs, which is most in seat 0. An empty rank still needs one
-    tile."""
-    return round_up(len(deal(logical, ranks, seat, group)) or 1, lcm(group, tile))
-
-
-def seat_of(rank: int, layer: int, logical: int, ranks: int, group: int) -> int:
-    """Whose share `rank` takes in the `layer`th aligned layer: the fuller seats go round."""
-    spare = -(-logical // group) % ranks
-    return (rank - layer * spare) % ranks
+def aligned_width(logical: int, ranks: int, group: int, tile: int = TILE) -> int:
+    """What every rank allocates."""
+    return round_up(len(deal(logical, ranks, 0, group)), lcm(group, tile))
 
 
 def marlin_tile(hidden: int) -> int:

@@ -7,7 +7,7 @@ from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find, why_inactive
 from moepad.preflight.findings.limits import LIMITS, VLLM
 from moepad.preflight.inputs.families import GPT_OSS
-from moepad.preflight.names import Backend, Storage
+from moepad.preflight.names import Backend
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.deployment import Deployment, Sizes
 from moepad.preflight.rules.integers import falls_back
@@ -26,34 +26,6 @@ _TILES = [
 ABOUT_THE_SIZE = {FIX, "no-backend", "split-quant-group", *(limit.id for limit in _TILES)}
 
 
-def _with_own_widths(layer: StockLayer, tile: int) -> StockLayer:
-    d = layer.d
-    # Through 0.26, the integers' Triton kernel has no class for the fix to know it by.
-    classless = (
-        layer.backend.name is Backend.TRITON
-        and d.quant.storage is Storage.INTEGERS
-        and d.release <= 26
-    )
-    mxfp4_triton = layer.backend.name is Backend.TRITON and d.quant.storage is Storage.MXFP4
-    if layer.backend.name not in (Backend.MARLIN, Backend.TRITON) or classless or mxfp4_triton:
-        return layer
-    size, ranks = d.model.intermediate, d.layout.shards
-    asked = [
-        _clear_of_one_group(d, aligned_width(size, ranks, d.quant.unit, tile, seat))
-        for seat in range(ranks)
-    ]
-    built = {
-        width: build_layer(replace(d, aligned=Sizes(d.hidden, width))).allocated.intermediate
-        for width in set(asked)
-    }
-    return layer._replace(own_widths=tuple(built[width] for width in asked))
-
-
-def _clear_of_one_group(d: Deployment, width: int) -> int:
-    misread = width == d.quant.group and why_inactive("int4-w13-scales", d.serve.env)
-    return 2 * width if misread else width
-
-
 def _aligned_layer(d: Deployment) -> StockLayer | None:
     """At the smallest sizes that vLLM builds and the kernel takes, as the fix finds them."""
     group, given = d.quant.unit, d.model.hidden
@@ -61,27 +33,25 @@ def _aligned_layer(d: Deployment) -> StockLayer | None:
         if hidden % group and hidden % HIDDEN_TILE:
             continue
         for tile in (TILE, 2 * TILE):
-            width = _clear_of_one_group(
-                d, aligned_width(d.model.intermediate, d.layout.shards, group, tile)
-            )
+            width = aligned_width(d.model.intermediate, d.layout.shards, group, tile)
+            if width == d.quant.group and why_inactive("int4-w13-scales", d.serve.env):
+                width *= 2
             try:
                 layer = build_layer(replace(d, aligned=Sizes(hidden, width)))
             except (NoBackendError, NotModelledError):
                 continue
             if not any(limit.breach(layer) for limit in _TILES):
-                return _with_own_widths(layer, tile)
+                return layer
     return None
 
 
 def _widths(layer: StockLayer) -> str:
     live = " or ".join(map(str, sorted(set(layer.live), reverse=True)))
-    widths = sorted({layer.allocated.intermediate, *layer.own_widths}, reverse=True)
-    allocated = " or ".join(map(str, widths))
     hidden = f", with a hidden size of {layer.allocated.hidden}" * (
         layer.d.hidden != layer.d.model.hidden
     )
     return (
-        f"ranks hold {live} columns in {allocated} on {layer.backend.name}"
+        f"ranks hold {live} columns in {layer.allocated.intermediate} on {layer.backend.name}"
         f"{hidden}; padding takes up to {max(layer.padding_gib):.2f} GiB a GPU"
     )
 
