@@ -46,6 +46,9 @@ def lines() -> Iterator[str]:
     rules = FAULTS | {rule.__name__.replace("_", "-"): rule for rule in HAZARDS}
     described = {name: inspect.getdoc(rule) for name, rule in rules.items()}
     described["no-backend"] = "Error: no kernel accepts the model, layout and flags."
+    described["slow-fallback"] = (
+        "Note: a slow Triton kernel, which `VLLM_MOEPAD_ALIGN=fast` avoids."
+    )
     yield from _table(
         "### Faults", "Id | When", ((_id(name), doc) for name, doc in described.items())
     )
