@@ -62,15 +62,17 @@ def test_every_command_works_without_the_fix(tmp_path, fix_id):
     assert f"## `{fix_id}`" not in run(copy / "ci/fix_index.py")
     assert f"| `{fix_id}` |" in run(copy / "ci/rule_tables.py")
     assert others[0] in run("-m", "moepad", "revert-check", "--help")
-    assert {case["fix"] for case in ask("verify", "--list")["cases"]} == set(others)
+    fixes = [case["fix"] for case in ask("verify", "--list")["cases"]]
+    assert set(fixes) == set(others)
     model, *flags = DEPLOYMENTS[fix_id].split()
     findings = ask("check", MODELS / f"{model}.json", *flags, *(GPTQ if "int4" in fix_id else ()))[
         "findings"
     ]
     assert [finding["handled"] for finding in findings if finding["id"] == fix_id] == [False]
 
+    quickest = min(others, key=fixes.count)
     with ThreadPoolExecutor() as pool:
-        status, revert = pool.submit(ask, "status"), pool.submit(ask, "revert-check", others[-1])
+        status, revert = pool.submit(ask, "status"), pool.submit(ask, "revert-check", quickest)
     assert [fix["id"] for fix in status.result()["fixes"]] == others
     assert status.result()["protected"]
     assert revert.result()["fixes"][0]["verdict"] in ("keep", "redundant")
