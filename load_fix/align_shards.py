@@ -8,7 +8,7 @@ that fits stays exactly that. Any other is dropped, still empty, and built again
 import functools
 from typing import Any
 
-from moepad.load_fix import misfit
+from moepad.load_fix import misfit, saved_shards
 from moepad.load_fix.align_shards_linear import linear_patches
 from moepad.load_fix.align_shards_plan import (
     ID,
@@ -18,6 +18,7 @@ from moepad.load_fix.align_shards_plan import (
     fault,
     plan_for_speed,
     planned,
+    with_own_width,
 )
 from moepad.load_fix.lora_columns import lora_patches
 from moepad.load_fix.own_columns import LAYER, LOADERS, load_own_columns
@@ -59,6 +60,7 @@ def _refuse(name: str, config: MoEConfig, plan: Plan | None, reason: str, obstac
 def _adopt(builder: Builder, plan: Plan) -> None:
     """The fix has taken effect only once its loader has run, so a load that passes it by is
     refused."""
+    plan = ledger.decide(ID, with_own_width, builder, plan) or plan
     builder.build(plan)
     layer = builder.layer
     config, method, name = layer.moe_config, layer.quant_method, layer.layer_name
@@ -184,6 +186,7 @@ FIX = Fix(
     "tiles",
     patches=(
         *LOADERS,
+        saved_shards.SAVE,
         Patch(
             LAYER,
             "RoutedExperts.__init__",

@@ -4,28 +4,34 @@ trial."""
 from collections.abc import Callable
 from typing import NamedTuple
 
-from moepad.load_fix import misfit
+from moepad.load_fix import misfit, saved_shards
 from moepad.shared import ledger
 from moepad.shared.alignment import (
     HIDDEN_TILE,
     TILE,
+    Align,
+    Widths,
     aligned_width,
     deal,
     pays_for_speed,
+    seat_of,
 )
 from moepad.shared.layers import (
+    copies_saved_tensors,
     has_mxfp4_checkpoint,
     is_gpt_oss,
     logical_intermediate,
+    orders_activations,
 )
 from moepad.shared.padding import fits_whole_groups, round_up
 from moepad.shared.protocols import MoEConfig, RoutedExperts
-from moepad.shared.settings import ALIGN
+from moepad.shared.settings import ALIGN, Settings
 from moepad.shared.state import Share, remember, state_of
 
 ID = "align-shards"
 # How vLLM turns a size down. Anything else, such as running out of memory, is not about the size.
 REFUSALS = (ValueError, AssertionError, NotImplementedError)
+_ANY_WIDTH = ("MarlinExperts", "TritonExperts", "TritonWNA16Experts")
 _TRIAL_WIDTH = 256
 """A multiple of every group and tile."""
 
@@ -35,6 +41,8 @@ class Plan(NamedTuple):
     group: int
     width: int
     hidden: int
+    seat: int | None = None
+    """The rank whose share this one takes, where the ranks differ in width."""
 
 
 class Builder:
@@ -52,8 +60,10 @@ class Builder:
             vars(each).update(attributes)
         if plan:
             config, logical = self.config, logical_intermediate(self.config)
-            share = Share(logical, deal(logical, config.tp_size, config.tp_rank, plan.group))
-            remember(config, state_of(config)._replace(share=share, resharded_by=ID))
+            seat = config.tp_rank if plan.seat is None else plan.seat
+            share = Share(logical, deal(logical, config.tp_size, seat, plan.group))
+            state = state_of(config)._replace(share=share, resharded_by=ID)
+            remember(config, state._replace(own_width=plan.seat is not None))
             # To vLLM it is a wider checkpoint, in which no column is padding that may be skipped.
             config.intermediate_size, config.hidden_dim = plan.width * config.tp_size, plan.hidden
             config.intermediate_size_per_partition = plan.width
@@ -98,12 +108,14 @@ def fault(layer: RoutedExperts) -> str:
             logical, ranks, weights.group, config.intermediate_size_per_partition
         )
         # With room, FP4 is split-quant-group's. With activation ordering, vLLM cuts no scales.
-        if not (room and misfit.is_fp4(weights)) and not misfit.orders_activations(layer):
+        if not (room and misfit.is_fp4(weights)) and not orders_activations(layer.quant_method):
             return f"{logical} columns over {ranks} ranks would split groups of {weights.group}"
     if misfit.misreads_partial_blocks(layer, weights):
         return "vLLM cannot refine FP8 blocks of which the last is partial"
     tile = misfit.missed_tile(layer, weights)
-    if tile and (tile.certain or not _has_own_loader(layer)):  # never refuse on a doubt
+    # Where stock vLLM may run right, it takes the operator's word to pad, and is never refused.
+    opted_in = Settings.from_env().align is Align.FAST
+    if tile and (tile.certain or (opted_in and not _has_own_loader(layer))):
         width = config.intermediate_size_per_partition
         return f"{tile.kernel} cannot take {config.hidden_dim} by {width}"
     if misfit.misplaces_zero_points(layer):
@@ -141,10 +153,60 @@ def plan_for_speed(builder: Builder) -> Plan | None:
     plan = _plan(builder, f"{ALIGN}=fast, and {shard} columns would run on a slower kernel")
     layer = builder.layer
     if plan and not (
-        misfit.is_on_slow_path(layer) or _has_own_loader(layer) or misfit.orders_activations(layer)
+        misfit.is_on_slow_path(layer)
+        or _has_own_loader(layer)
+        or orders_activations(layer.quant_method)
     ):
         return plan if pays_for_speed(shard, plan.width) else None
     return None
+
+
+def _takes_own_widths() -> bool:
+    """Saved tensors must be loaded into layers like those that they were saved from."""
+    asked = Settings.from_env().widths
+    if asked is Widths.AUTO and copies_saved_tensors():
+        return any(each.own_width for each in saved_shards.read_record().values())
+    return asked is not Widths.EQUAL
+
+
+def _aligned_so_far() -> int:
+    from vllm.config import get_current_vllm_config
+
+    built = get_current_vllm_config().compilation_config.static_forward_context.values()
+    layers = (each for each in built if hasattr(each, "routed_experts"))
+    return sum(state_of(each.moe_config).resharded_by == ID for each in layers)
+
+
+def _narrowest(builder: Builder, plan: Plan, seat: int, kernel: str) -> Plan:
+    """The fullest seat's width, unless the same kernel takes a smaller one in this seat."""
+    layer, config = builder.layer, builder.config
+    logical, ranks = logical_intermediate(config), config.tp_size
+    for tile in (TILE, 2 * TILE):
+        width = _clear_of_one_group(layer, aligned_width(logical, ranks, plan.group, tile, seat))
+        narrow = plan._replace(width=width, seat=seat)
+        if width >= plan.width:
+            break
+        same = builder.builds(narrow) and misfit.kernel_of(layer) == kernel
+        if same and not misfit.missed_tile(layer, misfit.read_weights(layer)):
+            return narrow
+        builder.builds(plan)  # a refused trial leaves no layer to read
+    return plan._replace(seat=seat)
+
+
+def with_own_width(builder: Builder, plan: Plan) -> Plan:
+    """Only as wide as this rank's share, with the fuller ranks changing from layer to layer.
+
+    That is for Marlin and Triton. Other libraries tune their kernels across the ranks, and may
+    take all of them to have the same shapes.
+    """
+    config, kernel = builder.config, misfit.kernel_of(builder.layer)
+    logical, ranks = logical_intermediate(config), config.tp_size
+    if kernel not in _ANY_WIDTH or not _takes_own_widths():
+        return plan
+    if _narrowest(builder, plan, ranks - 1, kernel).width == plan.width:
+        return plan
+    seat = seat_of(config.tp_rank, _aligned_so_far(), logical, ranks, plan.group)
+    return _narrowest(builder, plan, seat, kernel)
 
 
 def planned(builder: Builder, reason: str) -> tuple[Plan | None, str]:
@@ -154,4 +216,6 @@ def planned(builder: Builder, reason: str) -> tuple[Plan | None, str]:
         return None, "vLLM builds this layer at no aligned size"
     if _has_own_loader(builder.layer):
         return plan, "the model slices its experts itself"
-    return plan, "its weights have activation ordering" * misfit.orders_activations(builder.layer)
+    return plan, "its weights have activation ordering" * orders_activations(
+        builder.layer.quant_method
+    )

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from moepad.load_fix.own_columns import padded
 from moepad.shared import ledger
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import is_gpt_oss, live_columns, logical_intermediate
@@ -15,13 +16,6 @@ if TYPE_CHECKING:
 _LORA = "vllm.lora.layers.fused_moe"
 
 
-def _padded(tensor: "Tensor", dim: int, size: int) -> "Tensor":
-    import torch
-
-    missing = size - tensor.shape[dim]
-    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - dim - 1) + (0, missing))
-
-
 def _shard(experts: RoutedExperts, tensor: "Tensor", dim: int, halves: int) -> "Tensor":
     """This rank's part of `tensor`, zero-padded and laid out as its base weights are."""
     import torch
@@ -30,9 +24,9 @@ def _shard(experts: RoutedExperts, tensor: "Tensor", dim: int, halves: int) -> "
     columns, allocated = live_columns(config, experts), config.intermediate_size_per_partition
     if halves == 2 and is_gpt_oss(config):
         rows = tensor.narrow(dim, 2 * columns.start, 2 * len(columns))
-        return _padded(rows, dim, 2 * allocated)
+        return padded(rows, dim, 2 * allocated)
     parts = [half.narrow(dim, columns.start, len(columns)) for half in tensor.chunk(halves, dim)]
-    return torch.cat([_padded(part, dim, allocated) for part in parts], dim)
+    return torch.cat([padded(part, dim, allocated) for part in parts], dim)
 
 
 def _wrap(
@@ -50,7 +44,7 @@ def _wrap(
             return False
         numbered = torch.arange(1, size + 1, device="cpu").reshape(1, 1, size).movedim(2, dim)
         right = _shard(experts, numbered, dim, halves)
-        return not torch.equal(_padded(original(layer, numbered), dim, right.shape[dim]), right)
+        return not torch.equal(padded(original(layer, numbered), dim, right.shape[dim]), right)
 
     def slice_adapter(layer: LoraLayer, tensor: "Tensor") -> Any:
         if not ledger.decide(fix_id, is_misplaced, layer, tensor):

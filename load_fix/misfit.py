@@ -6,7 +6,9 @@ import math
 import sys
 from typing import NamedTuple
 
+from moepad.load_fix.own_columns import has_own_zero_point_loader
 from moepad.shared.alignment import CK_SIZES, HIDDEN_TILE, TILE, marlin_tile, refined_blocks_overrun
+from moepad.shared.fix import Function
 from moepad.shared.layers import FUSED_MOE
 from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP, round_up
 from moepad.shared.protocols import RoutedExperts
@@ -80,8 +82,9 @@ def is_fp4(weights: Weights) -> bool:
     )
 
 
-def _source(module: str, function: str) -> str:
-    return inspect.getsource(getattr(sys.modules[module], function))
+def _function(module: str, name: str) -> Function:
+    function: Function = inspect.unwrap(getattr(sys.modules[module], name))
+    return function
 
 
 def _marlin(layer: RoutedExperts, weights: Weights) -> tuple[int, int]:
@@ -115,14 +118,17 @@ def _needs(layer: RoutedExperts, weights: Weights, kernel: str) -> tuple[int, in
     if is_fp4(weights) and weights.group == NVFP4_GROUP and gated:
         if kernel == "FlashInferCuteDSLExperts":
             prepare = "prepare_nvfp4_moe_layer_for_flashinfer_cutedsl"
-            return (
-                1 if "align_fp4" in _source(f"{_UTILS}.flashinfer_fp4_moe", prepare) else TILE
-            ), 1
+            code = _function(f"{_UTILS}.flashinfer_fp4_moe", prepare).__code__
+            # If it pads, it must tell the kernel the new size.
+            return (1 if "intermediate_size_per_partition" in code.co_names else TILE), 1
         if kernel in ("FlashInferExperts", "CutlassExpertsFp4", "FlashInferCuteDSLBatchedExperts"):
             return TILE, 1
     if kernel.startswith("TrtLlmBf16") and gated:
-        convert = _source(f"{FUSED_MOE}.oracle.unquantized", "convert_to_unquantized_kernel_format")
-        return (2 * TILE if "if not is_act_and_mul" in convert else 1), 1
+        convert = _function(
+            f"{FUSED_MOE}.oracle.unquantized", "convert_to_unquantized_kernel_format"
+        )
+        # The wording of releases that pad only ungated experts. They are past, and cannot change.
+        return (2 * TILE if "if not is_act_and_mul" in inspect.getsource(convert) else 1), 1
     if kernel == "AiterExperts" and weights.bits > 4 and weights.group == 1:
         return _aiter(layer, weights), 1
     if kernel in ("TritonOrCutlassExperts", "CutlassBatchedExpertsFp8"):
@@ -140,7 +146,8 @@ def missed_tile(layer: RoutedExperts, weights: Weights) -> Tile | None:
     tile = Tile(
         kernel,
         *_needs(layer, weights, kernel),
-        certain=(kernel, weights.bits) != ("AiterExperts", 8),
+        certain=(kernel, weights.bits) != ("AiterExperts", 8)
+        or config.intermediate_size_per_partition in CK_SIZES,
     )
     fits = not (
         config.intermediate_size_per_partition % tile.intermediate
@@ -161,18 +168,12 @@ def misreads_partial_blocks(layer: RoutedExperts, weights: Weights) -> bool:
     )
 
 
-def _has_own_zero_point_loader(layer: RoutedExperts) -> bool:
-    """As the Triton fallback for GPTQ and AWQ has."""
-    zeros = getattr(layer, "w13_qzeros", None)
-    return zeros is not None and zeros.numel() > 0 and zeros.weight_loader != layer.weight_loader
-
-
 def loses_zero_points_under_ep(layer: RoutedExperts) -> bool:
     """Whether that loader takes an expert's number among all for its place on this rank."""
     import torch
 
     config = layer.moe_config
-    if config.num_local_experts == config.num_experts or not _has_own_zero_point_loader(layer):
+    if config.num_local_experts == config.num_experts or not has_own_zero_point_loader(layer):
         return False
     zeros, group = layer.w13_qzeros, getattr(layer.quant_config, "group_size", 1)
     words = config.intermediate_size * read_weights(layer).bits // 32
@@ -188,7 +189,7 @@ def misplaces_zero_points(layer: RoutedExperts) -> bool:
     """Whether that loader cuts by the TP rank, while the weights are cut by DP too."""
     from vllm.distributed import get_tensor_model_parallel_world_size
 
-    if not _has_own_zero_point_loader(layer):
+    if not has_own_zero_point_loader(layer):
         return False
     loader = layer.w13_qzeros.weight_loader
     by_tp_rank = "get_tensor_model_parallel_rank" in loader.__code__.co_names
@@ -202,12 +203,3 @@ def is_on_slow_path(layer: RoutedExperts) -> bool:
         method, "weight_scale_refine", None
     )
     return bool(fallback) and kernel_of(layer).startswith(("Triton", "MoeWNA16"))
-
-
-def orders_activations(layer: RoutedExperts) -> bool:
-    """Then a group's columns lie all over the matrix, and no cut keeps them together."""
-    method = layer.quant_method
-    ordering = getattr(getattr(method, "weight_quant", None), "actorder", None)
-    return ordering == "group" or bool(
-        getattr(getattr(method, "quant_config", None), "desc_act", False)
-    )

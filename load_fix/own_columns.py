@@ -48,6 +48,13 @@ def _cut(config: MoEConfig, group: int, tensor: "Tensor", dim: int) -> tuple["Te
     return tensor.narrow(dim, columns.start // step, -(-len(columns) // step)), step
 
 
+def padded(tensor: "Tensor", dim: int, size: int) -> "Tensor":
+    import torch
+
+    missing = size - tensor.shape[dim]
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - dim - 1) + (0, missing))
+
+
 def _zero(tensor: "Tensor") -> None:
     import torch
 
@@ -83,17 +90,21 @@ def _wrap_loader(
     return load
 
 
+def has_own_zero_point_loader(layer: RoutedExperts) -> bool:
+    """As the Triton fallback for GPTQ and AWQ has."""
+    zeros = getattr(layer, "w13_qzeros", None)
+    return zeros is not None and zeros.numel() > 0 and zeros.weight_loader != layer.weight_loader
+
+
 def _wrap_zero_points(config: MoEConfig, group: int, dim: int, original: Function) -> Function:
-    """The Triton fallback for GPTQ and AWQ cuts zero points itself, so it gets ours for each
-    rank."""
+    """That loader cuts an equal share, so every share is made ours."""
     import torch
 
     @functools.wraps(original)
     def load(param: "Tensor", loaded_weight: "Tensor", *args: Any, **kwargs: Any) -> Any:
         mine, step = _cut(config, group, loaded_weight, dim)
-        missing = config.intermediate_size_per_partition // step - mine.shape[dim]
-        padded = torch.nn.functional.pad(mine, (0, 0) * (1 - dim) + (0, missing))
-        return original(param, torch.cat([padded] * config.tp_size, dim), *args, **kwargs)
+        mine = padded(mine, dim, config.intermediate_size_per_partition // step)
+        return original(param, torch.cat([mine] * config.tp_size, dim), *args, **kwargs)
 
     return load
 
@@ -105,7 +116,7 @@ def load_own_columns(
     config = layer.moe_config
     layer._load_w13 = _wrap_loader(config, group, on_load, layer._load_w13)
     layer._load_w2 = _wrap_loader(config, group, on_load, layer._load_w2)
-    for name, dim in (("w13_qzeros", 1), ("w2_qzeros", 0)):
-        zeros = getattr(layer, name, None)
-        if zeros is not None and zeros.numel() and zeros.weight_loader != layer.weight_loader:
+    if has_own_zero_point_loader(layer):
+        for name, dim in (("w13_qzeros", 1), ("w2_qzeros", 0)):
+            zeros = getattr(layer, name)
             zeros.weight_loader = _wrap_zero_points(config, group, dim, zeros.weight_loader)

@@ -22,6 +22,15 @@ class Align(Enum):
     FAST = "fast"
 
 
+class Widths(Enum):
+    """The values of VLLM_MOEPAD_WIDTHS."""
+
+    AUTO = "auto"
+    """`own`, but for saved tensors whatever they were saved with."""
+    OWN = "own"
+    EQUAL = "equal"
+
+
 def deal(logical: int, ranks: int, rank: int, group: int) -> range:
     """The checkpoint's columns that `rank` holds: whole groups, as evenly as they go.
 
@@ -31,9 +40,15 @@ def deal(logical: int, ranks: int, rank: int, group: int) -> range:
     return range(min(whole.start, logical), min(whole.stop, logical))
 
 
-def aligned_width(logical: int, ranks: int, group: int, tile: int = TILE) -> int:
-    """What every rank allocates."""
-    return round_up(len(deal(logical, ranks, 0, group)), lcm(group, tile))
+def aligned_width(logical: int, ranks: int, group: int, tile: int = TILE, seat: int = 0) -> int:
+    """What the rank in `seat` needs: most in seat 0, and one tile even if it is empty."""
+    return round_up(len(deal(logical, ranks, seat, group)) or 1, lcm(group, tile))
+
+
+def seat_of(rank: int, layer: int, logical: int, ranks: int, group: int) -> int:
+    """Whose share `rank` takes in the `layer`th aligned layer: the fuller seats go round."""
+    spare = -(-logical // group) % ranks
+    return (rank - layer * spare) % ranks
 
 
 def marlin_tile(hidden: int) -> int:

@@ -31,6 +31,15 @@ def has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
     )
 
 
+def orders_activations(method: object) -> bool:
+    """Then a group's columns lie all over the matrix, and no cut keeps them together."""
+    holders = (getattr(method, name, None) for name in ("scheme", "weight_quant", "quant_config"))
+    return any(
+        getattr(holder, "actorder", None) == "group" or getattr(holder, "desc_act", False)
+        for holder in (*holders, method)
+    )
+
+
 def live_columns(config: MoEConfig, layer: RoutedExperts | None = None) -> range:
     """The checkpoint's intermediate columns that this rank holds.
 
@@ -69,6 +78,11 @@ def load_format() -> str:
 
 def is_dummy_load() -> bool:
     return load_format() == "dummy"
+
+
+def copies_saved_tensors() -> bool:
+    """Whether the loader copies each rank's tensors whole, as some engine once held them."""
+    return any(word in load_format() for word in ("sharded", "tensorizer"))
 
 
 def _track_streamed_experts(original: Function) -> Function:

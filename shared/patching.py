@@ -57,6 +57,8 @@ class Installation:
         class_name, _, name = patch.name.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         original = inspect.getattr_static(owner, name, None) if owner else None
+        static = isinstance(original, staticmethod)
+        original = getattr(original, "__func__", None) if static else original
         if not inspect.isfunction(original):
             if not patch.optional:
                 self._abandon(f"{patch.module} has no {patch.name}")
@@ -76,6 +78,6 @@ class Installation:
             return (original if self.abandoned else wrapper)(*args, **kwargs)
 
         if class_name:
-            setattr(owner, name, patched)
+            setattr(owner, name, staticmethod(patched) if static else patched)
         else:
             rebind(name, original, patched)

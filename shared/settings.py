@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from enum import Enum
+from typing import NamedTuple, TypeVar
 
 from moepad.shared.aiter_pad import Scope
-from moepad.shared.alignment import Align
+from moepad.shared.alignment import Align, Widths
 from moepad.shared.errors import BadInputError
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS
 
@@ -13,8 +14,10 @@ DISABLE = "VLLM_MOEPAD_DISABLE"
 STRICT = "VLLM_MOEPAD_STRICT"
 AITER_SCOPE = "VLLM_MOEPAD_AITER_SCOPE"
 ALIGN = "VLLM_MOEPAD_ALIGN"
-VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN)
+WIDTHS = "VLLM_MOEPAD_WIDTHS"
+VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN, WIDTHS)
 
+E = TypeVar("E", bound=Enum)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -31,11 +34,17 @@ def _checked(variable: str, text: str, valid: Iterable[str]) -> str:
     return word
 
 
+def _choice(env: Mapping[str, str], variable: str, default: E) -> E:
+    kind, text = type(default), env.get(variable, "").strip() or default.value
+    return kind(_checked(variable, text, [member.value for member in kind]))
+
+
 class Settings(NamedTuple):
     disabled: frozenset[str] = frozenset()
     strict: bool = False
     aiter_scope: Scope = Scope.ALL
     align: Align = Align.NEEDED
+    widths: Widths = Widths.AUTO
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> "Settings":
@@ -45,12 +54,10 @@ class Settings(NamedTuple):
             if word.strip()
         }
         strict = _checked(STRICT, env.get(STRICT, "").strip() or "0", _SWITCH)
-        scopes = [scope.value for scope in Scope]
-        scope = _checked(AITER_SCOPE, env.get(AITER_SCOPE, "").strip() or "all", scopes)
-        align = _checked(ALIGN, env.get(ALIGN, "").strip() or "needed", [a.value for a in Align])
         return cls(
             frozenset(FIX_IDS if "all" in disabled else disabled),
             _SWITCH[strict],
-            Scope(scope),
-            Align(align),
+            _choice(env, AITER_SCOPE, Scope.ALL),
+            _choice(env, ALIGN, Align.NEEDED),
+            _choice(env, WIDTHS, Widths.AUTO),
         )

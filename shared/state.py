@@ -37,6 +37,8 @@ class LayerState(NamedTuple):
     """Set where the loader's columns are not the ones that the config implies."""
     resharded_by: str = ""
     """The fix that chose `share`, which vLLM does not know of."""
+    own_width: bool = False
+    """Whether the ranks differ in width, and take the fuller shares in turn."""
     stock_pad: int | None = None
     """The `intermediate_pad` that vLLM asked for, before we first lowered it."""
     zero_fill: ZeroFill | None = None

@@ -187,6 +187,8 @@ CASES = (
            full_size=None), server=True),
     align("serve-ct-mxfp4-352", experts=replace(INT4, quant="ct-mxfp4", intermediate=352, top_k=4,
           full_size=None), server=True),
+    align("serve-int4-384-tp2", experts=replace(CUT_INT4, top_k=4, full_size=None), tp=2,
+          server=True),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

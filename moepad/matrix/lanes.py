@@ -72,7 +72,7 @@ class Lane:
                 )
             if not environment.installed("flashinfer-python"):
                 return "not run", "FlashInfer is not installed"
-        if case.server and case.ranks > self.gpus:
+        if case.server and case.ranks > self.gpus and not (case.in_vllm and case.dp == 1):
             return "not run", f"needs {case.ranks} GPUs; this machine has {self.gpus}"
         return None
 

@@ -6,6 +6,7 @@ import torch
 
 from moepad.matrix.encodings import FLOAT, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Encoding
 from moepad.shared.errors import UndeterminedError
+from moepad.shared.layers import orders_activations
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
@@ -22,8 +23,6 @@ def _setting(method: Any, *names: str) -> Any:
 
 def _gptq_or_awq(method: Any) -> Encoding:
     config = method.quant_config
-    if getattr(config, "desc_act", False):
-        raise UndeterminedError("prove cannot write GPTQ with activation ordering")
     awq = "awq" in getattr(config, "linear_quant_method", type(config).__name__).lower()
     zeros = awq or not getattr(config, "is_sym", not getattr(config, "has_zp", False))
     return Encoding(
@@ -37,6 +36,8 @@ def _gptq_or_awq(method: Any) -> Encoding:
 
 def recognise(tensors: dict[str, Any], method: Any, rows: int, columns: int) -> Encoding:
     """Of the first matrix, whose columns no rank cuts. `tensors` go by the end of their names."""
+    if orders_activations(method):
+        raise UndeterminedError("prove cannot write weights with activation ordering")
     weight = next(
         (tensors[n] for n in ("weight", "weight_packed", "qweight") if n in tensors), None
     )
@@ -60,11 +61,7 @@ def recognise(tensors: dict[str, Any], method: Any, rows: int, columns: int) -> 
             found = {MXFP4.group: MXFP4, NVFP4.group: NVFP4}.get(group)
         elif weight.dtype == torch.int8 and (by_row, bits) == (1, 8):
             found = Encoding("int", bits=8)
-        elif (
-            weight.dtype == torch.int32
-            and bits in (4, 8)
-            and _setting(method, "actorder") != "group"
-        ):
+        elif weight.dtype == torch.int32 and bits in (4, 8):
             zeros = "weight_zero_point" in tensors
             found = Encoding("int", group, bits=bits, zeros=zeros, packing="compressed-tensors")
     if found is None:

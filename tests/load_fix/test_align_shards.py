@@ -26,6 +26,11 @@ def test_more_ranks_than_groups_leaves_the_last_ones_empty(in_ranks):
     assert [(width, len(columns)) for width, columns in shares] == [(128, 128)] * 2 + [(128, 0)] * 2
 
 
+def test_the_fuller_rank_changes_from_layer_to_layer(in_ranks):
+    results = in_ranks("rank_align_shards:widths_of_two_layers", CUT)
+    assert [result.value for result in results] == [[256, 128], [128, 256]]
+
+
 def test_without_the_scales_fix_no_rank_is_left_with_one_group(cpu_host):
     result = runner.run_case(
         cpu_host, layout("ct-int4", 128, 2, "marlin"), env={DISABLE: "int4-w13-scales"}

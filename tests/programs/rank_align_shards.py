@@ -23,6 +23,19 @@ def build(rank, folder, job, load_format="auto", settings=None):
         return method, moe.intermediate_size_per_partition, live_columns(moe)
 
 
+def widths_of_two_layers(rank, folder, job):
+    from moepad.matrix import compat
+
+    spec = job.case.experts
+    with started(job, rank, folder) as (config, _):
+        sizes = (spec.count, spec.top_k, spec.hidden, spec.intermediate)
+        given = {"quant_config": config.quant_config, "params_dtype": torch.bfloat16}
+        layers = [
+            compat.layer_factory()(*sizes, prefix=f"layers.{n}.experts", **given) for n in (0, 1)
+        ]
+        return [layer.moe_config.intermediate_size_per_partition for layer in layers]
+
+
 def effects_by_step(rank, folder, job, load, load_format="auto"):
     """How many layers the ledger counts once built, and once processed."""
     with started(job, rank, folder) as (config, device):

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moepad.shared.alignment import aligned_width, deal
+from moepad.shared.alignment import aligned_width, deal, seat_of
 from moepad.shared.padding import Sharding, shard
 
 sizes, ranks, groups = (
@@ -24,6 +24,22 @@ def test_every_column_is_dealt_once_in_whole_groups_and_fits(logical, ranks, gro
     assert all(share.start % group == 0 for share in shares if share)
     assert width % group == width % 64 == 0
     assert 0 <= width - max(map(len, shares)) < max(group, 64)
+
+
+@given(st.integers(0, 40), ranks, st.integers(50, 96))
+def test_no_gpu_holds_more_than_2_percent_above_its_even_share(more, ranks, layers):
+    logical = (ranks + more) * 128
+    seats = [
+        [seat_of(r, layer, logical, ranks, 128) for r in range(ranks)] for layer in range(layers)
+    ]
+    assert all(sorted(each) == list(range(ranks)) for each in seats)
+    held = [
+        sum(aligned_width(logical, ranks, 128, seat=s) for s in own)
+        for own in zip(*seats, strict=True)
+    ]
+    assert sum(held) == logical * layers
+    assert max(held) - min(held) <= 128
+    assert max(held) <= 1.02 * logical * layers / ranks
 
 
 @given(st.integers(1, 200), ranks, st.sampled_from([16, 32]))

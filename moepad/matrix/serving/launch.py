@@ -50,7 +50,7 @@ def excerpt(log: str) -> str:
     return before[-2000:] + marker + after[:20000]
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -60,7 +60,7 @@ class Server:
     def __init__(
         self, args: Sequence[str], env: Mapping[str, str], log: Path, deadline: float
     ) -> None:
-        port = _free_port()
+        port = free_port()
         self._shared_memory: set[str] = set()
         self.url, self._log = f"http://127.0.0.1:{port}", log
         self._end, self._deadline = time.monotonic() + deadline, deadline

@@ -4,15 +4,17 @@ import math
 import time
 import urllib.error
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
 
 from moepad.matrix import live, runner, verdict
+from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host, lane_environment
 from moepad.matrix.results import FAILED, CaseResult, Outcome
-from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error
+from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error, free_port
 from moepad.matrix.spec import Case
 from moepad.shared.errors import UndeterminedError
 
@@ -70,9 +72,41 @@ def _arguments(case: Case, model: str, generated: bool) -> list[str]:
     return args + ["--skip-tokenizer-init", "--max-model-len", "256"] * generated
 
 
-def _ask(server: Server, case: Case, rounds: int) -> tuple[list[Completion], Outcome]:
+def _nodes(lane: Lane, case: Case) -> list[tuple[list[str], dict[str, str]]]:
+    """The flags and variables of each process to start: one, unless the ranks must share a GPU.
+
+    NCCL refuses two ranks on one GPU of one host. So each rank is a node, under a name of its own,
+    and they talk over loopback.
+    """
+    if not lane.real or case.ranks <= lane.gpus:
+        return [([], {})]
+    flags = [
+        "--nnodes",
+        str(case.ranks),
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        str(free_port()),
+        "--disable-custom-all-reduce",
+    ]
+    variables = {
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NET": "Socket",
+    }
+    return [
+        (
+            [*flags, "--node-rank", str(rank), *["--headless"] * (rank > 0)],
+            variables | {"NCCL_HOSTID": f"moepad-{rank}"},
+        )
+        for rank in range(case.ranks)
+    ]
+
+
+def _ask(servers: list[Server], case: Case, rounds: int) -> tuple[list[Completion], Outcome]:
     """Completions from every DP rank, and the workers' own account of what the fixes did."""
-    found, completions = Outcome("ok", ""), []
+    found, completions, server = Outcome("ok", ""), [], servers[0]
     try:
         server.wait_until_ready()
         workers = live.worker_statuses(live.over_http(server.url))
@@ -80,7 +114,7 @@ def _ask(server: Server, case: Case, rounds: int) -> tuple[list[Completion], Out
             found.add_ledger(worker)
         for _ in range(rounds):
             completions += [_complete(server, p, rank) for rank in range(case.dp) for p in PROMPTS]
-        logged = server.log.count(f"moepad: {case.fix} took effect")
+        logged = sum(each.log.count(f"moepad: {case.fix} took effect") for each in servers)
         acted = [
             w for w in workers for fix in w["fixes"] if fix["id"] == case.fix and fix["layers"]
         ]
@@ -158,11 +192,14 @@ def run_case(
         stand_ins = cpu_server.stand_ins(case.vendor)
 
     def side(name: str, extra: Mapping[str, str]) -> Outcome:
-        log = host.folder / f"{case.id}-{name}.log"
-        with Server(
-            args, {**env, **extra}, log, deadline or 2 * runner.default_deadline(lane)
-        ) as server:
-            texts, found = _ask(server, case, _REAL_MODEL_ROUNDS if model else 1)
+        seconds = deadline or 2 * runner.default_deadline(lane)
+        with ExitStack() as running:
+            servers = []
+            for node, (flags, own) in enumerate(_nodes(lane, case)):
+                log = host.folder / f"{case.id}-{name}-{node}.log"
+                server = Server([*args, *flags], {**env, **extra, **own}, log, seconds)
+                servers.append(running.enter_context(server))
+            texts, found = _ask(servers, case, _REAL_MODEL_ROUNDS if model else 1)
         if found.kind == "ok":
             _score(host, case, folder, texts, found)
         return found

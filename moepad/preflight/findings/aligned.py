@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find, why_inactive
 from moepad.preflight.findings.limits import LIMITS, VLLM
 from moepad.preflight.inputs.families import GPT_OSS
-from moepad.preflight.names import Backend
+from moepad.preflight.names import Backend, Storage
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.deployment import Deployment, Sizes
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.sizes import StockLayer, build_layer
-from moepad.shared.alignment import HIDDEN_TILE, TILE, Align, aligned_width, pays_for_speed
+from moepad.shared.alignment import HIDDEN_TILE, TILE, Align, Widths, aligned_width, pays_for_speed
 from moepad.shared.padding import fits_whole_groups, round_up
 from moepad.shared.settings import ALIGN, Settings
 
@@ -26,6 +27,49 @@ _TILES = [
 ABOUT_THE_SIZE = {FIX, "no-backend", "split-quant-group", *(limit.id for limit in _TILES)}
 
 
+def _fitting(d: Deployment, sizes: Sizes) -> StockLayer | None:
+    try:
+        layer = build_layer(replace(d, aligned=sizes))
+    except (NoBackendError, NotModelledError):
+        return None
+    return None if any(limit.breach(layer) for limit in _TILES) else layer
+
+
+def _with_own_widths(layer: StockLayer) -> StockLayer:
+    d, name = layer.d, layer.backend.name
+    # The fix knows a kernel by its class: MXFP4's Triton is another, and until 0.27 the integers'
+    # has none.
+    unknown = d.quant.storage is Storage.MXFP4 or (
+        d.quant.storage is Storage.INTEGERS and d.release <= 26
+    )
+    any_width = name is Backend.MARLIN or (name is Backend.TRITON and not unknown)
+    if not any_width or Settings.from_env(d.serve.env).widths is Widths.EQUAL:
+        return layer
+
+    @cache
+    def narrowest(*widths: int) -> int:
+        trials = (_fitting(d, Sizes(d.hidden, width)) for width in widths if width < d.shard)
+        fits = (trial for trial in trials if trial and trial.backend == layer.backend)
+        return next(fits, layer).allocated.intermediate
+
+    size, ranks = d.model.intermediate, d.layout.shards
+    own = tuple(
+        narrowest(
+            *(
+                _clear_of_one_group(d, aligned_width(size, ranks, d.quant.unit, tile, seat))
+                for tile in (TILE, 2 * TILE)
+            )
+        )
+        for seat in range(ranks)
+    )
+    return layer._replace(own_widths=own) if len(set(own)) > 1 else layer
+
+
+def _clear_of_one_group(d: Deployment, width: int) -> int:
+    misread = width == d.quant.group and why_inactive("int4-w13-scales", d.serve.env)
+    return 2 * width if misread else width
+
+
 def _aligned_layer(d: Deployment) -> StockLayer | None:
     """At the smallest sizes that vLLM builds and the kernel takes, as the fix finds them."""
     group, given = d.quant.unit, d.model.hidden
@@ -33,25 +77,23 @@ def _aligned_layer(d: Deployment) -> StockLayer | None:
         if hidden % group and hidden % HIDDEN_TILE:
             continue
         for tile in (TILE, 2 * TILE):
-            width = aligned_width(d.model.intermediate, d.layout.shards, group, tile)
-            if width == d.quant.group and why_inactive("int4-w13-scales", d.serve.env):
-                width *= 2
-            try:
-                layer = build_layer(replace(d, aligned=Sizes(hidden, width)))
-            except (NoBackendError, NotModelledError):
-                continue
-            if not any(limit.breach(layer) for limit in _TILES):
-                return layer
+            width = _clear_of_one_group(
+                d, aligned_width(d.model.intermediate, d.layout.shards, group, tile)
+            )
+            if layer := _fitting(d, Sizes(hidden, width)):
+                return _with_own_widths(layer)
     return None
 
 
 def _widths(layer: StockLayer) -> str:
     live = " or ".join(map(str, sorted(set(layer.live), reverse=True)))
+    widths = sorted({layer.allocated.intermediate, *layer.own_widths}, reverse=True)
+    allocated = " or ".join(map(str, widths))
     hidden = f", with a hidden size of {layer.allocated.hidden}" * (
         layer.d.hidden != layer.d.model.hidden
     )
     return (
-        f"ranks hold {live} columns in {layer.allocated.intermediate} on {layer.backend.name}"
+        f"ranks hold {live} columns in {allocated} on {layer.backend.name}"
         f"{hidden}; padding takes up to {max(layer.padding_gib):.2f} GiB a GPU"
     )
 
@@ -88,6 +130,11 @@ def with_alignment(
         d.model.intermediate, d.layout.shards, d.quant.unit, stock.created.intermediate
     ):
         sized = [f for f in sized if f.id != "split-quant-group"]
+    # Where AITER may find a kernel itself, the fix pads only on the operator's word.
+    doubts = [f for f in sized if f.id == "aiter-alignment" and f.severity == "warning"]
+    if doubts == sized != [] and Settings.from_env(d.serve.env).align is not Align.FAST:
+        words = f"{FIX} pads it only with {ALIGN}=fast, since stock vLLM may run it"
+        return [f._replace(plugin=words) if f in doubts else f for f in findings], None
     if not sized:
         advice, layer = _for_speed(stock) if stock else ([], None)
         return [*findings, *advice], layer

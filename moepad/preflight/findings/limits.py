@@ -196,9 +196,8 @@ LIMITS = (
         (Format.FP8_STATIC, Format.FP8_DYNAMIC, Format.FP8_CHANNEL),
         (Backend.AITER,),
         128,
-        f"if it picks its CK kernels, {NO_GEMM}",
+        NO_GEMM,
         f"{AITER}/issues/3202",
-        "warning",
         when=Condition("192 on an MI355X", lambda d: (d.shard, d.gpu.chip) == (192, Chip.GFX950)),
     ),
     Limit(

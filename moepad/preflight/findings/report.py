@@ -142,6 +142,8 @@ def _layout_json(result: Assessment | None) -> Json:
             "hidden": aligned.allocated.hidden,
             "live": list(aligned.live),
             "allocated": aligned.allocated.intermediate,
+            "widths": list(aligned.own_widths)
+            or [aligned.allocated.intermediate] * len(aligned.live),
             "padding_gib": round(max(aligned.padding_gib), 3),
         },
         "aiter": layer and aiter_pads(layer),

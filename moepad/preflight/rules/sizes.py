@@ -26,6 +26,8 @@ class StockLayer(NamedTuple):
     """What the kernel sees."""
     live: tuple[int, ...]
     """The intermediate columns of the checkpoint on each shard."""
+    own_widths: tuple[int, ...] = ()
+    """What each shard allocates, where `align-shards` lets them differ and take turns."""
 
     @property
     def hidden(self) -> Extent:
@@ -46,6 +48,10 @@ class StockLayer(NamedTuple):
     @property
     def padding_gib(self) -> tuple[float, ...]:
         """For each shard."""
+        if widths := self.own_widths:
+            hidden, ranks = self.d.model.hidden, len(widths)
+            lost = self.gib(self.allocated.hidden, sum(widths)) - self.gib(hidden, sum(self.live))
+            return (lost / ranks,) * ranks
         whole = self.gib(*self.allocated)
         return tuple(whole - self.gib(self.d.model.hidden, live) for live in self.live)
 
