@@ -28,7 +28,9 @@ case $devices in
     ;;
 esac
 # Keeps the vendors' compiled kernels and any --model between runs.
-if [[ -n ${MOEPAD_CACHE:-} ]]; then options+=(--volume "$MOEPAD_CACHE:/root/.cache"); fi
+if [[ -n ${MOEPAD_CACHE:-} ]]; then
+  options+=(--volume "$MOEPAD_CACHE:/root/.cache" --env MOEPAD_KERNELS=/root/.cache/moepad-kernels)
+fi
 
 mkdir -p "$checkout/reports"
 exec docker run "${options[@]}" \

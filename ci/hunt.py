@@ -19,7 +19,6 @@ import hunt_table
 from hunt_grid import Point, grid
 
 from moepad.cli import output
-from moepad.matrix import environment
 from moepad.matrix.lanes import find_lane
 from moepad.matrix.process.host import Host
 from moepad.matrix.runner import STOCK
@@ -47,7 +46,7 @@ def _hunt(host: Host, points: list[Point], side: str, args: argparse.Namespace) 
             return
         problem = found.contents.problem if found.contents else ""
         layer = found.layers[0] if found.layers else Measurement(UNKNOWN, problem)
-        facts = {"device": host.lane.device, "vllm": environment.installed("vllm")}
+        facts = {"device": host.lane.device, "vllm": host.versions()["vllm"]}
         with _writing, open(args.results, "a") as file:
             print(
                 json.dumps({"id": points[number].id, "side": side, **facts, **asdict(layer)}),

@@ -18,14 +18,17 @@ if [[ ${MOEPAD_INSTALL:-1} == 1 ]]; then
   "$python" -m pip install --quiet "$copy"
 fi
 
+if [[ -n ${MOEPAD_KERNELS:-} ]]; then
+  settings=$("$python" "$checkout/ci/kernel_cache.py" "$MOEPAD_KERNELS")
+  while IFS= read -r setting; do export "${setting?}"; done <<<"$settings"
+fi
+
 mkdir -p "$reports"
 rm -f "$reports/$lane".{json,xml,md}
 code=0
-"$python" -m moepad verify --lane "$lane" --json --junit "$reports/$lane.xml" "$@" \
-  >"$reports/$lane.json" || code=$?
+"$python" -m moepad verify --lane "$lane" --output "$reports/$lane.json" \
+  --junit "$reports/$lane.xml" "$@" || code=$?
 if [[ -s $reports/$lane.json ]]; then
   "$python" -m moepad report "$reports/$lane.json" >"$reports/$lane.md" || true
-else
-  rm "$reports/$lane.json"
 fi
 exit "$code"

@@ -8,7 +8,7 @@ that fits stays exactly that. Any other is dropped, still empty, and built again
 import functools
 from typing import Any
 
-from moepad.load_fix import misfit, saved_shards
+from moepad.load_fix import arrival, misfit, saved_shards
 from moepad.load_fix.align_shards_linear import linear_patches
 from moepad.load_fix.align_shards_plan import (
     ID,
@@ -21,7 +21,7 @@ from moepad.load_fix.align_shards_plan import (
     with_own_width,
 )
 from moepad.load_fix.lora_columns import lora_patches
-from moepad.load_fix.own_columns import LAYER, LOADERS, load_own_columns
+from moepad.load_fix.own_columns import LAYER, LOADERS
 from moepad.shared import ledger
 from moepad.shared.alignment import (
     Align,
@@ -32,8 +32,7 @@ from moepad.shared.alignment import (
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import (
     FUSED_MOE,
-    is_dummy_load,
-    load_format,
+    TRACK_WIDENED_EXPERTS,
     logical_intermediate,
 )
 from moepad.shared.padding import round_up
@@ -58,12 +57,10 @@ def _refuse(name: str, config: MoEConfig, plan: Plan | None, reason: str, obstac
 
 
 def _adopt(builder: Builder, plan: Plan) -> None:
-    """The fix has taken effect only once its loader has run, so a load that passes it by is
-    refused."""
     plan = ledger.decide(ID, with_own_width, builder, plan) or plan
     builder.build(plan)
     layer = builder.layer
-    config, method, name = layer.moe_config, layer.quant_method, layer.layer_name
+    config = layer.moe_config
     share = state_of(config).share
     assert share is not None
     hidden = f", and the hidden size is padded to {plan.hidden}" * (
@@ -71,25 +68,7 @@ def _adopt(builder: Builder, plan: Plan) -> None:
     )
     columns = f"columns {share.columns.start} to {share.columns.stop}"
     message = f"{plan.reason}, so this rank holds {columns} in {plan.width}{hidden}"
-    process = method.process_weights_after_loading
-    # These copy whole tensors, which are random or were saved from a layer like this one.
-    loaded = any(word in load_format() for word in ("dummy", "sharded", "tensorizer"))
-
-    def on_load() -> None:
-        nonlocal loaded
-        loaded = True
-
-    def checked(built: RoutedExperts) -> None:
-        if not loaded:
-            raise ledger.RefusedError(
-                f"moepad: {ID}: {name} was not loaded through vLLM's MoE loader, so its aligned "
-                "shards would be wrong. Add --enable-expert-parallel, or use the default loader."
-            )
-        process(built)
-        ledger.took_effect(ID, id(config), message)
-
-    load_own_columns(layer, plan.group, on_load)
-    method.process_weights_after_loading = checked
+    arrival.Arrival(layer, plan.group, message).watch(layer)
 
 
 def _wrap_layer(original: Function) -> Function:
@@ -119,11 +98,13 @@ def _wrap_layer(original: Function) -> Function:
 
 def _mend_built(builder: Builder) -> None:
     layer, config, name = builder.layer, builder.config, builder.layer.layer_name
-    if ledger.decide(ID, misfit.loses_zero_points_under_ep, layer) and not is_dummy_load():
-        raise ledger.RefusedError(
+    if ledger.decide(ID, misfit.loses_zero_points_under_ep, layer):
+        arrival.refuse(
+            layer,
             f"moepad: {ID}: {name}: vLLM's Triton fallback for AWQ and GPTQ would crash on the "
-            "zero points while loading. Drop --enable-expert-parallel."
+            "zero points while loading. Drop --enable-expert-parallel.",
         )
+        return
     reason, plan = ledger.decide(ID, fault, layer), None
     if reason:
         plan, obstacle = ledger.decide(ID, planned, builder, reason) or (
@@ -131,10 +112,9 @@ def _mend_built(builder: Builder) -> None:
             "this vLLM is not recognised",
         )
         if obstacle:
-            refusal, plan = _refuse(name, config, plan, reason, obstacle), None
-            if not is_dummy_load():
-                raise ledger.RefusedError(refusal)
-            ledger.logger.warning("%s", refusal)
+            builder.build()
+            arrival.refuse(layer, _refuse(name, config, plan, reason, obstacle))
+            return
     elif Settings.from_env().align is Align.FAST and ledger.decide(
         ID, misfit.is_on_slow_path, layer
     ):
@@ -163,11 +143,12 @@ def _wrap_config(original: Function) -> Function:
     """vLLM asserts that the ranks divide the size, before there is a layer to align."""
 
     def round_to_ranks(config: MoEConfig) -> None:
-        logical, ranks = config.intermediate_size, config.tp_size
-        if logical % ranks:
+        asked, ranks = config.intermediate_size, config.tp_size
+        if asked % ranks:
+            logical = state_of(config).checkpoint_size or asked
             share = Share(logical, deal(logical, ranks, config.tp_rank, 1))
             remember(config, state_of(config)._replace(share=share))
-            config.intermediate_size = round_up(logical, ranks)
+            config.intermediate_size = round_up(asked, ranks)
 
     def post_init(config: MoEConfig, *args: Any, **kwargs: Any) -> None:
         ledger.decide(ID, round_to_ranks, config)
@@ -186,7 +167,7 @@ FIX = Fix(
     "tiles",
     patches=(
         *LOADERS,
-        saved_shards.SAVE,
+        *saved_shards.PATCHES,
         Patch(
             LAYER,
             "RoutedExperts.__init__",
@@ -194,6 +175,7 @@ FIX = Fix(
             ("self", "layer_name", "params_dtype", "moe_config"),
         ),
         Patch(f"{FUSED_MOE}.config", "FusedMoEConfig.__post_init__", _wrap_config),
+        TRACK_WIDENED_EXPERTS,  # after it, so that it runs first
         *linear_patches(ID),
         *lora_patches(ID, lambda config: state_of(config).resharded_by == ID),
     ),

@@ -99,7 +99,7 @@ def fault(layer: RoutedExperts) -> str:
         config.tp_size,
         misfit.read_weights(layer),
     )
-    if logical % ranks:
+    if logical % ranks or (state.share and not state.resharded_by):
         return f"{logical} columns do not divide among {ranks} ranks"
     whole_groups = state.resharded_by or getattr(config, "tp_shard_with_padding", False)
     whole_groups = whole_groups or (is_gpt_oss(config) and has_mxfp4_checkpoint(layer))

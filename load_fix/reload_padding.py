@@ -46,7 +46,7 @@ def _sizes(layer: RoutedExperts) -> str | None:
     """What the log says of the layer's padding, or None if it has none."""
     try:
         padding = layer_padding(layer.moe_config, layer)
-    except AttributeError:  # the zeroing itself reads no field, so it has worked
+    except Exception:  # the zeroing reads no size, so it has worked, and the reload must go on
         return "of sizes that this vLLM does not tell"
     if not (padding.hidden_pad or padding.intermediate_pad):
         return None

@@ -4,16 +4,21 @@ So a rank with resharded layers saves a record beside them, and reads it before 
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from moepad.load_fix import misfit
 from moepad.shared import ledger
 from moepad.shared.fix import Function, Patch
-from moepad.shared.protocols import MoEConfig
+from moepad.shared.layers import logical_intermediate
+from moepad.shared.protocols import MoEConfig, RoutedExperts
 from moepad.shared.state import state_of
 
 LOADER = "vllm.model_executor.model_loader.sharded_state_loader"
 SCHEMA = 1
+_LARGEST_FILLER = 1
+"""The byte of a padded scale is 0, or 1 in Quark's layers."""
 
 
 class Held(NamedTuple):
@@ -63,13 +68,84 @@ def read_record() -> dict[str, Held]:
         ) from None
 
 
+def _refuse(fix_id: str, name: str, evidence: str) -> NoReturn:
+    raise ledger.RefusedError(
+        f"moepad: {fix_id}: the saved shards do not hold the columns that {name} needs: "
+        f"{evidence}. They were saved without the plugin, or with other settings of it, or their "
+        "moepad-*.json files are missing. Save them again from the original checkpoint."
+    )
+
+
+def _columns_in_use(layer: RoutedExperts, group: int) -> float:
+    """Of FP4 weights, by counting their scales, which holds however a backend has shuffled them."""
+    import torch
+
+    config = layer.moe_config
+    scales = dict(layer.named_parameters(recurse=False))["w13_weight_scale"].detach()
+    used = sum(int((each.view(torch.uint8) > _LARGEST_FILLER).sum()) for each in scales)
+    rows = config.num_local_experts * (1 + config.is_act_and_mul)
+    return used / rows / (config.hidden_dim_unpadded // group)
+
+
+def require_match(layer: RoutedExperts, group: int, record: dict[str, Held]) -> None:
+    """Without a record, only FP4 can have the shapes of stock's shards, which are all equal."""
+    config, name = layer.moe_config, layer.layer_name
+    fix_id, held = state_of(config).resharded_by, held_by(config)
+    live, even = held.stop - held.start, logical_intermediate(config) / config.tp_size
+    if name in record:
+        if (saved := record[name])[:3] != held[:3]:
+            _refuse(fix_id, name, f"this rank saved columns {saved.start} to {saved.stop}")
+    elif live != even and misfit.is_fp4(misfit.read_weights(layer)):
+        found = _columns_in_use(layer, group)
+        if found > live or found == even:
+            _refuse(fix_id, name, f"this rank's has {found:g} columns, not {live}")
+
+
+def _resharded(model: Any) -> Iterator[Any]:
+    """Modules with experts' weights, and those of a shared expert, whose columns a fix dealt."""
+    for module in model.modules():
+        if state_of(module.moe_config if hasattr(module, "_load_w2") else module).resharded_by:
+            yield module
+
+
+def _wrap_load(original: Function) -> Function:
+    """vLLM would copy a narrower tensor into a corner, where gate and up rows no longer pair."""
+
+    def load_weights(loader: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        owners = {
+            id(tensor): state_of(getattr(module, "moe_config", module)).resharded_by
+            for module in _resharded(model)
+            for tensor in module.parameters(recurse=False)
+        }
+        if not owners:
+            return original(loader, model, *args, **kwargs)
+        tensors = dict(model.named_parameters(remove_duplicate=False))
+        iterate = loader.iterate_over_files
+
+        def checked(*paths: Any) -> Iterator[Any]:
+            for name, saved in iterate(*paths):
+                target = tensors.get(name)
+                if id(target) in owners and saved.shape != tensors[name].shape:
+                    shapes = f"its shape is {tuple(saved.shape)}, not {tuple(tensors[name].shape)}"
+                    _refuse(owners[id(target)], name, shapes)
+                yield name, saved
+
+        loader.iterate_over_files = checked
+        try:
+            return original(loader, model, *args, **kwargs)
+        finally:
+            loader.iterate_over_files = iterate
+
+    return load_weights
+
+
 def _wrap_save(original: Function) -> Function:
     def save_model(model: Any, path: str, *args: Any, **kwargs: Any) -> Any:
         result = original(model, path, *args, **kwargs)
         layers = {
             layer.layer_name: held_by(layer.moe_config)._asdict()
-            for layer in model.modules()
-            if hasattr(layer, "_load_w2") and state_of(layer.moe_config).resharded_by
+            for layer in _resharded(model)
+            if hasattr(layer, "_load_w2")
         }
         record = Path(path, _file_name())
         if layers:
@@ -81,4 +157,7 @@ def _wrap_save(original: Function) -> Function:
     return save_model
 
 
-SAVE = Patch(LOADER, "ShardedStateLoader.save_model", _wrap_save, ("model", "path"), optional=True)
+PATCHES = (
+    Patch(LOADER, "ShardedStateLoader.save_model", _wrap_save, ("model", "path"), optional=True),
+    Patch(LOADER, "ShardedStateLoader.load_weights", _wrap_load, ("self", "model"), optional=True),
+)

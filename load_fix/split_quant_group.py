@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from moepad.load_fix import arrival, saved_shards
 from moepad.load_fix.lora_columns import lora_patches
-from moepad.load_fix.own_columns import LAYER, LOADERS, load_own_columns
+from moepad.load_fix.own_columns import LAYER, LOADERS
 from moepad.shared import ledger
 from moepad.shared.alignment import working_ranks
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import (
-    is_dummy_load,
+    TRACK_WIDENED_EXPERTS,
     is_gpt_oss,
     logical_intermediate,
 )
@@ -88,9 +89,7 @@ def _group_to_keep_whole(layer: RoutedExperts) -> int | None:
         return group
     if ledger.is_installed("align-shards"):  # it makes the room, or refuses
         return None
-    if not is_dummy_load():
-        raise ledger.RefusedError(_refusal(layer, logical, group))
-    ledger.logger.warning("%s", _refusal(layer, logical, group))
+    arrival.refuse(layer, _refusal(layer, logical, group))
     return None
 
 
@@ -101,13 +100,11 @@ def _reshard(layer: RoutedExperts, group: int) -> None:
     remember(config, state_of(config)._replace(share=Share(logical, columns), resharded_by=_ID))
     # Kernels that are told the unpadded size would skip the rest of the last group.
     config.intermediate_size_per_partition_unpadded = len(columns)
-    load_own_columns(layer, group)
-    ledger.took_effect(
-        _ID,
-        id(config),
+    effect = (
         f"{logical} columns over {config.tp_size} ranks would split groups of {group}, so this "
-        f"rank holds columns {columns.start} to {columns.stop} in its {allocated}",
+        f"rank holds columns {columns.start} to {columns.stop} in its {allocated}"
     )
+    arrival.Arrival(layer, group, effect).watch(layer)
 
 
 def _wrap_init(original: Function) -> Function:
@@ -127,6 +124,8 @@ FIX = Fix(
     retirement="vLLM shards FP4 experts on group boundaries, or refuses such a layout itself",
     patches=(
         *LOADERS,
+        *saved_shards.PATCHES,
+        TRACK_WIDENED_EXPERTS,
         Patch(LAYER, "RoutedExperts.__init__", _wrap_init),
         *lora_patches(_ID, lambda config: state_of(config).resharded_by == _ID),
     ),

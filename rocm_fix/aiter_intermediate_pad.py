@@ -53,9 +53,9 @@ def _lower_pad(experts: Experts, request: int, limit: int) -> int:
 def _report_zero_fill(found: ZeroFill) -> None:
     name, dirty = found.layer_name, found.dirty
     if found.reading is Reading.DUMMY:
-        ledger.zero_fill[name] = "dummy"
+        ledger.note_zero_fill(name, "dummy")
         return
-    ledger.zero_fill[name] = f"dirty: {', '.join(dirty)}" if dirty else "clean"
+    ledger.note_zero_fill(name, f"dirty: {', '.join(dirty)}" if dirty else "clean")
     if dirty:
         ledger.warn_or_refuse(
             f"{name}: the intermediate padding of {', '.join(dirty)} is not clean, and "
@@ -136,7 +136,9 @@ def _check_zero_fill(given: dict[str, Any]) -> None:
         return
     _leave_finding(config, ZeroFill(Reading.FAILED))  # stands if anything below raises
     name, extent = layer.layer_name, layer_padding(config, layer).intermediate
-    if is_dummy_load():
+    first = not state_of(config).converted  # the load format stays `dummy` when real weights come
+    remember(config, state_of(config)._replace(converted=True))
+    if first and is_dummy_load():
         _leave_finding(config, ZeroFill(Reading.DUMMY, name, extent))
     else:
         dirty = dirty_tensors(given, extent, interleaved=is_gpt_oss(config))

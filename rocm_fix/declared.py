@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 from moepad.shared import ledger
@@ -62,19 +63,22 @@ def request_pad(experts: Experts, pad: int) -> None:
 def declared_pad(experts: Experts) -> int:
     """The pad that reaches AITER's op.
 
-    Releases differ in what they round, double and drop, so this is measured: `experts.apply` runs
-    on tensors without data, and is stopped as it calls the op.
+    Releases differ in what they round, double and drop, so this is measured: `AiterExperts.apply`
+    runs on tensors without data, and is stopped as it calls the op. A subclass's own `apply` has
+    needs that we cannot know, and takes its pad from the same config.
     """
     import torch
+    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
+    apply = MethodType(AiterExperts.apply, experts)
     config = experts.moe_config
     tokens = torch.empty((1, config.hidden_dim), dtype=torch.bfloat16, device="meta")
-    arguments = dict.fromkeys(inspect.signature(experts.apply).parameters)
+    arguments = dict.fromkeys(inspect.signature(apply).parameters)
     arguments.update(dict.fromkeys(("output", "hidden_states", "topk_weights", "topk_ids"), tokens))
     arguments.update(activation=config.activation, apply_router_weight_on_input=False)
     try:
         with _intercepting():
-            experts.apply(**arguments)
+            apply(**arguments)
     except _Intercepted as call:
         return int(call.args[0])
     except ModuleNotFoundError as error:

@@ -1,5 +1,6 @@
 """Reads the padding model off vLLM's layers."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,10 @@ from moepad.shared.state import Share, remember, state_of
 FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 
 
+def routed_layers(model: Any) -> Iterator[RoutedExperts]:
+    return (module for module in model.modules() if hasattr(module, "_load_w2"))
+
+
 def is_gpt_oss(config: MoEConfig) -> bool:
     """gpt-oss has a loader of its own, and its gate and up rows alternate."""
     return bool(config.activation.name == "SWIGLUOAI" and config.has_bias)
@@ -20,7 +25,8 @@ def logical_intermediate(config: MoEConfig) -> int:
     if share := state_of(config).share:
         return share.logical
     # Not `intermediate_size`, which some models enlarge themselves.
-    return config.intermediate_size_per_partition_unpadded * config.tp_size
+    unpadded = config.intermediate_size_per_partition_unpadded * config.tp_size
+    return state_of(config).checkpoint_size or unpadded
 
 
 def has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
@@ -83,6 +89,40 @@ def is_dummy_load() -> bool:
 def copies_saved_tensors() -> bool:
     """Whether the loader copies each rank's tensors whole, as some engine once held them."""
     return any(word in load_format() for word in ("sharded", "tensorizer"))
+
+
+def discards_language_model() -> bool:
+    """`--mm-encoder-only` builds it, and drops it before any weight is loaded."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return bool(getattr(getattr(model, "multimodal_config", None), "mm_encoder_only", False))
+
+
+def _track_widened_experts(original: Function) -> Function:
+    def post_init(config: MoEConfig, *args: Any, **kwargs: Any) -> None:
+        from vllm.config import get_current_vllm_config_or_none
+
+        with suppress(AttributeError, TypeError):  # no model, or one without these fields
+            engine = get_current_vllm_config_or_none()
+            text, tp = (
+                engine.model_config.hf_text_config,
+                engine.parallel_config.tensor_parallel_size,
+            )
+            floor = getattr(text, "min_moe_intermediate_per_partition", 256)
+            size = text.moe_intermediate_size
+            if text.model_type.startswith("kimi") and size < config.intermediate_size == floor * tp:
+                remember(config, state_of(config)._replace(checkpoint_size=size))
+        original(config, *args, **kwargs)
+
+    return post_init
+
+
+# Kimi-K3 asks for at least 256 columns a TP rank. Through 0.34 it tells the layer its true size
+# only once that is built, and then forgets DP.
+TRACK_WIDENED_EXPERTS = Patch(
+    f"{FUSED_MOE}.config", "FusedMoEConfig.__post_init__", _track_widened_experts
+)
 
 
 def _track_streamed_experts(original: Function) -> Function:

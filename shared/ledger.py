@@ -30,15 +30,32 @@ class Entry:
 entries = {fix_id: Entry() for fix_id in FIX_IDS}
 zero_fill: dict[str, str] = {}
 """The latest finding for each checked layer: clean, dummy, or the dirty tensors."""
+padding_bytes: dict[str, int] = {}
+"""What each loaded MoE layer spends on padding."""
+guard: dict[str, Any] = {"verdict": "not-run", "findings": [], "proof": "not-run"}
+listeners: list[Callable[[], None]] = []
+
+
+def changed() -> None:
+    for listener in listeners:
+        listener()
+
+
+def note_zero_fill(layer_name: str, finding: str) -> None:
+    zero_fill[layer_name] = finding
+    changed()
 
 
 def took_effect(fix_id: str, layer: Hashable, message: str) -> None:
     """Count `layer` as mended. Layers of the same sizes share one log line."""
     entry = entries[fix_id]
+    if layer in entry.layers and message in entry.effects:
+        return
     entry.layers.add(layer)
     if message not in entry.effects:
         entry.effects.append(message)
         logger.info("moepad: %s took effect: %s", fix_id, message)
+    changed()
 
 
 def is_installed(fix_id: str) -> bool:
@@ -51,6 +68,7 @@ def forget_effects() -> None:
         entry.layers.clear()
         entry.effects.clear()
     zero_fill.clear()
+    padding_bytes.clear()
 
 
 def warn_or_refuse(message: str) -> None:
@@ -63,6 +81,7 @@ def unrecognised(fix_id: str, problem: str) -> None:
     entry = entries[fix_id]
     repeated = entry.problem == problem
     entry.hook, entry.problem = "unrecognised", problem
+    changed()
     if not repeated or Settings.from_env().strict:
         warn_or_refuse(f"{fix_id} is NOT applied: {problem}. Run `moepad status`.")
 
@@ -96,4 +115,6 @@ def snapshot() -> dict[str, Any]:
             for fix_id, entry in entries.items()
         ],
         "zero_fill": dict(zero_fill),
+        "padding_bytes": sum(padding_bytes.values()),
+        "guard": dict(guard),
     }

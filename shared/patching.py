@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from types import ModuleType
@@ -32,16 +33,15 @@ def rebind(name: str, old: Function, new: Function) -> None:
             setattr(module, name, new)
 
 
-class Installation:
-    """One fix in this process."""
+class Hooks:
+    """Patches that act together. If one target is not as expected, `give_up` is told why."""
 
-    def __init__(self, fix: Fix) -> None:
-        self.fix = fix
+    def __init__(self, patches: Sequence[Patch], give_up: Callable[[str], None]) -> None:
+        self._patches, self._give_up = patches, give_up
         self.abandoned = False
 
     def start(self) -> None:
-        ledger.entries[self.fix.id].hook = "installed"
-        for patch in self.fix.patches:
+        for patch in self._patches:
             if module_exists(patch.module):
                 hook = functools.partial(self._apply, patch)
                 wrapt.register_post_import_hook(hook, patch.module)
@@ -51,7 +51,7 @@ class Installation:
     def _abandon(self, problem: str) -> None:
         if not self.abandoned:
             self.abandoned = True
-            ledger.unrecognised(self.fix.id, problem)
+            self._give_up(problem)
 
     def _apply(self, patch: Patch, module: ModuleType) -> None:
         class_name, _, name = patch.name.rpartition(".")
@@ -81,3 +81,15 @@ class Installation:
             setattr(owner, name, staticmethod(patched) if static else patched)
         else:
             rebind(name, original, patched)
+
+
+class Installation(Hooks):
+    """One fix in this process."""
+
+    def __init__(self, fix: Fix) -> None:
+        super().__init__(fix.patches, functools.partial(ledger.unrecognised, fix.id))
+        self.fix = fix
+
+    def start(self) -> None:
+        ledger.entries[self.fix.id].hook = "installed"
+        super().start()

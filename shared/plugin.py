@@ -2,6 +2,7 @@
 
 import functools
 import os
+from importlib import import_module
 from types import ModuleType
 
 import wrapt
@@ -26,6 +27,8 @@ def _declare_variables(envs: ModuleType) -> None:
 def _install_common_hooks() -> None:
     wrapt.register_post_import_hook(_declare_variables, "vllm.envs")
     wrapt.register_post_import_hook(worker_rpc.offer, "vllm.v1.worker.worker_base")
+    # By name, as the fixes are. It has no entry point, which a VLLM_PLUGINS list could leave out.
+    import_module("moepad.guard").install()
 
 
 def register_package(package: str) -> None:

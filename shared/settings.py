@@ -15,10 +15,19 @@ STRICT = "VLLM_MOEPAD_STRICT"
 AITER_SCOPE = "VLLM_MOEPAD_AITER_SCOPE"
 ALIGN = "VLLM_MOEPAD_ALIGN"
 WIDTHS = "VLLM_MOEPAD_WIDTHS"
-VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN, WIDTHS)
+GUARD = "VLLM_MOEPAD_GUARD"
+VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN, WIDTHS, GUARD)
 
 E = TypeVar("E", bound=Enum)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
+
+
+class Guard(Enum):
+    """The values of VLLM_MOEPAD_GUARD."""
+
+    RULES = "rules"
+    PROVE = "prove"
+    OFF = "off"
 
 
 class SettingsError(BadInputError):
@@ -45,6 +54,7 @@ class Settings(NamedTuple):
     aiter_scope: Scope = Scope.ALL
     align: Align = Align.NEEDED
     widths: Widths = Widths.AUTO
+    guard: Guard = Guard.RULES
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> "Settings":
@@ -60,4 +70,5 @@ class Settings(NamedTuple):
             _choice(env, AITER_SCOPE, Scope.ALL),
             _choice(env, ALIGN, Align.NEEDED),
             _choice(env, WIDTHS, Widths.AUTO),
+            _choice(env, GUARD, Guard.RULES),
         )

@@ -39,6 +39,10 @@ class LayerState(NamedTuple):
     """The fix that chose `share`, which vLLM does not know of."""
     own_width: bool = False
     """Whether the ranks differ in width, and take the fuller shares in turn."""
+    checkpoint_size: int | None = None
+    """The intermediate size in the checkpoint, where the model asks for a wider layer."""
+    converted: bool = False
+    """Whether weights have been converted for the kernel before. Only the first can be dummies."""
     stock_pad: int | None = None
     """The `intermediate_pad` that vLLM asked for, before we first lowered it."""
     zero_fill: ZeroFill | None = None

@@ -1,37 +1,77 @@
 """The worker's side of `collective_rpc("moepad_status")`."""
 
+import functools
 import json
+import weakref
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from moepad.shared import ledger
 
 METHOD = "moepad_status"
+_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def offer(worker_base: ModuleType) -> None:
-    if hasattr(worker_base, "WorkerBase"):
-        setattr(worker_base.WorkerBase, METHOD, worker_status)
+    if not hasattr(worker_base, "WorkerBase"):
+        return
+    base, original = worker_base.WorkerBase, worker_base.WorkerBase.__init__
+
+    @functools.wraps(original)
+    def init(worker: Any, *args: Any, **kwargs: Any) -> None:
+        original(worker, *args, **kwargs)
+        _workers.add(worker)
+
+    base.__init__ = init
+    setattr(base, METHOD, worker_status)
+    ledger.listeners.append(_publish_all)
+
+
+def _own_status(worker: Any) -> dict[str, Any]:
+    parallel = worker.vllm_config.parallel_config
+    engines, engine = parallel.data_parallel_size, parallel.data_parallel_rank
+    size = parallel.world_size
+    if parallel.distributed_executor_backend == "external_launcher":
+        size //= engines  # there, the world's size and the worker's rank span all the engines
+    place = {"rank": engine * size + worker.rank % size, "workers": engines * size}
+    return {**place, "engine": engine, **ledger.snapshot()}
+
+
+def _shared_store() -> Any:
+    from torch.distributed.distributed_c10d import _get_default_store
+    from vllm.distributed import get_world_group
+
+    # Under elastic EP, torch's own group spans only one engine.
+    stateless = getattr(get_world_group(), "tcp_store_group", None)
+    return stateless.store if stateless else _get_default_store()
+
+
+def _publish(status: dict[str, Any]) -> Any:
+    store = _shared_store()
+    store.set(f"moepad/{status['rank']}", json.dumps(status))
+    return store
+
+
+def _publish_all() -> None:
+    """With an external load balancer no call reaches a peer, so each publishes as it changes."""
+    for worker in _workers:
+        with suppress(Exception):  # a report must never stop a load; the peer then counts as silent
+            if worker.vllm_config.parallel_config.data_parallel_size > 1:
+                _publish(_own_status(worker))
 
 
 def worker_status(worker: Any) -> dict[str, Any]:
-    """This worker's ledger and, under `peers`, what the other DP engines' workers last answered.
+    """This worker's ledger and, under `peers`, what the other DP engines' workers last published.
 
-    vLLM sends a call to every DP engine but returns only the first one's answer. So answers also
-    go to the ranks' shared store, where the next call finds them. Nothing waits for a peer, which
-    may be in the middle of a step.
+    vLLM returns only one DP engine's answer to a call. So the ledgers also go to the ranks' shared
+    store. Nothing waits for a peer, which may be in the middle of a step.
     """
-    parallel = worker.vllm_config.parallel_config
-    total = parallel.world_size * parallel.data_parallel_size
-    first = parallel.data_parallel_rank * parallel.world_size
-    status = {"rank": first + worker.rank, "workers": total, **ledger.snapshot()}
-    peers = []
-    if parallel.data_parallel_size > 1:
-        from torch.distributed.distributed_c10d import _get_default_store
-
-        store = _get_default_store()
-        store.set(f"moepad/{status['rank']}", json.dumps(status))
-        same_place = range(worker.rank, total, parallel.world_size)
+    status, peers = _own_status(worker), []
+    engines = worker.vllm_config.parallel_config.data_parallel_size
+    if engines > 1:
+        store, size = _publish(status), status["workers"] // engines
+        same_place = range(status["rank"] % size, status["workers"], size)
         keys = [f"moepad/{rank}" for rank in same_place if rank != status["rank"]]
         peers = [json.loads(store.get(key)) for key in keys if store.check([key])]
     return {**status, "peers": peers}

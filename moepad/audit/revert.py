@@ -122,10 +122,11 @@ def revert_check(
     ]
     probe = None
     with Host(CPU, LENIENT) as host:
+        versions = host.versions()
         results = list(runner.run_cases(host, cases))
         by_fix = {name: _redundancy(name, results) for name in others}
         if aiter:
             by_fix[_AITER], probe = aiter.weigh(host, {result.id: result for result in results})
     checklists = [by_fix[name] for name in asked]
     statuses = [fix_status(name, results) for name in FIX_IDS]
-    return RevertCheck(checklists, steps(checklists, statuses), environment.versions(), probe)
+    return RevertCheck(checklists, steps(checklists, statuses), versions, probe)

@@ -7,6 +7,7 @@ from typing import Any
 
 from moepad.matrix import environment, runner, verdict
 from moepad.matrix.cases import BY_ID, select
+from moepad.matrix.container import ContainerError
 from moepad.matrix.lanes import CPU
 from moepad.matrix.process.host import Host
 from moepad.matrix.results import FAILED, SCHEMA, CaseResult
@@ -116,10 +117,14 @@ def status() -> Status:
     """Needs no GPU, and leaves this process's imports alone."""
     settings = Settings.from_env()
     environment.require_vllm()
+    versions = environment.versions()  # stands only if no probe could run
     try:
         with Host(CPU, LENIENT) as host:
+            versions = host.versions()
             results = list(runner.run_cases(host, PROBES))
         fixes = [fix_status(fix_id, results) for fix_id in FIX_IDS]
+    except ContainerError:
+        raise
     except UndeterminedError as error:
         fixes = [FixStatus(fix_id, "unrecognised", None, str(error)) for fix_id in FIX_IDS]
-    return Status(fixes, environment.versions(), settings)
+    return Status(fixes, versions, settings)

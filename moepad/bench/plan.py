@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import replace
 from typing import Any
 
-from moepad.matrix import environment, runner
+from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import CPU, Lane
@@ -96,12 +96,13 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
         "schema": SCHEMA,
         "lane": lane.name,
         "device": lane.device,
-        "versions": environment.versions(),
+        "versions": {},
         "upstream": _upstream_counts(upstream, stand_in) if upstream else None,
         "aiter_pad": None,
     }
     finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
     with Host(stand_in) as host:
+        found["versions"] = host.versions()
         found["memory"] = count_memory(host) if finalize else {}
         if counts_only:
             return found

@@ -1,11 +1,13 @@
 """The `moepad` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from moepad.cli import output
 from moepad.shared.errors import CommandError, Exit
 
 # Each command's module has `main(argv) -> int` and loads only when it is the one asked for.
@@ -40,19 +42,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _drop_unwritten_output() -> None:
+    """Or Python would try again as it exits, and print a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
     command = _parser().parse_args(args[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         code: int = import_module(f"moepad.cli.{command.replace('-', '_')}").main(args[1:])
         sys.stdout.flush()
     except CommandError as error:
-        print(f"moepad {command}: {error}", file=sys.stderr)
+        output.progress(f"moepad {command}: {error}")
         return error.exit_code
     except KeyboardInterrupt:
         print(f"moepad {command}: interrupted", file=sys.stderr)
         return Exit.INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            subject = error.filename or "cannot write its output"
+            output.progress(f"moepad {command}: {subject}: {error.strerror or error}")
+        _drop_unwritten_output()
         return Exit.UNDETERMINED
     return code

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from moepad.shared.errors import BadInputError
+from moepad.shared.text import printable
 
 
 def count(text: str) -> int:
@@ -35,7 +37,8 @@ def clean_up_on_sigterm() -> None:
 
 
 def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # a full log must not cost the result
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def print_json(data: dict[str, Any]) -> None:
@@ -44,7 +47,7 @@ def print_json(data: dict[str, Any]) -> None:
 
 def wrapped(text: str, first: str = "", indent: int = 4) -> str:
     return textwrap.fill(
-        text, 100, initial_indent=first, subsequent_indent=" " * indent, break_on_hyphens=False,
+        printable(text), 100, initial_indent=first, subsequent_indent=" " * indent, break_on_hyphens=False,
         break_long_words=False,
     )  # fmt: skip
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moepad.cli import output
+from moepad.cli.report_files import ReportFiles
 from moepad.matrix import formats
 from moepad.preflight.inputs.command import read_command
 from moepad.prove import run
@@ -92,14 +93,12 @@ def _result(proof: Proof) -> str:
 def main(argv: list[str]) -> int:
     args, flags = _parser().parse_known_args(argv)
     command = read_command(None, flags, None)
-    if args.junit:
-        output.check_writable(args.junit)
+    files = ReportFiles(args.junit)
     output.clean_up_on_sigterm()
     proof = run.prove(command, args.timeout, _progress)
+    code = files.finish("prove", proof.as_report(), proof.exit_code)
     if args.json:
         output.print_json(proof.as_json())
     else:
         print(*_lines(proof), sep="\n")
-    if args.junit:
-        args.junit.write_text(formats.junit(proof.as_report()), encoding="utf-8")
-    return proof.exit_code
+    return code

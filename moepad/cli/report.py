@@ -11,7 +11,8 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="moepad report",
         description="Merges the output of `moepad verify --json` into one Markdown table. "
-        f"Exits {Exit.PROBLEM:d} if a case failed, and {Exit.UNDETERMINED:d} if a lane ran none.",
+        f"Exits {Exit.PROBLEM:d} if a case failed, and {Exit.UNDETERMINED:d} if a lane ran none "
+        "or did not finish.",
     )
     parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
     reports = [formats.read_report(path) for path in parser.parse_args(argv).reports]

@@ -3,15 +3,15 @@
 import argparse
 import os
 import textwrap
-from collections import Counter
 from typing import Any
 
 from moepad.audit.status import Status, status
 from moepad.cli import output
 from moepad.matrix import live
-from moepad.matrix.formats import printable
 from moepad.matrix.results import SCHEMA
+from moepad.shared import gauges
 from moepad.shared.errors import Exit
+from moepad.shared.text import one_line, printable
 
 _HEADLINES = {
     Exit.FINE: "Protected.",
@@ -38,13 +38,19 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
             layers = fix["layers"]
             done = f"took effect on {layers} layers" if layers else "no layer needed it"
             text = done if fix["hook"] == "installed" else f"{fix['hook']} {fix['problem']}"
-            print(printable(f"  {fix['id']:<24}{text}"))
-        findings = Counter(found.partition(":")[0] for found in worker["zero_fill"].values())
-        tally = ", ".join(f"{n} {finding}" for finding, n in findings.items())
+            print(f"  {one_line(fix['id']):<24}{one_line(text)}")
+        counts = gauges.readings(worker)
+        tally = ", ".join(f"{counts[name]} {name}" for name in gauges.READINGS if counts[name])
         print(f"  {'zero-fill check':<24}{tally or 'no layer checked'}")
         for layer, found in worker["zero_fill"].items():
             if found.startswith("dirty"):
-                print(printable(f"    {layer}: {found}"))
+                print("   ", one_line(f"{layer}: {found}"))
+        if guard := worker.get("guard"):
+            proof = f"; prove: {guard['proof']}" * (guard["proof"] != "not-run")
+            verdict = " ".join((guard["verdict"], *guard["findings"]))
+            print(f"  {'guard':<24}{one_line(verdict + proof)}")
+        if "padding_bytes" in worker:
+            print(f"  {'padding':<24}{worker['padding_bytes'] / 2**30:.2f} GiB")
     total = workers[0]["workers"] if workers else "its"
     print(
         f"\n{len(workers)} of {total} workers answered.", _HEADLINES[live.live_exit_code(workers)]
@@ -57,10 +63,17 @@ def main(argv: list[str]) -> int:
         description="Exercises the installed vLLM, with no GPU, to see what it needs and has.",
     )
     parser.add_argument("--url", help="ask this running server's workers instead")
+    parser.add_argument(
+        "--timeout",
+        type=output.seconds,
+        default=live.SECONDS,
+        metavar="S",
+        help="for the whole of --url",
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
     if args.url is not None:
-        workers = live.worker_statuses(live.over_http(args.url, os.environ.get("VLLM_API_KEY")))
+        workers = live.server_statuses(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
         if args.json:
             output.print_json({"schema": SCHEMA, "workers": workers})
         else:

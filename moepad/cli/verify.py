@@ -5,14 +5,17 @@ import shlex
 import sys
 import textwrap
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
 from moepad.cli import output
+from moepad.cli.report_files import ReportFiles
 from moepad.matrix import cases, formats, lanes
 from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
-from moepad.matrix.verify import Plan, verify
-from moepad.shared.errors import BadInputError, Exit
+from moepad.matrix.verify import Plan, report_so_far, verify
+from moepad.shared.errors import BadInputError, Exit, UndeterminedError
+from moepad.shared.text import one_line
 
 _ROW = "{:>5} {:<26} {:<15} {:<9} {:<36} {}"
 
@@ -33,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="list the cases and stop")
     add("--json", action="store_true", help="print the report as JSON; the table goes to stderr")
     add("--junit", type=Path, metavar="FILE", help="also write the report as JUnit XML")
+    add("--output", type=Path, metavar="FILE", help="also write it as JSON, after every case")
     return parser
 
 
@@ -76,11 +80,43 @@ def _print_summary(report: LaneReport, file: TextIO) -> None:
         print(
             output.wrapped(f"Ranks ran in turn, and were summed: {', '.join(in_turn)}"), file=file
         )
-    headline = {Exit.FINE: "PASSED", Exit.PROBLEM: FAILED}.get(report.exit_code, "NO CASE RAN")
+    headline = {Exit.FINE: "PASSED", Exit.PROBLEM: FAILED}.get(
+        report.exit_code, "NO CASE RAN" if report.complete else "INCOMPLETE"
+    )
     tally = ", ".join(f"{n} {verdict}" for verdict, n in counts.items())
     print(f"\n{headline} on the {report.lane} lane: {tally}", file=file)
     if report.exit_code == Exit.PROBLEM:
         print("--json and --junit hold the failing ranks' logs.", file=file)
+
+
+def _run(plan: Plan, files: ReportFiles, file: TextIO) -> tuple[LaneReport, Exit]:
+    """Whatever ends the run, the cases that had finished are in the report."""
+    versions: dict[str, str | None] = {}
+    results: list[CaseResult] = []
+
+    def on_start(found: dict[str, str | None]) -> None:
+        versions.update(found)
+        with suppress(OSError):
+            print(output.versions_line(found), end="\n\n", file=file)
+            heads = ("case", "verdict", "kernel", "stock", "fixed")
+            print(_ROW.format("", *heads), file=file, flush=True)
+
+    def on_result(number: int, result: CaseResult) -> None:
+        results.append(result)
+        files.update(report_so_far(plan, versions, results))
+        with suppress(OSError):
+            _print_case(f"{number}/{len(plan.cases)}", result, file)
+
+    files.update(report_so_far(plan, versions, results))  # or an earlier run's could pass for ours
+    try:
+        report = verify(plan, on_result, on_start)
+    except (UndeterminedError, KeyboardInterrupt) as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        why = "interrupted" if interrupted else one_line(error)
+        output.progress(f"moepad verify: {why}")
+        report = report_so_far(plan, versions, results, why)
+        return report, Exit.INTERRUPTED if interrupted else report.exit_code
+    return report, report.exit_code
 
 
 def main(argv: list[str]) -> int:
@@ -94,8 +130,7 @@ def main(argv: list[str]) -> int:
         else:
             print(*("{id:<26} {fix:<24} ranks: {ranks}".format(**c) for c in listed), sep="\n")
         return Exit.FINE
-    if args.junit:
-        output.check_writable(args.junit)
+    files = ReportFiles(args.junit, args.output)
     try:
         serve_args = tuple(shlex.split(args.serve_args))
     except ValueError as error:
@@ -104,15 +139,13 @@ def main(argv: list[str]) -> int:
         args.names, args.lane, args.repeat, args.timeout, args.serve, args.model, serve_args
     )
     file = sys.stderr if args.json else sys.stdout
-    print(f"Lane {plan.lane.name} on {plan.lane.device}", file=file)
-    print(output.versions_line(plan.versions), file=file)
-    print(f"Loading vLLM for {len(plan.cases)} cases...\n", file=file)
-    print(_ROW.format("", "case", "verdict", "kernel", "stock", "fixed"), file=file, flush=True)
+    with suppress(OSError):
+        print(f"Lane {plan.lane.name} on {plan.lane.device}", file=file)
+        print(f"Loading vLLM for {len(plan.cases)} cases...", file=file, flush=True)
     output.clean_up_on_sigterm()
-    report = verify(plan, lambda n, result: _print_case(f"{n}/{len(plan.cases)}", result, file))
-    _print_summary(report, file)
-    if args.junit:
-        args.junit.write_text(formats.junit(report), encoding="utf-8")
+    report, code = _run(plan, files, file)
+    code = files.finish("verify", report, code)
     if args.json:
         output.print_json(report.as_json())
-    return report.exit_code
+    _print_summary(report, file)
+    return code

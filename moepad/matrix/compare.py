@@ -1,16 +1,20 @@
 """Compares a group's outputs with the reference."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from moepad.matrix.compat import A4W4_VARIABLE
-from moepad.matrix.job import BEFORE_RELOAD, Job, Output
+from moepad.matrix.job import BEFORE_RELOAD, Job, Output, Summary
 from moepad.matrix.results import Outcome
 
 # Limits on a token's error, relative to its norm. One dropped block of 32 of 2880 columns is 0.1.
 BF16_TOLERANCE = 0.02
 FP8_TOLERANCE = 0.06
 FP4_TOLERANCE = 0.25
+_TOKENS = 256
+"""Compared at a time, in float64."""
 
 
 def tolerance(job: Job) -> float:
@@ -38,21 +42,39 @@ def token_errors(values: Any, expected: Any) -> Any:
         return norm(values.astype("float64") - expected, axis=1) / norm(expected, axis=1)
 
 
+def digest(output: Output) -> bytes:
+    if output.summary:
+        return output.summary.digest
+    return hashlib.sha256(output.values.tobytes()).digest()
+
+
+def summarise(output: Output, expected: Mapping[tuple[int, int], Any]) -> Summary:
+    import numpy
+
+    if output.summary:
+        return output.summary
+    values, reference = output.values, expected[output.batch, output.dp_rank]
+    summary = Summary(values.shape, digest(output), bool(numpy.isfinite(values).all()))
+    if not (summary.finite and len(values) and values.shape == reference.shape):
+        return summary
+    parts = (slice(first, first + _TOKENS) for first in range(0, len(values), _TOKENS))
+    errors = numpy.concatenate([token_errors(values[part], reference[part]) for part in parts])
+    return replace(summary, worst_error=float(errors.max()), worst_token=int(errors.argmax()))
+
+
 def judge(
     outputs: Sequence[Output], expected: Mapping[tuple[int, int], Any], limit: float
 ) -> Outcome:
-    import numpy
-
     worst, where, with_nan = 0.0, "", set()
     for output in outputs:
-        reference = expected[output.batch, output.dp_rank]
+        reference, found = expected[output.batch, output.dp_rank], summarise(output, expected)
         place = f"{output.mode}, DP rank {output.dp_rank}, batch of {len(reference)}"
-        if output.values.shape != reference.shape:
-            return Outcome("wrong", f"shape {output.values.shape}, not {reference.shape} ({place})")
-        if not numpy.isfinite(output.values).all():
+        if found.shape != reference.shape:
+            return Outcome("wrong", f"shape {found.shape}, not {reference.shape} ({place})")
+        if not found.finite:
             with_nan.add((output.mode, output.run))
-        elif len(reference) and (errors := token_errors(output.values, reference)).max() > worst:
-            worst, where = float(errors.max()), f"token {errors.argmax()}, {place}"
+        elif found.worst_error > worst:
+            worst, where = found.worst_error, f"token {found.worst_token}, {place}"
     runs = len({(output.mode, output.run) for output in outputs if output.mode != BEFORE_RELOAD})
     count = f"NaN in {len(with_nan)} of {runs} run{'s' * (runs != 1)}"
     if with_nan:
@@ -66,6 +88,4 @@ def judge(
 
 
 def identical(ours: Sequence[Output], theirs: Sequence[Output]) -> bool:
-    return len(ours) == len(theirs) and all(
-        a.values.tobytes() == b.values.tobytes() for a, b in zip(ours, theirs, strict=True)
-    )
+    return list(map(digest, ours)) == list(map(digest, theirs))

@@ -1,4 +1,4 @@
-"""What is installed here, found without importing any of it."""
+"""What is installed here, found without importing any of it into the command's process."""
 
 from importlib import metadata
 from importlib.util import find_spec
@@ -23,6 +23,13 @@ def installed(distribution: str) -> str | None:
 
 def versions() -> dict[str, str | None]:
     return {name: installed(distribution) for name, distribution in _DISTRIBUTIONS.items()}
+
+
+def versions_in_a_rank(rank: int, folder: object) -> dict[str, str | None]:
+    """A vLLM on PYTHONPATH may have no metadata of its own, so it is asked itself."""
+    import vllm
+
+    return versions() | {"vllm": vllm.__version__}
 
 
 def require_vllm() -> None:

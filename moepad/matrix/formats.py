@@ -10,16 +10,14 @@ from xml.etree import ElementTree
 from moepad.matrix.lanes import LANES, Lane
 from moepad.matrix.results import FAILED, SCHEMA, SKIPPED, VERDICTS, CaseResult, LaneReport
 from moepad.shared.errors import BadInputError
+from moepad.shared.text import one_line
+from moepad.shared.text import printable as printable
 
-_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub("", text)
+_INCOMPLETE = ("the run finished", "the report is incomplete: the run had not finished")
 
 
 def markdown_text(text: object) -> str:
-    return re.sub(r"([\\|*_`<>\[\]])", r"\\\1", " ".join(printable(str(text)).split()))
+    return re.sub(r"([\\|*_`<>\[\]])", r"\\\1", one_line(text))
 
 
 def junit(report: LaneReport) -> str:
@@ -47,11 +45,14 @@ def junit(report: LaneReport) -> str:
         elif case.stock and case.fixed:
             text = f"{case.verdict}\nstock: {case.stock.detail}\nfixed: {case.fixed.detail}"
             ElementTree.SubElement(test, "system-out").text = printable(text)
-    if not any(case.ran for case in report.cases):
-        # A suite of nothing but skips shows as green.
-        test = ElementTree.SubElement(suite, "testcase", classname=report.lane, name="any case ran")
-        ElementTree.SubElement(test, "error", message="no case ran")
+    if not report.complete or not any(case.ran for case in report.cases):
+        # A suite of nothing but passes and skips shows as green.
+        name, message = ("any case ran", "no case ran") if report.complete else _INCOMPLETE
+        test = ElementTree.SubElement(suite, "testcase", classname=report.lane, name=name)
+        ElementTree.SubElement(test, "error", message=message)
         suite.attrib |= {"tests": str(len(report.cases) + 1), "errors": "1"}
+    for element in suite.iter():
+        element.attrib = {name: printable(value) for name, value in element.attrib.items()}
     ElementTree.indent(suite)
     return ElementTree.tostring(suite, encoding="unicode", xml_declaration=True) + "\n"
 
@@ -94,7 +95,9 @@ def _cell(lane: str, case: CaseResult | None) -> str:
         return f"_{case.verdict}{reason}_"
     real = Lane(lane).real and not case.stand_ins
     return (
-        f"**{case.verdict}** (real)" if real else f"{case.verdict} ({case.evidence or 'stood in'})"
+        f"**{case.verdict}** (real)"
+        if real
+        else f"{case.verdict} ({markdown_text(case.evidence or 'stood in')})"
     )
 
 
@@ -104,7 +107,8 @@ def markdown(reports: Sequence[LaneReport]) -> str:
     columns = [(r.lane, {case.id: case for case in r.cases}) for r in reports]
     columns += [(name, {}) for name in absent]
     fixes = {case.id: case.fix for report in reports for case in report.cases}
-    rows = [["Case", "Fix", *(lane for lane, _ in columns)], ["---"] * (len(columns) + 2)]
+    heads = [r.lane + " (INCOMPLETE)" * (not r.complete) for r in reports]
+    rows = [["Case", "Fix", *heads, *absent], ["---"] * (len(columns) + 2)]
     for case_id, fix in fixes.items():
         cells = (_cell(lane, cases.get(case_id)) for lane, cases in columns)
         rows.append([markdown_text(case_id), markdown_text(fix), *cells])
@@ -115,6 +119,8 @@ def markdown(reports: Sequence[LaneReport]) -> str:
             f"{report.device}; {versions}. Stood in: {'; '.join(report.stand_ins) or 'nothing'}."
         )
         lines.append(f"- **{report.lane}**: {markdown_text(facts)}")
+        if not report.complete:
+            lines.append("  - **INCOMPLETE**: the run had not finished, so this is no pass.")
         lines += [
             f"  - {FAILED} {markdown_text(case.id)}: {markdown_text(case.reason[:300])}"
             for case in report.cases

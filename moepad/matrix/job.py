@@ -1,5 +1,6 @@
 """What goes to a rank and what comes back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,8 @@ class Job:
     """Have the AITER stand-in zero its scratch, as a mended AITER would."""
     in_turn: bool = False
     """One process runs all the ranks, one after the other."""
+    expected: Mapping[tuple[int, int], Any] | None = field(default=None, compare=False, repr=False)
+    """The reference's output by (batch, DP rank). With it, a rank sends back only summaries."""
 
     @property
     def processes(self) -> int:
@@ -47,13 +50,25 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """All that a verdict needs of one output."""
+
+    shape: tuple[int, ...]
+    digest: bytes
+    finite: bool
+    worst_error: float = 0.0
+    worst_token: int = 0
+
+
+@dataclass(frozen=True)
 class Output:
     mode: str
     run: int
     batch: int
     dp_rank: int
     values: Any
-    """A float32 NumPy array, tokens by hidden size."""
+    """A float32 NumPy array, tokens by hidden size. None once there is a summary."""
+    summary: Summary | None = None
 
 
 @dataclass

@@ -16,6 +16,8 @@ _CHIPS = {"b200": "sm_10", "mi355x": "gfx950"}
 
 # In a process of its own: one that has touched the GPU can no longer fork.
 _LIST_GPUS = """
+import sys
+sys.path[:] = filter(None, sys.path)
 import json, torch
 def chip(p):
     return p.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{p.major}{p.minor}"
@@ -30,6 +32,8 @@ class Lane:
     device: str = "CPU"
     gpus: int = 0
     chip: str = ""
+    full_size: bool = False
+    """Stand-ins at the hardware lanes' sizes, to measure what those need."""
 
     @property
     def vendor(self) -> Vendor | None:
@@ -85,7 +89,7 @@ class Lane:
 
     def sized(self, case: Case) -> Case:
         """The case as this lane runs it."""
-        if not self.real:
+        if not (self.real or self.full_size):
             return case
         full_size = case.experts.full_size if self.name != "native" else None
         count, top_k = full_size or (case.experts.count, case.experts.top_k)
@@ -106,7 +110,11 @@ def list_gpus() -> list[tuple[str, str]]:
         return []
     try:
         probe = subprocess.run(
-            [sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, timeout=300
+            # Without the current folder on its path, where a `torch.py` could be.
+            [sys.executable, "-c", _LIST_GPUS],
+            capture_output=True,
+            text=True,
+            timeout=300,
         )
     except subprocess.TimeoutExpired:
         raise UndeterminedError("the GPU driver did not answer; try --lane cpu") from None

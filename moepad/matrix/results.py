@@ -81,6 +81,8 @@ class LaneReport:
     gpus: int
     versions: dict[str, str | None]
     cases: list[CaseResult]
+    complete: bool = True
+    """False until the last case has finished. The others are then there as "not run"."""
 
     @property
     def stand_ins(self) -> list[str]:
@@ -90,7 +92,11 @@ class LaneReport:
     def exit_code(self) -> Exit:
         if any(case.verdict == FAILED for case in self.cases):
             return Exit.PROBLEM
-        return Exit.FINE if any(case.ran for case in self.cases) else Exit.UNDETERMINED
+        return (
+            Exit.FINE
+            if self.complete and any(case.ran for case in self.cases)
+            else Exit.UNDETERMINED
+        )
 
     def as_json(self) -> dict[str, Any]:
         summary = {"ok": self.exit_code == Exit.FINE, "stand_ins": self.stand_ins}
@@ -118,6 +124,6 @@ def _record(cls: type, data: dict[str, Any]) -> Any:
         if member.name in data or (member.default is member.default_factory is MISSING):
             values[member.name] = value = data[member.name]
             plain = get_origin(member.type) or member.type
-            if plain in (str, int, list, dict) and not isinstance(value, plain):
+            if plain in (str, int, bool, list, dict) and not isinstance(value, plain):
                 raise TypeError(f"its {member.name} is a {type(value).__name__}")
     return cls(**values)

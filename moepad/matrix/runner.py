@@ -4,7 +4,8 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import Any
 
 from moepad.matrix import compare, verdict
@@ -15,9 +16,9 @@ from moepad.matrix.process.groups import Group, RankResult
 from moepad.matrix.process.host import Host
 from moepad.matrix.results import FAILED, CaseResult, Outcome
 from moepad.matrix.spec import Case
-from moepad.shared.settings import AITER_SCOPE, DISABLE
+from moepad.shared.settings import AITER_SCOPE, DISABLE, GUARD
 
-STOCK = {DISABLE: "all"}
+STOCK = {DISABLE: "all", GUARD: "off"}
 OBSERVE = "moepad.matrix.worker.observe:observe"
 AITER_ON = {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_MOE": "1"}
 
@@ -67,7 +68,7 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
         found = Outcome("error", detail, stage=stage, log=failed.log[-6000:])
     else:
         found = compare.judge(values, expected, compare.tolerance(job))
-        found.digest = hashlib.sha256(b"".join(v.values.tobytes() for v in values)).hexdigest()
+        found.digest = hashlib.sha256(b"".join(map(compare.digest, values))).hexdigest()
     before, after = (
         [v for v in values if v.mode == mode] for mode in (BEFORE_RELOAD, job.modes[0])
     )
@@ -99,13 +100,14 @@ def run_case(
     if skip := host.lane.skip(case):
         return CaseResult(case.id, case.fix, *skip)
     job, start = make_job(case, host.lane, repeat), time.monotonic()
+    expected = reference(host, job, deadline)
+    if expected.error:
+        return CaseResult(case.id, case.fix, FAILED, f"the reference failed: {expected.error}")
+    job = replace(job, expected=expected.value)
     stock_ranks = host.run(job_group(job, STOCK, deadline))
     if reason := next((s.unsupported for s in observations(stock_ranks) if s.unsupported), ""):
         return CaseResult(case.id, case.fix, "not applicable", reason)
     fixed_ranks = host.run(job_group(job, env or {}, deadline))
-    expected = reference(host, job, deadline)
-    if expected.error:
-        return CaseResult(case.id, case.fix, FAILED, f"the reference failed: {expected.error}")
     stock, fixed = (outcome(job, ranks, expected.value) for ranks in (stock_ranks, fixed_ranks))
     identical = compare.identical(outputs(stock_ranks), outputs(fixed_ranks))
     name, reason = verdict.decide(case, stock, fixed, identical or job.lane.real)
@@ -127,5 +129,19 @@ def run_cases(
     pool = ThreadPoolExecutor(host.lane.slots)
     try:
         yield from pool.map(lambda case: run_case(host, case, repeat, deadline), cases)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def as_they_finish(
+    host: Host, cases: Sequence[Case], repeat: int | None = None, deadline: float | None = None
+) -> Iterator[CaseResult]:
+    """So that no result waits behind a case that hangs. An error is raised after the last one."""
+    pool = ThreadPoolExecutor(host.lane.slots)
+    try:
+        running = [pool.submit(run_case, host, case, repeat, deadline) for case in cases]
+        yield from (each.result() for each in as_completed(running) if not each.exception())
+        for each in running:
+            each.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -19,6 +19,7 @@ class Plan:
     lane: Lane
     cases: list[Case]
     versions: dict[str, str | None]
+    """As this process finds them. A report takes the ranks' own."""
     repeat: int | None = None
     deadline: float | None = None
     model: server_case.RealModel | None = None
@@ -48,18 +49,45 @@ class Plan:
         return cls(found, selected, environment.versions(), repeat, deadline, real_model)
 
 
-def verify(
-    plan: Plan, on_result: Callable[[int, CaseResult], None] = lambda *_: None
+def report_so_far(
+    plan: Plan,
+    versions: dict[str, str | None],
+    results: Sequence[CaseResult],
+    why: str = "the run had not got to it",
 ) -> LaneReport:
+    """In the order of the plan."""
+    by_id = {result.id: result for result in results}
+    ordered = [by_id.pop(case.id, None) for case in plan.cases]
+    renamed = iter(by_id.values())  # with --model, the server cases take other ids, in order
+    found = [
+        each or (next(renamed, None) if case.server else None)
+        for case, each in zip(plan.cases, ordered, strict=True)
+    ]
+    cases = [
+        each or CaseResult(case.id, case.fix, "not run", why)
+        for case, each in zip(plan.cases, found, strict=True)
+    ]
+    lane, complete = plan.lane, len(results) == len(plan.cases)
+    return LaneReport(lane.name, lane.device, lane.gpus, versions, cases, complete)
+
+
+def verify(
+    plan: Plan,
+    on_result: Callable[[int, CaseResult], None] = lambda *_: None,
+    on_start: Callable[[dict[str, str | None]], None] = lambda _: None,
+) -> LaneReport:
+    """`on_start` gets the versions that the ranks run, and `on_result` each case as it finishes."""
     results: list[CaseResult] = []
     with Host(plan.lane) as host:
+        on_start(versions := host.versions())
         layers = [case for case in plan.cases if not case.server]
         servers = (
             server_case.run_case(host, case, plan.deadline, plan.model)
             for case in plan.cases
             if case.server
         )
-        for result in chain(runner.run_cases(host, layers, plan.repeat, plan.deadline), servers):
+        finished = runner.as_they_finish(host, layers, plan.repeat, plan.deadline)
+        for result in chain(finished, servers):
             results.append(result)
             on_result(len(results), result)
-    return LaneReport(plan.lane.name, plan.lane.device, plan.lane.gpus, plan.versions, results)
+    return report_so_far(plan, versions, results)

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from moepad.matrix import environment
 from moepad.matrix.lanes import find_lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host
@@ -16,7 +15,8 @@ from moepad.matrix.runner import STOCK
 from moepad.preflight.inputs.command import Command
 from moepad.preflight.text import plain
 from moepad.prove.request import Request, left_out, make_request
-from moepad.prove.results import Contents, Measurement, Proof, Side
+from moepad.prove.results import UNKNOWN, Contents, Measurement, Proof, Side
+from moepad.shared.errors import UndeterminedError
 
 WORKER = "moepad.prove.worker:work"
 DEADLINE = 900.0
@@ -71,7 +71,14 @@ def measure_all(
                 lost = Measurement("error", result.problem or "the model changed between two runs")
                 side.layers += [lost] * (len(side.contents.names) - len(side.layers))
             on_change(waiting[place], side)
-        [end] = running.result()
+        try:
+            [end] = running.result()
+        except UndeterminedError as error:  # the host is gone, but not what it had measured
+            for side in sides:
+                side.contents = side.contents or Contents(problem=str(error))
+                left = len(side.contents.names) - len(side.layers)
+                side.layers += [Measurement(UNKNOWN, str(error))] * left
+            break
         number = next((number for number in waiting if not sides[number].done), None)
         if end.error and number is not None:
             hung = str(signal.strsignal(signal.SIGALRM)) in end.error
@@ -100,8 +107,7 @@ def prove(
         def side(name: str, env: Mapping[str, str]) -> Side:
             return measure_all(host, [request], env, deadline, lambda _, s: on_change(name, s))[0]
 
+        versions = host.versions()
         stock, plugin = pool.map(side, ("stock", "plugin"), (STOCK, {}))
     source, layout = plain(command.source(), 200), command.serve.layout.name
-    return Proof(
-        source, layout, lane.device, environment.versions(), stock, plugin, left_out(command)
-    )
+    return Proof(source, layout, lane.device, versions, stock, plugin, left_out(command))

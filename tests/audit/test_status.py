@@ -1,6 +1,4 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.metadata import version
 
 import pytest
@@ -71,44 +69,3 @@ def test_a_probe_that_breaks_for_another_reason_is_not_an_answer():
     result = CaseResult("reload-trtllm", "reload-padding", FAILED, "TypeError", broken, broken)
     found = fix_status("reload-padding", [result])
     assert (found.state, Status([found], {}, Settings()).exit_code) == ("unrecognised", 3)
-
-
-@pytest.fixture
-def mock_server():
-    """Gives `reply` to any POST. The server cases ask real engines in the same way."""
-    reply = {}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.send_response(reply["code"])
-            self.end_headers()
-            self.wfile.write(json.dumps(reply["body"]).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", reply
-        server.shutdown()
-
-
-def worker(rank, zero_fill="clean", hook="installed"):
-    fix = {"id": "finalize-width", "hook": hook, "problem": "", "layers": 36, "effects": []}
-    return {"rank": rank, "workers": 2, "fixes": [fix], "zero_fill": {"layers.0": zero_fill}}
-
-
-@pytest.mark.parametrize(
-    ("code", "peers", "exit_code", "words"),
-    [
-        (200, [worker(1)], 0, "took effect on 36 layers"),
-        (200, [worker(1, "dirty: w2_weight")], 1, "layers.0: dirty: w2_weight"),
-        (200, [worker(1, hook="disabled")], 3, "disabled"),
-        (200, [], 3, "1 of 2 workers answered"),
-        (404, [], 3, "VLLM_SERVER_DEV_MODE=1"),
-    ],
-)
-def test_live_status(moepad, mock_server, code, peers, exit_code, words):
-    url, reply = mock_server
-    reply.update(code=code, body={"results": [worker(0) | {"peers": peers}]})
-    done = moepad("status", "--url", url)
-    assert done.returncode == exit_code
-    assert words in done.stdout + done.stderr

@@ -126,3 +126,23 @@ def test_ci_fails_on_a_skip_that_it_does_not_expect(tmp_path, test, code):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "unexpected skip" in done.stdout) == (code, code > 0)
     assert "--strict-skips" in (ROOT / ".ci/run").read_text()
+
+
+def test_the_kernel_cache_keeps_each_aiters_own_kernels(tmp_path):
+    jit = tmp_path / "site/aiter/jit"
+    (jit / "flydsl_cache").mkdir(parents=True)
+    for name in ("../__init__.py", "module_moe.so", "flydsl_cache/kernel"):
+        (jit / name).write_text("as shipped")
+
+    def folders():
+        script = ROOT / "ci/kernel_cache.py"
+        done = run(sys.executable, script, tmp_path / "cache", PYTHONPATH=tmp_path / "site")
+        return {k: Path(v) for k, v in (line.split("=", 1) for line in done.stdout.splitlines())}
+
+    first = folders()
+    assert all(tmp_path / "cache" in folder.parents for folder in first.values())
+    assert (first["AITER_JIT_DIR"] / "module_moe.so").read_text() == "as shipped"
+    assert (first["FLYDSL_RUNTIME_CACHE_DIR"] / "kernel").exists()
+    assert folders() == first
+    (jit / "core.py").write_text("another AITER")
+    assert folders()["AITER_JIT_DIR"] != first["AITER_JIT_DIR"]

@@ -66,8 +66,7 @@ def test_it_has_taken_effect_only_once_its_loader_has_run(in_ranks):
         "not loaded through vLLM's MoE loader"
         in in_ranks(program, CUT, False, may_fail=True)[0].error
     )
-    for load_format in ("dummy", "sharded_state"):
-        assert not in_ranks(program, CUT, False, load_format)[0].error
+    assert in_ranks(program, CUT, False, "dummy")[0].value == (0, 0)
 
 
 def test_the_first_attempts_weights_are_gone_before_the_second_has_any(in_ranks):

@@ -102,3 +102,16 @@ def test_bad_input_exits_2_and_names_its_cause(moepad, args, env, cause):
     done = moepad(*args, **env)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
+
+
+def test_text_stays_text():
+    hostile = "a\x9b2Jb\u202ec\uffffd\ud800e\x1b]0;title\x07f"
+    log = Outcome("error", hostile, log=hostile)
+    cases = [
+        CaseResult(hostile, hostile, FAILED, hostile, log, log),
+        CaseResult("skipped", "fix", "not run", hostile),
+        CaseResult("fine", "fix", "mended", "", log, log, evidence=hostile),
+    ]
+    found = LaneReport("cpu", hostile, 0, {"vllm": hostile}, cases)
+    assert ElementTree.fromstring(formats.junit(found).encode()).find(".//failure").text == "abcdef"
+    assert formats.markdown([found]).replace("\n", "").isprintable()

@@ -172,3 +172,8 @@ def padded_at_the_end(rank, folder, job):
     seen = observe(rank, folder, job)
     by_name = flashinfer_fp4_moe.align_fp4_moe_weights_for_fi
     return seen.weights_digest, by_name is flashinfer_utils.align_fp4_moe_weights_for_fi
+
+
+def fill_the_disk(rank, folder, job):
+    with open("/dev/full", "w") as full:
+        full.write("weights")

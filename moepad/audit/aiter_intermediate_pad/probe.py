@@ -46,11 +46,11 @@ def runs_needed(rate: float) -> int:
 def run_probe(host: Host, runs: int, mended_stand_in: bool = False) -> Probe:
     job = runner.make_job(_CASE, host.lane, runs)
     job = replace(job, declare_pad=True, mended_aiter=mended_stand_in, eager_only=True)
-    ranks = host.run(runner.job_group(job, runner.STOCK))
     expected = runner.reference(host, job)
     aiter = environment.installed("amd-aiter")
     if expected.error:
         return Probe(host.lane.name, aiter, 0, 0, 0, expected.error)
+    ranks = host.run(runner.job_group(replace(job, expected=expected.value), runner.STOCK))
     found = runner.outcome(job, ranks, expected.value)
     pad = min((pad for _, pad in found.pads), default=0)
     problem = found.detail if found.kind in ("error", "wrong") else ""

@@ -72,8 +72,13 @@ def gpt_oss_tensors(experts: Iterable[weights.Expert], layer: int = 0) -> dict[s
     return {key: torch.stack(stack) for key, stack in stacks.items()}
 
 
-def gpt_oss_experts(spec: Experts, layer: int = 0) -> dict[str, torch.Tensor]:
-    return gpt_oss_tensors((weights.expert(spec, i, layer) for i in range(spec.count)), layer)
+def gpt_oss_experts(
+    spec: Experts, layer: int = 0, device: torch.device | str = "cpu"
+) -> dict[str, torch.Tensor]:
+    """At full size that is 3 GB for each rank, which a GPU has to spare and the host may not."""
+    experts = (weights.expert(spec, index, layer) for index in range(spec.count))
+    moved = (weights.Expert(*(part.to(device) for part in expert)) for expert in experts)
+    return gpt_oss_tensors(moved, layer)
 
 
 def expert_tensors(

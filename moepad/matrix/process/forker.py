@@ -12,6 +12,11 @@ from multiprocessing.connection import Connection
 from moepad.matrix.process.groups import die_with_parent, run_group
 
 _WORKER = "moepad.matrix.worker.observe"
+_ON_A_GPU = {
+    "real": (_WORKER, "vllm.model_executor.model_loader", "vllm.model_executor.models.gpt_oss"),
+    # What the ranks can share before vLLM's own modules read a case's variables.
+    "libraries": ("vllm.env_override", "torch._inductor.lowering", "transformers.modeling_utils"),
+}
 
 
 def _end_with_client() -> None:
@@ -19,11 +24,11 @@ def _end_with_client() -> None:
     os.killpg(0, signal.SIGTERM)
 
 
-def _preload_real() -> None:
+def _preload_real(modules: tuple[str, ...]) -> None:
     """Importing vLLM may touch the GPU, and then no fork can use it. If so, start again without."""
     import torch
 
-    for name in (_WORKER, "vllm.model_executor.model_loader", "vllm.model_executor.models.gpt_oss"):
+    for name in modules:
         import_module(name)
     if not (child := os.fork()):
         try:
@@ -39,8 +44,8 @@ def _preload_real() -> None:
 def serve(listener: socket.socket, preload: str) -> None:
     # Without this, a client that is killed outright would leave ranks behind.
     threading.Thread(target=_end_with_client, daemon=True).start()
-    if preload == "real":
-        _preload_real()
+    if preload in _ON_A_GPU:
+        _preload_real(_ON_A_GPU[preload])
     elif preload:
         from moepad.matrix.standins.install import preload_vllm
 

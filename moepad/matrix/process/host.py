@@ -13,10 +13,12 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from moepad.matrix import compat
+from moepad.matrix import compat, container
 from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group, RankResult
 from moepad.shared.errors import UndeterminedError
+from moepad.shared.settings import GUARD
+from moepad.shared.text import one_line
 
 LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -67,9 +69,12 @@ class Host:
 
     def __init__(self, lane: Lane, env: Mapping[str, str] | None = None) -> None:
         self.lane = lane
-        self._busy = 0
+        self._busy, self._answered = 0, False
         self._turn = threading.Lock()
         self._slots = threading.Condition()
+        container.require_temp_folder()
+        if lane.name != "native":  # whose ranks take turns in one process
+            container.require_shared_memory()
         self._temporary = tempfile.TemporaryDirectory(prefix="moepad-", ignore_cleanup_errors=True)
         self.folder = Path(self._temporary.name)
         with socket.socket(socket.AF_UNIX) as listener, open(self.folder / "log", "w") as log:
@@ -79,7 +84,7 @@ class Host:
             listener.bind(self._address)
             listener.listen(64)
             # On ROCm, vLLM reads at import the variables that each case sets for itself.
-            preload = {None: lane.name, "nvidia": "real", "amd": ""}[lane.vendor]
+            preload = {None: lane.name, "nvidia": "real", "amd": "libraries"}[lane.vendor]
             self._process = subprocess.Popen(
                 [
                     sys.executable,
@@ -94,16 +99,24 @@ class Host:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
                 cwd=self.folder,
-                env={
-                    **lane_environment(lane),
-                    **compat.compile_environment(),
-                    "HF_HUB_OFFLINE": "1",
-                    "TMPDIR": str(self.folder),
-                    "VLLM_RPC_BASE_PATH": ".",
-                    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-                    **(env or {}),
-                },
+                env=container.for_children(
+                    {
+                        **lane_environment(lane),
+                        **compat.compile_environment(),
+                        "HF_HUB_OFFLINE": "1",
+                        GUARD: "off",  # its ranks build models in order to measure them
+                        "TMPDIR": str(self.folder),
+                        "VLLM_RPC_BASE_PATH": ".",
+                        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+                        **(env or {}),
+                    },
+                    self.folder,
+                ),
             )
+
+    @property
+    def process_group(self) -> int:
+        return self._process.pid
 
     def __enter__(self) -> "Host":
         return self
@@ -135,11 +148,24 @@ class Host:
                     if not connection.poll(group.deadline + _START_UP):
                         raise TimeoutError
                     results: list[RankResult] = connection.recv()
+                    self._answered = True
+                    container.blame_a_full_disk("".join(result.error for result in results))
                     return results
             except (OSError, EOFError):
-                raise UndeterminedError(f"vLLM could not be loaded: {self._last_words()}") from None
+                container.require_temp_folder()
+                what = "vLLM's host process ended" if self._answered else "vLLM could not be loaded"
+                raise UndeterminedError(f"{what}: {self._last_words()}") from None
+
+    def versions(self) -> dict[str, str | None]:
+        """As the ranks find them, which this process's own path cannot promise."""
+        [found] = self.run(Group("moepad.matrix.environment:versions_in_a_rank"))
+        if found.error:
+            raise UndeterminedError(f"vLLM could not be loaded: {found.error}")
+        return dict(found.value)
 
     def _last_words(self) -> str:
         log = self.folder / "log"
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-        return lines[-1] if lines else "its process ended or hung without a word"
+        if (code := self._process.poll()) is not None and code < 0:
+            return f"{signal.strsignal(-code)}, perhaps for lack of memory"
+        return one_line(lines[-1]) if lines else "its process ended or hung without a word"

@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from moepad.matrix import container
 from moepad.matrix.process.host import group_members, stop_process_group
 
 _TRACEBACK = "Traceback (most recent call last)"
@@ -60,6 +61,7 @@ class Server:
     def __init__(
         self, args: Sequence[str], env: Mapping[str, str], log: Path, deadline: float
     ) -> None:
+        container.require_shared_memory()
         port = free_port()
         self._shared_memory: set[str] = set()
         self.url, self._log = f"http://127.0.0.1:{port}", log
@@ -68,7 +70,8 @@ class Server:
         with open(log, "w") as file:
             self._process = subprocess.Popen(
                 ["sh", "-c", _GUARD, "sh", *command, "--host", "127.0.0.1", "--port", str(port)],
-                env=env,
+                env=container.for_children(env, log.parent),
+                cwd=log.parent,  # `python -m` imports from its current folder
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,

@@ -1,6 +1,7 @@
 """The server cases: stock `vllm serve`, then the same command with the plugin."""
 
 import math
+import os
 import time
 import urllib.error
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
 
-from moepad.matrix import live, runner, verdict
+from moepad.matrix import container, live, runner, verdict
 from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host, lane_environment
@@ -64,12 +65,18 @@ def _complete(server: Server, prompt: list[int], dp_rank: int) -> Completion:
     return Completion([*prompt, *new], [*logprobs, *choice["logprobs"]["token_logprobs"]])
 
 
-def _arguments(case: Case, model: str, generated: bool) -> list[str]:
+def arguments(case: Case, model: str, generated: bool) -> list[str]:
     args = [model, "--served-model-name", "moepad", "--moe-backend", case.backend]
     args += ["--tensor-parallel-size", str(case.tp), "--data-parallel-size", str(case.dp)]
     args += ["--enable-expert-parallel"] * case.ep
     args += _SMALL_ENGINE if case.in_vllm else ()
     return args + ["--skip-tokenizer-init", "--max-model-len", "256"] * generated
+
+
+def _from_here(word: str) -> str:
+    """The server starts in another folder, so a word that names a file here gets its whole path."""
+    flag, equals, value = word.rpartition("=")
+    return flag + equals + os.path.abspath(value) if os.path.exists(value) else word
 
 
 def _nodes(lane: Lane, case: Case) -> list[tuple[list[str], dict[str, str]]]:
@@ -124,6 +131,7 @@ def _ask(servers: list[Server], case: Case, rounds: int) -> tuple[list[Completio
             )
     except (ServerError, UndeterminedError, OSError, HTTPException) as error:
         cause = error.read().decode() if isinstance(error, urllib.error.HTTPError) else str(error)
+        container.blame_a_full_disk(first_error(server.log))
         found.kind, found.stage, found.log = "error", "run", excerpt(server.log)
         found.detail = f"server: {first_error(server.log) or cause}"
         # vLLM cannot write a NaN logprob as JSON, and says so instead.
@@ -158,6 +166,23 @@ def _score(
     found.detail = f"logprobs {'within' if right else 'off by'} {found.max_error:.2f}"
 
 
+def lane_setup(
+    host: Host, case: Case, folder: Path | None
+) -> tuple[list[str], dict[str, str], list[str]]:
+    """What a server needs on this lane: flags and variables, and the stand-ins that they bring."""
+    env = {**lane_environment(host.lane), **runner.case_environment(case)}
+    env.pop("VLLM_API_KEY", None)
+    if folder:
+        # A gpt-oss server would otherwise fetch its chat format's vocabulary.
+        env |= {"HF_HUB_OFFLINE": "1", "TIKTOKEN_ENCODINGS_BASE": str(folder)}
+    if host.lane.real:
+        return [], env, []
+    from moepad.matrix.standins import cpu_server
+
+    env |= cpu_server.environment(case.vendor, host.folder, env)
+    return list(cpu_server.ARGUMENTS), env, cpu_server.stand_ins(case.vendor)
+
+
 def run_case(
     host: Host, case: Case, deadline: float | None = None, model: RealModel | None = None
 ) -> CaseResult:
@@ -176,20 +201,10 @@ def run_case(
         group = Group("moepad.matrix.serving.small_model:write", (lane.sized(case).experts, folder))
         if error := host.run(group)[0].error:
             return CaseResult(case.id, case.fix, FAILED, f"no checkpoint: {error}")
-    args = _arguments(case, model.name if model else str(folder), generated=not model)
-    args += model.args if model else ()
-    env = {**lane_environment(lane), **runner.case_environment(case), "VLLM_SERVER_DEV_MODE": "1"}
-    env.pop("VLLM_API_KEY", None)
-    if not model:
-        # A gpt-oss server would otherwise fetch its chat format's vocabulary.
-        env |= {"HF_HUB_OFFLINE": "1", "TIKTOKEN_ENCODINGS_BASE": str(folder)}
-    stand_ins: list[str] = []
-    if not lane.real:
-        from moepad.matrix.standins import cpu_server
-
-        args += cpu_server.ARGUMENTS
-        env |= cpu_server.environment(case.vendor, host.folder, env)
-        stand_ins = cpu_server.stand_ins(case.vendor)
+    args = arguments(case, _from_here(model.name) if model else str(folder), generated=not model)
+    args += map(_from_here, model.args if model else ())
+    more, env, stand_ins = lane_setup(host, case, folder)
+    args, env["VLLM_SERVER_DEV_MODE"] = [*args, *more], "1"
 
     def side(name: str, extra: Mapping[str, str]) -> Outcome:
         seconds = deadline or 2 * runner.default_deadline(lane)

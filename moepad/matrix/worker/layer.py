@@ -85,7 +85,9 @@ class Layer:
 
     def load(self) -> None:
         if self.spec.quant == "gpt-oss":
-            self.model.load_weights(checkpoint.gpt_oss_experts(self.spec).items())
+            self.model.load_weights(
+                checkpoint.gpt_oss_experts(self.spec, device=self.device).items()
+            )
             return
         for name, shard_id, expert, tensor in checkpoint.separate_experts(self.spec):
             load_tensor(self.experts, name, shard_id, expert, tensor)

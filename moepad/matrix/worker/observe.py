@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moepad.matrix import compat
+from moepad.matrix import compare, compat
 from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
 from moepad.matrix.oracle import reference, weights
 from moepad.matrix.process.groups import RankError
@@ -62,7 +63,10 @@ def _run_ranks(
         dp_rank = layer.config.parallel_config.data_parallel_rank
         states, logits = weights.inputs(job.case.experts, tokens[dp_rank], batch, dp_rank)
         output = calls[place](states.to(layer.device), logits.to(layer.device), tokens)
-        return Output(mode, run, batch, dp_rank, output.float().cpu().numpy())
+        whole = Output(mode, run, batch, dp_rank, output.float().cpu().numpy())
+        if job.expected is None:
+            return whole
+        return replace(whole, values=None, summary=compare.summarise(whole, job.expected))
 
     for batch, tokens in enumerate(job.case.batches):
         if 0 not in tokens or mode in ("eager", "read-back"):  # vLLM compiles no empty batch

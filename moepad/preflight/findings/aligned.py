@@ -141,8 +141,6 @@ def with_alignment(
     layer, why_not = _aligned_layer(d), why_inactive(FIX, d.serve.env)
     if layer and d.model.family is GPT_OSS:
         why_not = why_not or "gpt-oss slices its experts itself"
-    if d.built_intermediate != d.model.intermediate:
-        why_not = why_not or "the model widens its experts itself, which hides their true size"
     if layer is None or why_not:
         words = f"{FIX} does not mend it: {why_not or 'vLLM builds the layer at no aligned size'}"
         kept = [f for f in sized if layer is None and f.id == "no-backend"]

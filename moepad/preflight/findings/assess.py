@@ -56,7 +56,7 @@ def assess(d: Deployment) -> Assessment:
     main = _assess_format(d)
     findings, not_modelled = list(main.findings), main.not_modelled
     for quant in d.model.quants[1:]:
-        other = _assess_format(replace(d, quant=quant))
+        other = _assess_format(replace(d, quant=quant, seen=None))
         not_modelled = not_modelled or other.not_modelled
         findings += [
             finding._replace(detail=f"in the {quant.format} layers, {finding.detail}")

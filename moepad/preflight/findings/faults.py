@@ -86,8 +86,6 @@ def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
     if group is None or d.aligned or shards_by_group(d) or not splits_group(size, ranks, group):
         return None
     detail = f"{size} over {ranks} ranks is {size // ranks}, no whole number of groups of {group}"
-    if d.built_intermediate != size:
-        return Fault("error", detail, "the model widens its experts itself, which hides their size")
     if not fits_whole_groups(size, ranks, group, room):
         why = f"{room} columns have no room for whole groups, so it refuses before loading"
         return Fault("error", detail, why)

@@ -173,7 +173,7 @@ def _config_file(path: Path) -> list[tuple[str, Any]]:
     name, data = plain(path, 200), read_bytes(path)
     try:
         table = yaml.safe_load(data)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except Exception as error:  # a tag's constructor raises what it likes: `!!bool maybe`
         mark = getattr(error, "problem_mark", None)
         cause = plain(getattr(error, "problem", None) or type(error).__name__, 100)
         where = f" at line {mark.line + 1}" if mark else ""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from math import gcd
-from typing import NamedTuple
 
 from moepad.preflight.errors import NoBackendError
 from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
@@ -19,7 +18,7 @@ from moepad.preflight.names import (
     Storage,
 )
 from moepad.preflight.rules import integers
-from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.deployment import Choice, Deployment
 from moepad.preflight.rules.kernels import KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
 from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
 from moepad.shared.alignment import refined_blocks_overrun
@@ -27,12 +26,9 @@ from moepad.shared.alignment import refined_blocks_overrun
 FINEST_BLOCK = 32
 
 
-class Choice(NamedTuple):
-    name: Backend
-    kind: Kind
-
-
 def choose_backend(d: Deployment) -> Choice:
+    if d.seen and d.seen.aligned == bool(d.aligned):
+        return d.seen.backend
     if d.all2all is All2All.MORI and not (d.aiter_moe and d.model.gated):
         raise NoBackendError("the MoRI all2all backends need AITER's MoE kernels")
     if chosen := _without_oracle(d):

@@ -13,8 +13,10 @@ from moepad.preflight.inputs.quant import BF16, Quant
 from moepad.preflight.inputs.serve import Serve
 from moepad.preflight.names import (
     All2All,
+    Backend,
     Chip,
     Format,
+    Kind,
     Method,
     N,
     Names,
@@ -59,6 +61,18 @@ class Sizes(NamedTuple):
     intermediate: int
 
 
+class Choice(NamedTuple):
+    name: Backend
+    kind: Kind
+
+
+class Seen(NamedTuple):
+    """What a live engine has built, which outranks what the rules expect."""
+
+    backend: Choice
+    aligned: bool
+
+
 @dataclass(frozen=True)
 class Deployment:
     model: Model
@@ -68,6 +82,7 @@ class Deployment:
     serve: Serve
     aligned: Sizes | None = None
     """What `align-shards` asks vLLM for, in place of the model's sizes."""
+    seen: Seen | None = None
 
     def has(self, name: N, names: Names[N]) -> bool:
         """Whether `names` holds `name` in this release."""

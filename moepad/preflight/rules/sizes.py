@@ -6,8 +6,8 @@ from moepad.preflight.errors import NoBackendError, SizeRefusedError
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, GROUPS
 from moepad.preflight.names import All2All, Format, Method, Storage
-from moepad.preflight.rules.backend import Choice, choose_backend, keeps_whole_blocks
-from moepad.preflight.rules.deployment import Deployment, Sizes
+from moepad.preflight.rules.backend import choose_backend, keeps_whole_blocks
+from moepad.preflight.rules.deployment import Choice, Deployment, Sizes
 from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION, Rounding
 from moepad.shared.alignment import deal
 from moepad.shared.padding import Extent, Sharding, round_up, shard

@@ -1,0 +1,18 @@
+"""What a server does for itself: a verdict before it loads, and metrics. See docs/guard.md."""
+
+from moepad.guard import engine, metrics, start
+from moepad.shared import ledger
+from moepad.shared.patching import Hooks
+
+
+def install() -> None:
+    """Imports neither the rules nor vLLM. A part that does not fit this vLLM only says so."""
+    for name, patches in (
+        ("the guard cannot tell whether a layout is safe", start.PATCHES),
+        ("there will be no metrics", (*engine.PATCHES, *metrics.PATCHES)),
+    ):
+
+        def give_up(problem: str, name: str = name) -> None:
+            ledger.logger.warning("moepad: %s: %s", name, problem)
+
+        Hooks(patches, give_up).start()

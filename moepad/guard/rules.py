@@ -1,0 +1,131 @@
+"""`check`'s rules, applied to a live engine's config and to the layers that it has built."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from moepad.guard.judgement import BROKEN, UNKNOWN, Judgement
+from moepad.guard.live_config import serve_flags
+from moepad.preflight.errors import NotModelledError
+from moepad.preflight.findings.advice import alternatives
+from moepad.preflight.findings.assess import Assessment, Verdict, assess
+from moepad.preflight.findings.report import Report
+from moepad.preflight.inputs import families
+from moepad.preflight.inputs.gpus import Gpu, resolve_gpu
+from moepad.preflight.inputs.model import read_model
+from moepad.preflight.inputs.serve import read_serve
+from moepad.preflight.names import Backend, Kind
+from moepad.preflight.releases import resolve_release
+from moepad.preflight.rules.deployment import Choice, Deployment, Seen
+from moepad.shared import ledger
+from moepad.shared.errors import CommandError
+from moepad.shared.registry import FIX_IDS
+from moepad.shared.settings import DISABLE
+from moepad.shared.state import state_of
+
+_ALIGN = "align-shards"
+_RESHARDING = ("split-quant-group", _ALIGN)
+_TAKES_PADS = (Backend.AITER, Backend.AITER_MXFP4_BF16, Backend.AITER_MXFP4_MXFP4)
+
+
+def _gpu() -> Gpu:
+    from vllm.platforms import current_platform
+
+    capability = current_platform.get_device_capability()
+    if capability is None:
+        raise NotModelledError("this platform is not modelled")
+    major, minor = capability
+    if current_platform.is_rocm() or (major == 9 and minor):  # NVIDIA has no 9.4 or 9.5
+        return resolve_gpu(
+            {(9, 4): "gfx942", (9, 5): "gfx950"}.get((major, minor), f"gfx{major}{minor}")
+        )
+    return resolve_gpu(f"sm{major}{minor if major == 8 else 0}")
+
+
+def _choice(layer: Any) -> Choice | None:
+    """None for a method that has one kernel, and so names no backend."""
+    method = layer.quant_method
+    values = (value for value in vars(method).values() if isinstance(value, Enum))
+    name = next((each.name for each in values if type(each).__name__.endswith("Backend")), None)
+    if name is None:
+        return None
+    if name not in Backend.__members__:
+        raise NotModelledError(f"vLLM chose the backend {name}, which is not modelled")
+    kernel = getattr(method, "experts_cls", None)
+    names = [kind.__name__ for kind in getattr(kernel, "__mro__", ())]
+    if "AiterExperts" in names or (kernel is None and Backend[name] in _TAKES_PADS):
+        return Choice(Backend[name], Kind.AITER)
+    monolithic = kernel is not None and kernel.is_monolithic()
+    return Choice(Backend[name], Kind.MONOLITHIC if monolithic else Kind.MODULAR)
+
+
+def _seen(layers: Sequence[Any]) -> Seen | None:
+    found = Counter((_choice(x), state_of(x.moe_config).resharded_by == _ALIGN) for x in layers)
+    choice, aligned = found.most_common(1)[0][0] if found else (None, False)
+    return Seen(choice, aligned) if choice else None
+
+
+def _idle_fixes(config: Any, model: Any, layers: Sequence[Any]) -> list[str]:
+    """Those that are off, and those that by now would have resharded a layer and have not."""
+    idle = [fix_id for fix_id in FIX_IDS if not ledger.is_installed(fix_id)]
+    if not layers:
+        return idle
+    holders = (*model.modules(), *(layer.moe_config for layer in layers))
+    acted = {state_of(holder).resharded_by for holder in holders}
+    on_meta = all(each.is_meta for each in layers[0].parameters())
+    if on_meta and config.load_config.load_format == "ipc_cache":  # the daemon has sharded them
+        acted.clear()
+    return [*idle, *(fix_id for fix_id in _RESHARDING if fix_id not in acted)]
+
+
+def _words(result: Assessment) -> str:
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    if result.verdict is not Verdict.BROKEN:
+        ids = ", ".join(dict.fromkeys(error.id for error in errors))
+        found = f"stock vLLM has errors ({ids}), each with an enabled fix"
+        warned = [f.id for f in result.findings if f.severity == "warning" and not f.handled]
+        heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
+        return (found if errors else "no known padding error") + heed
+    left = [f"{f.id} ({f.detail}: {f.symptom})" for f in errors if not f.handled]
+    report = Report("", result)
+    flags = [f"`{report.flags_for(other)}`" for other in alternatives(result)]
+    cure = (
+        f"These flags work: {' or '.join(flags)}" if flags else "No other layout is known to work"
+    )
+    return f"BROKEN, and no enabled fix mends {'; '.join(left)}. {cure}"
+
+
+def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> Deployment:
+    import vllm
+
+    release, assumed = resolve_release(vllm.__version__)
+    if assumed:
+        raise NotModelledError(f"vLLM {vllm.__version__} is not a known release")
+    experts = read_model(model_config.hf_config.to_dict())
+    if experts is None or experts.family is families.UNKNOWN:
+        raise NotModelledError(f"the model type '{model_config.hf_config.model_type}' is not known")
+    env = {**os.environ, DISABLE: ",".join(_idle_fixes(config, model, layers))}
+    for name in ("VLLM_PLUGINS", "VLLM_DP_SIZE"):  # the ledger and the config have the last word
+        env.pop(name, None)
+    serve = read_serve(serve_flags(config), env)
+    return Deployment(experts, experts.quants[0], _gpu(), release, serve, seen=_seen(layers))
+
+
+def judge(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> Judgement:
+    """`model` is None if vLLM could not build it."""
+    try:
+        result = assess(_deployment(config, model_config, model, layers))
+        if result.verdict is Verdict.NOT_MODELLED:
+            raise NotModelledError(result.not_modelled)
+    except (NotModelledError, CommandError) as error:
+        return Judgement(UNKNOWN, f"could not tell: {error}. `moepad prove` measures it")
+    d, layer = result.d, result.aligned or result.layer
+    backend = f" on {layer.backend.name}" if layer else ""
+    words = f"{d.model.model_type}, {d.quant.format}, {d.layout.name}{backend}: {_words(result)}"
+    if model is None and result.verdict is not Verdict.BROKEN:
+        return Judgement(UNKNOWN, "could not tell: vLLM did not build the model")
+    left = (f.id for f in result.findings if f.severity == "error" and not f.handled)
+    verdict = BROKEN if result.verdict is Verdict.BROKEN else result.verdict.value
+    return Judgement(verdict, words, tuple(dict.fromkeys(left)))

@@ -1,0 +1,96 @@
+"""Weights that come by another way than the first load from a checkpoint."""
+
+from dataclasses import replace
+
+import pytest
+
+from moepad.matrix import runner
+from moepad.matrix.cases import BY_ID
+from moepad.shared.settings import STRICT, WIDTHS
+
+pytestmark = pytest.mark.fault("split-352-tp2")
+SPLIT, CUT = BY_ID["split-352-tp2"], BY_ID["align-ct-int4-384-tp2"]
+NO_ROOM = BY_ID["split-nvfp4-1856-tp8"]  # which runs without align-shards
+NO_ROOM = replace(NO_ROOM, tp=2, experts=replace(NO_ROOM.experts, intermediate=464))
+
+
+@pytest.fixture
+def shards(in_ranks, tmp_path):
+    def save_then_load(case, saved_with=None, record=True, loaded_with=None, may_fail=False):
+        saved = in_ranks("rank_arrival:save_shards", case, tmp_path, env=saved_with)
+        for file in () if record else tmp_path.glob("moepad-*.json"):
+            file.unlink()
+        arguments = {"env": loaded_with, "may_fail": may_fail}
+        loaded = in_ranks("rank_arrival:load_shards", case, tmp_path, **arguments)
+        assert may_fail or [r.value for r in loaded] == [r.value for r in saved]
+        return "".join(result.error for result in loaded)
+
+    return save_then_load
+
+
+@pytest.mark.parametrize(
+    ("case", "saved_with", "record"),
+    [(SPLIT, {}, True), (SPLIT, {}, False), (CUT, {}, True), (CUT, {WIDTHS: "equal"}, False)],
+    ids=["split", "split, by an earlier release", "own widths", "aligned, by an earlier release"],
+)
+def test_saved_shards_load_whole(shards, case, saved_with, record):
+    assert not shards(case, saved_with, record)
+
+
+@pytest.mark.parametrize(
+    ("case", "saved_with", "words"),
+    [(SPLIT, runner.STOCK, "has 176 columns"), (CUT, {}, "its shape is")],
+    ids=["by stock vLLM", "own widths, without their record"],
+)
+def test_shards_with_other_columns_are_refused(shards, case, saved_with, words):
+    error = shards(case, saved_with, record=False, may_fail=True)
+    assert "RefusedError" in error and words in error
+
+
+def test_a_damaged_record_is_named(in_ranks, tmp_path):
+    for rank in (0, 1):
+        (tmp_path / f"moepad-pp-0-tp-{rank}.json").write_text('{"schema": 1')
+    results = in_ranks("rank_arrival:load_shards", CUT, tmp_path, may_fail=True)
+    assert any("cannot read moepad-pp-0-tp-" in result.error for result in results)
+
+
+@pytest.mark.parametrize("case", [SPLIT, CUT], ids=["split", "aligned"])
+def test_weights_from_the_preload_daemon_are_refused(in_ranks, case):
+    results = in_ranks("rank_arrival:from_the_daemon", case, may_fail=True)
+    assert any("RefusedError" in r.error and "ipc_cache" in r.error for r in results)
+
+
+def test_a_dummy_start_takes_effect_and_is_read_only_with_real_weights(in_ranks):
+    found = in_ranks("rank_arrival:dummy_then_real", replace(BY_ID["split-704-tp4-aiter"], tp=4))
+    assert found[-1].value == [(0, "dummy"), (1, "clean")]
+
+
+def test_a_layout_that_only_warned_for_dummies_refuses_real_weights(in_ranks):
+    results = in_ranks("rank_arrival:dummy_then_real", NO_ROOM, may_fail=True)
+    assert any("RefusedError" in r.error and "no whole number" in r.error for r in results)
+
+
+def test_an_encoder_only_server_starts_but_its_experts_take_no_weights(in_ranks):
+    in_ranks("rank_arrival:encoder_only", NO_ROOM, False, env={STRICT: "1"})
+    results = in_ranks("rank_arrival:encoder_only", NO_ROOM, True, may_fail=True)
+    assert any("no whole number" in result.error for result in results)
+
+
+def test_a_model_that_widens_its_experts_itself_gets_whole_groups(in_ranks):
+    case = replace(SPLIT, tp=2, dp=2, experts=replace(SPLIT.experts, intermediate=192))
+    found = [result.value for result in in_ranks("rank_arrival:widened", case, 256)]
+    columns = (range(64), range(64, 128), range(128, 160), range(160, 192))
+    assert found == [(len(each), each, "split-quant-group") for each in columns]
+
+
+@pytest.mark.fault("reload-trtllm")
+def test_a_log_line_never_aborts_a_reload(in_ranks):
+    case = replace(BY_ID["split-352-tp2"], tp=1)
+    [effect] = in_ranks("rank_arrival:sizes_that_make_no_sense", case)[0].value
+    assert "does not tell" in effect
+
+
+@pytest.mark.fault("w4a4")
+def test_a_subclass_of_aiter_experts_with_its_own_apply(in_ranks):
+    found = in_ranks("rank_arrival:subclass_with_its_own_apply", "w4a4", env={STRICT: "1"})
+    assert found[0].value == ("installed", 1, 0)

@@ -1,0 +1,131 @@
+"""Run inside ranks by the tests of the ways in which weights reach a layer."""
+
+import contextlib
+
+import torch
+
+from moepad.matrix import compat
+from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.observe import started
+from moepad.shared import ledger
+from moepad.shared.layers import live_columns
+from moepad.shared.state import state_of
+
+
+def _mended():
+    return sum(len(ledger.entries[name].layers) for name in ("split-quant-group", "align-shards"))
+
+
+def _two_layers(job, config, device):
+    """The second is the one whose shares have moved round."""
+    first = Layer(job.case.experts, config, device)
+    context = config.compilation_config.static_forward_context
+    context["earlier"] = context.pop(next(iter(context)))
+    return first, Layer(job.case.experts, config, device)
+
+
+def save_shards(rank, folder, job, path):
+    from vllm.model_executor.model_loader import ShardedStateLoader
+
+    with started(job, rank, folder) as (config, device):
+        layer = _two_layers(job, config, device)[1]
+        layer.load()
+        ShardedStateLoader.save_model(layer.runner, str(path))
+        layer.process()
+        return layer.weights_digest()
+
+
+def load_shards(rank, folder, job, path):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    with started(job, rank, folder) as (config, device):
+        config.load_config.load_format, config.model_config.model = "sharded_state", str(path)
+        layer = _two_layers(job, config, device)[1]
+        get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
+        assert _mended() == 0
+        layer.process()
+        assert _mended() == 1
+        return layer.weights_digest()
+
+
+def from_the_daemon(rank, folder, job):
+    """The steps of vLLM's IPC loader once it has built the model. The daemon needs a GPU."""
+    with started(job, rank, folder) as (config, device):
+        config.load_config.load_format = "ipc_cache"
+        layer = Layer(job.case.experts, config, device)
+        assert _mended() == 0
+        layer.process()
+
+
+def dummy_then_real(rank, folder, job):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    with started(job, rank, folder) as (config, device):
+        config.load_config.load_format = "dummy"
+        layer = Layer(job.case.experts, config, device)
+        get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
+        with contextlib.suppress(AssertionError):  # stock's own, at a size that it cannot convert
+            layer.process()
+        seen = [(_mended(), *ledger.zero_fill.values())]
+        layer.reload()
+        return [*seen, (_mended(), *ledger.zero_fill.values())]
+
+
+def encoder_only(rank, folder, job, load):
+    from vllm.config import MultiModalConfig
+
+    with started(job, rank, folder) as (config, device):
+        config.model_config.multimodal_config = MultiModalConfig(mm_encoder_only=True)
+        layer = Layer(job.case.experts, config, device)
+        if load:
+            layer.load()
+
+
+def widened(rank, folder, job, floor):
+    """Built as Kimi-K3 builds it through 0.34, then loaded and reloaded."""
+    spec, factory = job.case.experts, compat.layer_factory()
+    wider = {"intermediate_size": floor * job.case.tp}
+    compat.layer_factory = lambda: lambda **kwargs: factory(**kwargs | wider)
+    with started(job, rank, folder) as (config, device):
+        text = config.model_config.hf_text_config
+        text.model_type, text.moe_intermediate_size = "kimi_linear", spec.intermediate
+        text.min_moe_intermediate_per_partition = floor
+        layer = Layer(spec, config, device)
+        moe = layer.experts.moe_config
+        moe.intermediate_size_per_partition_unpadded = spec.intermediate // job.case.tp
+        layer.load()
+        filled = 2 * int(layer.experts.w2_weight.flatten(0, 1).any(0).sum())
+        layer.process()
+        layer.reload()
+        return filled, live_columns(moe), state_of(moe).resharded_by
+
+
+def sizes_that_make_no_sense(rank, folder, job):
+    with started(job, rank, folder) as (config, device):
+        layer = Layer(job.case.experts, config, device)
+        layer.experts.moe_config.intermediate_size_per_partition_unpadded = 4096
+        layer.load()
+        layer.process()
+        layer.reload()
+        return ledger.entries["reload-padding"].effects
+
+
+def subclass_with_its_own_apply(rank, folder, job):
+    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
+
+    with started(job, rank, folder) as (config, device):
+        layer = Layer(job.case.experts, config, device)
+        method = layer.experts.quant_method
+
+        class PerRoute(method.experts_cls):
+            def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **rest):
+                if output.shape != (*topk_ids.shape, hidden_states.shape[-1]):
+                    raise ValueError("one output for each route")
+
+        assert issubclass(PerRoute, AiterExperts)
+        method.experts_cls = PerRoute
+        layer.load()
+        with torch.no_grad():
+            layer.process()
+        entry = ledger.entries["aiter-intermediate-pad"]
+        return entry.hook, len(entry.layers), layer.experts.moe_config.intermediate_pad
