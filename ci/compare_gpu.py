@@ -4,6 +4,7 @@
 """
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module, reload
@@ -50,6 +51,12 @@ class _Libraries:
         pass
 
 
+def _called_by_the_plugin() -> bool:
+    """It asks for the CPU where it needs the values."""
+    modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    return next(name for name in modules if not name.startswith("torch")).startswith("moepad.")
+
+
 class OnMeta(TorchFunctionMode):
     """Keeps every tensor on the meta device, where it has a shape and takes no memory."""
 
@@ -63,7 +70,7 @@ class OnMeta(TorchFunctionMode):
             return True
         if func in (torch.Tensor.item, torch.Tensor.__bool__) and args[0].is_meta:
             return True
-        if kwargs.get("device") is not None:
+        if kwargs.get("device") is not None and not _called_by_the_plugin():
             kwargs["device"] = "meta"
         return func(*args, **kwargs)
 

@@ -47,8 +47,8 @@ def print_json(data: dict[str, Any]) -> None:
 
 def wrapped(text: str, first: str = "", indent: int = 4) -> str:
     return textwrap.fill(
-        printable(text), 100, initial_indent=first, subsequent_indent=" " * indent, break_on_hyphens=False,
-        break_long_words=False,
+        printable(text), 100, initial_indent=first, subsequent_indent=" " * indent,
+        break_on_hyphens=False, break_long_words=False,
     )  # fmt: skip
 
 

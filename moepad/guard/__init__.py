@@ -1,5 +1,7 @@
 """What a server does for itself: a verdict before it loads, and metrics. See docs/guard.md."""
 
+import wrapt
+
 from moepad.guard import engine, metrics, start
 from moepad.shared import ledger
 from moepad.shared.patching import Hooks
@@ -7,6 +9,7 @@ from moepad.shared.patching import Hooks
 
 def install() -> None:
     """Imports neither the rules nor vLLM. A part that does not fit this vLLM only says so."""
+    wrapt.register_post_import_hook(engine.offer, engine.CORE)
     for name, patches in (
         ("the guard cannot tell whether a layout is safe", start.PATCHES),
         ("there will be no metrics", (*engine.PATCHES, *metrics.PATCHES)),

@@ -1,12 +1,13 @@
 """The engine core keeps its workers' ledgers, so that a scrape seldom has to interrupt them."""
 
 import time
+from types import ModuleType
 from typing import Any
 
 from moepad.shared.fix import Function, Patch
 from moepad.shared.worker_rpc import METHOD
 
-_CORE = "vllm.v1.engine.core"
+CORE = "vllm.v1.engine.core"
 _KEPT = "_moepad_statuses"
 OLDEST = 60.0
 """In seconds. Only what no call announces can be this old: a lazily loaded adapter, or a peer."""
@@ -28,12 +29,10 @@ def _statuses(core: Any) -> list[dict[str, Any]]:
     return [status for status in statuses if status]
 
 
-def _wrap_init(original: Function) -> Function:
-    def init(core: Any, *args: Any, **kwargs: Any) -> None:
-        setattr(type(core), METHOD, _statuses)
-        original(core, *args, **kwargs)
-
-    return init
+def offer(core: ModuleType) -> None:
+    """On the class: a spawned engine loads its plugins while it is being constructed."""
+    if hasattr(core, "EngineCore"):
+        setattr(core.EngineCore, METHOD, _statuses)
 
 
 def _forgetting(original: Function) -> Function:
@@ -45,8 +44,7 @@ def _forgetting(original: Function) -> Function:
 
 
 PATCHES = (
-    Patch(_CORE, "EngineCore.__init__", _wrap_init),
     # Reloads and weight updates all come through here. No step of the model does.
-    Patch(_CORE, "EngineCore.collective_rpc", _forgetting),
-    Patch(_CORE, "EngineCore.add_lora", _forgetting, optional=True),
+    Patch(CORE, "EngineCore.collective_rpc", _forgetting),
+    Patch(CORE, "EngineCore.add_lora", _forgetting, optional=True),
 )

@@ -95,7 +95,13 @@ def test_without_dev_mode_an_engine_behind_a_load_balancer_sees_its_peer(serve, 
 
 @pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
 def test_under_rays_executor(serve, moepad):
-    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    local = {
+        "RAY_ADDRESS": "local",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it keeps Ray on loopback
+        "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}',
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        "CUDA_VISIBLE_DEVICES": "0,1",
+    }
     with serve(CASE, "--distributed-executor-backend", "ray", **local) as server:
         workers = protected(moepad, server)
         assert [worker["rank"] for worker in workers] == [0, 1]

@@ -105,3 +105,7 @@ def test_only_a_wrong_result_stops_a_server_that_is_not_strict(kind, detail, ver
 def test_a_worker_sees_its_peers_and_counts_each_once(in_ranks, launcher):
     found = in_ranks("rank_guard:status_under", replace(ONE, dp=2), launcher)
     assert [r.value for r in found] == [(0, 2, [(1, "layer of 1")]), (1, 2, [(0, "layer of 0")])]
+
+
+def test_a_spawned_engine_can_be_asked_too(in_ranks):
+    assert in_ranks("rank_guard:engine_that_loads_its_plugins_late", ONE)[0].value == (False, True)

@@ -7,7 +7,7 @@ import pytest
 
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID, INT4
-from moepad.shared.settings import ALIGN, DISABLE
+from moepad.shared.settings import ALIGN, DISABLE, WIDTHS
 
 pytestmark = pytest.mark.fault("align-ct-int4-384-tp2")
 CUT = BY_ID["align-ct-int4-384-tp2"]
@@ -115,3 +115,14 @@ def test_a_shared_experts_fp8_blocks(in_ranks, fused):
     assert "not divisible by" in in_ranks(*arguments, env=runner.STOCK, may_fail=True)[0].error
     parts, wholes = zip(*(result.value for result in in_ranks(*arguments)), strict=True)
     numpy.testing.assert_allclose(sum(parts), wholes[0], atol=1e-3)
+
+
+def test_equal_widths_can_be_asked_for(in_ranks):
+    results = in_ranks("rank_align_shards:widths_of_two_layers", CUT, env={WIDTHS: "equal"})
+    assert [result.value for result in results] == [[256, 256]] * 2
+
+
+def test_fp8_that_aiter_may_run_is_padded_only_with_fast(in_ranks):
+    case = BY_ID["align-fp8-192-aiter"]
+    case = replace(case, experts=replace(case.experts, intermediate=320))
+    assert [in_ranks(BUILD, case, env=env)[0].value[1] for env in ({}, FAST)] == [320, 384]

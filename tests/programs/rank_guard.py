@@ -137,3 +137,12 @@ def with_backend_chosen_behind_the_flags(rank, folder, job):
         config.kernel_config.moe_backend = "auto"
         layers = list(routed_layers(model))
         return list(rules.judge(config, config.model_config, model, layers).findings)
+
+
+def engine_that_loads_its_plugins_late(rank, folder, job):
+    from vllm.v1.engine.core import EngineCoreProc
+
+    core = EngineCoreProc.__new__(EngineCoreProc)
+    before = hasattr(core, worker_rpc.METHOD)
+    with started(job, rank, folder):
+        return before, hasattr(core, worker_rpc.METHOD)

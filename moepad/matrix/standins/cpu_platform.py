@@ -11,6 +11,9 @@ from moepad.matrix.standins.platform import Pretence
 
 
 class ServerPlatform(Pretence, CpuPlatform):  # type: ignore[misc]
+    ray_device_key = "GPU"  # which a test's own Ray cluster declares
+    device_control_env_var = "MOEPAD_STAND_IN_DEVICES"
+
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
