@@ -53,7 +53,9 @@ class _Libraries:
 
 def _called_by_the_plugin() -> bool:
     """It asks for the CPU where it needs the values."""
-    modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    modules = (
+        str(frame.f_globals["__name__"]) for frame, _ in traceback.walk_stack(sys._getframe(2))
+    )
     return next(name for name in modules if not name.startswith("torch")).startswith("moepad.")
 
 

@@ -100,7 +100,8 @@ def test_under_rays_executor(serve, moepad):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it keeps Ray on loopback
         "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}',
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-        "CUDA_VISIBLE_DEVICES": "0,1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "0,1"),
     }
     with serve(CASE, "--distributed-executor-backend", "ray", **local) as server:
         workers = protected(moepad, server)

@@ -3,6 +3,7 @@
 A function's name is its finding's id, and its docstring goes into docs/padding-rules.md.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from moepad.preflight.findings.faults import Severity
@@ -64,13 +65,8 @@ def deepep_combine_width(layer: StockLayer) -> Hazard | None:
 
 def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
     """Error through 0.34 on ROCm: Kimi-K3 above TP12."""
-    d = layer.d
-    if (
-        d.aligned
-        or d.built_intermediate == d.model.intermediate
-        or not d.gpu.rocm
-        or d.release > 34
-    ):
+    d = replace(layer.d, aligned=None)  # the model's own code fails, whatever the layer's size
+    if d.built_intermediate == d.model.intermediate or not d.gpu.rocm or d.release > 34:
         return None
     return Hazard(
         "kimi-rank-floor",
