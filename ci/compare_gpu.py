@@ -16,7 +16,17 @@ from unittest.mock import MagicMock
 import torch
 from torch.overrides import TorchFunctionMode
 
-CAPABILITY = {"b200": (10, 0), "h100": (9, 0), "mi300x": (9, 4), "mi355x": (9, 5)}
+CAPABILITY = {
+    "a100": (8, 0),
+    "a10": (8, 6),
+    "l40s": (8, 9),
+    "rtx5090": (12, 0),
+    "dgxspark": (12, 1),
+    "b200": (10, 0),
+    "h100": (9, 0),
+    "mi300x": (9, 4),
+    "mi355x": (9, 5),
+}
 GFX = {"mi300x": "gfx942", "mi355x": "gfx950"}
 VLLM_BINARIES = ("vllm._C", "vllm._moe_C", "vllm._qutlass_C", "vllm._rocm_C", "vllm._flash")
 LIBRARIES = ("quark", "deep_ep", "flashinfer.comm")
@@ -131,8 +141,9 @@ def pretend(gpu: str) -> None:
 
 def switch(gpu: str) -> None:
     """Change to another GPU of the same vendor."""
+    same = _card.name == gpu
     _describe(gpu)
-    if gpu in GFX:
+    if gpu in GFX and not same:
         reload(sys.modules["vllm.platforms.rocm"])
 
 
@@ -157,5 +168,6 @@ def _find_cuda_libraries() -> None:
     _module("vllm.utils.import_utils").has_deep_ep_v2 = lambda: True
     ops = _module("vllm._custom_ops")
     ops.mxfp4_experts_quant_supported = lambda capability: capability >= 100
+    ops.cutlass_group_gemm_supported = lambda capability: 90 <= capability < 110
     ops.gptq_marlin_repack = _marlin_repack
     _module("flashinfer").nvfp4_block_scale_interleave = torch.flatten

@@ -13,20 +13,25 @@ from moepad.preflight.names import Format, Method, listed
 from moepad.preflight.rules.priorities import REQUESTS
 
 FIXTURES = Path(__file__).parent.parent / "tests" / "preflight"
-VENDORS = {"nvidia": ("b200", "h100"), "amd": ("mi355x", "mi300x")}
+VENDORS = {"nvidia": ("b200", "h100", "a100", "l40s", "rtx5090"), "amd": ("mi355x", "mi300x")}
+# These take the same way as the GPU that they stand beside, on every other model and format.
+TWINS = {"a100": "a10", "rtx5090": "dgxspark"}
 # Each model comes as published, and in these formats from quantisations.json ("*" is all).
 REQUANTISED = {
     "gpt-oss-120b": "bf16 quark-w4a4 quark-w4a16 quark-w4a8 quark-fp8-static ct-mxfp4",
     "qwen3-235b": "*",
     "gemma-4": "bf16 modelopt-fp8 modelopt-nvfp4-a16 ct-fp8-channel ct-mxfp4 quark-w4a4 fp8-block",
     "nemotron-3-nano": "bf16 modelopt-fp8 modelopt-nvfp4-a16 ct-fp8-channel",
-    "minimax-m3": "bf16 quark-w4a4 quark-w4a16 fp8-block modelopt-fp8",
-    "deepseek-v3": "bf16 quark-w4a4 modelopt-nvfp4 modelopt-fp8",
+    "minimax-m3": "modelopt-mxfp8 bf16 quark-w4a4 quark-w4a16 fp8-block modelopt-fp8",
+    "deepseek-v3": "ct-int4-g32 bf16 quark-w4a4 modelopt-nvfp4 modelopt-fp8",
     "deepseek-v4": "quark-w4a4",
     "deepseek-v4.1-flash": "",
     "kimi-k3": "bf16 modelopt-nvfp4",
     "llama-4": "modelopt-fp8 ct-fp8-channel",
+    "step-3.5": "bf16 fp8-block modelopt-nvfp4 ct-fp8-channel",
 }
+# Flags for a 16-bit Qwen3.
+AT_LOAD = ("fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "mxfp8")
 # Sizes of other published models, which meet the rules at other points.
 RESIZED = {"qwen3-235b": ((2560, 640), (2048, 1408))}
 USUAL = (
@@ -52,6 +57,8 @@ class Variant(NamedTuple):
     config: dict[str, Any]
     published: bool = False
     quantization_config: dict[str, Any] | None = None
+    quantization: str = ""
+    dtype: str = "auto"
 
 
 def variants() -> Iterator[Variant]:
@@ -67,6 +74,11 @@ def variants() -> Iterator[Variant]:
                 table.pop("quantization_config", None)
             other |= {"quantization_config": formats[name]} if formats[name] else {}
             yield Variant(f"{model} {name}", other)
+            if (model, name) == ("qwen3-235b", "bf16"):
+                yield Variant(f"{model} fp16", other, dtype="float16")
+                yield from (
+                    Variant(f"{model} {each} at load", other, quantization=each) for each in AT_LOAD
+                )
             for hidden, size in RESIZED.get(model, ()):
                 sizes = {"hidden_size": hidden, "moe_intermediate_size": size}
                 yield Variant(f"{model} {name} {hidden}x{size}", other | sizes)
@@ -77,8 +89,13 @@ def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -
     amd = gpu in VENDORS["amd"]
     aiter = {"VLLM_ROCM_USE_AITER": "1"} if amd else {}
     plain = Serve(env=aiter, quantization_config=variant.quantization_config or {})
+    plain = plain._replace(quantization=variant.quantization, dtype=variant.dtype)
     if variant.published:
         yield from (_on(plain, layout) for layout in USUAL)
+    if variant.published and variant.name.startswith("deepseek-v4"):
+        yield from (
+            _on(plain, layout)._replace(moe_backend="deep_gemm_mega_moe") for layout in USUAL[-3:]
+        )
     rng = random.Random(f"{variant.name} {gpu} {release}")
     backends = [name for name, spec in REQUESTS[quant.storage].items() if listed(spec, release)]
     all2all = f"{ALL2ALL} {'mori_high_throughput' if amd else NVIDIA_ALL2ALL}".split()

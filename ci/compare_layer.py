@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from compare_gpu import OnMeta
+from compare_grid import Variant
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import (
     EPLBConfig,
@@ -26,8 +27,9 @@ from vllm.config import (
     VllmConfig,
     set_current_vllm_config,
 )
-from vllm.config.quantization import QuantizationConfigArgs
+from vllm.config.quantization import QuantizationConfigArgs, resolve_quantization_config
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
@@ -54,6 +56,7 @@ BLOCKS = {
     "deepseek_v4": "models.deepseek_v4.{vendor}.model:DeepseekV4MoE",
     "deepseek_v41": "models.deepseek_v41.{vendor}.model:DeepseekV4MoE",
     "minimax_m3_vl": "models.minimax_m3.{vendor}.model:MiniMaxM3MoE",
+    "step3p5": "model_executor.models.step3p5:FusedMoEBlock",
     "kimi_k3": "models.kimi_k3.{vendor}.{kimi}:KimiMoE",
 }
 LAYER = 3
@@ -67,14 +70,18 @@ registry._run_in_subprocess = lambda inspect_model: inspect_model()
 
 
 class RealModel:
-    def __init__(self, folder: Path, quantization_config: Any, dense_too: bool) -> None:
+    def __init__(self, folder: Path, variant: Variant, dense_too: bool) -> None:
+        quantization_config = variant.quantization_config
         model = ModelConfig(
             model=str(folder),
             skip_tokenizer_init=True,
             max_model_len=128,
-            dtype="bfloat16",
-            quantization_config=quantization_config
-            and QuantizationConfigArgs(**quantization_config),
+            dtype="bfloat16" if variant.dtype == "auto" else variant.dtype,
+            quantization=variant.quantization or None,
+            quantization_config=resolve_quantization_config(
+                variant.quantization or None,
+                quantization_config and QuantizationConfigArgs(**quantization_config),
+            ),
         )
         self.config = VllmConfig()
         self.config.model_config = model
@@ -105,8 +112,11 @@ class RealModel:
                 frames = traceback.extract_tb(error.__traceback__)
                 where = next(frame for frame in reversed(frames) if "vllm" in frame.filename)
                 return {"crashed": f"{error!r:.200} in {where.filename}:{where.lineno}"}
+            if not isinstance(layer, RoutedExperts):
+                return _describe_mega_moe(layer) | {"shared_refused": bool(dense_refusals)}
             return (
-                _describe(layer)
+                {"tokens_fit": _tokens_fit(layer)}
+                | _describe(layer)
                 | {"aligned": state_of(layer.moe_config).resharded_by == FIX}
                 | {"shared_refused": bool(dense_refusals)}
             )
@@ -138,7 +148,7 @@ class RealModel:
             ranks = SimpleNamespace(size=lambda size=size: size, rank=lambda: 0)
             group = SimpleNamespace(world_size=size, rank_in_group=0, device_group=ranks)
             setattr(parallel_state, f"_{name}", group)
-        torch.set_default_dtype(torch.bfloat16)
+        torch.set_default_dtype(config.model_config.dtype)
         with set_current_vllm_config(config):
             yield
 
@@ -176,8 +186,33 @@ class RealModel:
             patches.enter_context(mock.patch.object(RoutedExperts, "__init__", record))
             for cls in inits:
                 patches.enter_context(mock.patch.object(cls, "__init__", carry_on))
-            self.block(**{name: value for name, value in known.items() if name in wanted})
-        return built[0]
+            block = self.block(**{name: value for name, value in known.items() if name in wanted})
+        return built[0] if built else block.experts
+
+
+def _describe_mega_moe(experts: Any) -> dict[str, Any]:
+    sizes = [experts.hidden_size, experts.intermediate_size]
+    return {
+        "backend": "DEEPGEMM_MEGA_MOE",
+        "created": sizes,
+        "allocated": sizes,
+        "aligned": False,
+        "tokens_fit": True,
+    }
+
+
+def _tokens_fit(layer: Any) -> bool:
+    """What vLLM asserts once the weights have loaded: the experts take tokens as they are sent."""
+    kernel, config = getattr(layer.quant_method, "experts_cls", None), layer.moe_config
+    if kernel is None or config.moe_parallel_config.use_all2all_kernels:
+        batched = kernel is not None and "Batched" in kernel.activation_format().name
+        return (
+            bool(batched == config.moe_parallel_config.use_batched_activation_format)
+            or kernel is None
+        )
+    with mock.patch.object(parallel_state._EP, "device_communicator", create=True):
+        sender = maybe_make_prepare_finalize(config, None, allow_new_interface=True)
+    return bool(sender.activation_format == kernel.activation_format())
 
 
 def _quantise_experts_only(quant_config: Any) -> None:
@@ -198,8 +233,10 @@ def _describe(layer: Any) -> dict[str, Any]:
     ):
         seen["pads"] = _aiter_pads(layer)
     as_created = backend == "MARLIN" and hasattr(method, "mxfp4_backend")
-    if any(tensor.dtype == torch.int32 for tensor in layer.parameters()):
-        del seen["allocated"]  # their zero points are converted by NumPy, which needs data
+    # Zero points are converted by NumPy, and quantising at load runs a kernel. Both need data.
+    at_load = getattr(method, "uses_meta_device", False)
+    if at_load or any(tensor.dtype == torch.int32 for tensor in layer.parameters()):
+        del seen["allocated"]
         return seen
     if REPACKS.fullmatch(backend) and current_platform.is_cuda() and not as_created:
         scales = getattr(getattr(layer, "w13_weight_scale", None), "ndim", 0)

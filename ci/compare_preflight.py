@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from compare_grid import VENDORS, serves, variants
+from compare_grid import TWINS, VENDORS, serves, variants
 
 from moepad import cuda_fix, load_fix
+from moepad.preflight.findings.advice import alternatives
 from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
 from moepad.preflight.findings.assess import Verdict, assess
 from moepad.preflight.findings.limits import LIMITS
@@ -30,6 +31,7 @@ from moepad.preflight.inputs.layout import why_impossible
 from moepad.preflight.inputs.model import read_model
 from moepad.preflight.names import Kind, Method, Storage
 from moepad.preflight.releases import resolve_release
+from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.pads import stock_pads
 
@@ -54,6 +56,8 @@ class Point(NamedTuple):
 def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
     result = assess(d)
     layer = result.layer
+    if layer is None and "MegaMoE needs a B200" in result.findings[0].detail:
+        return {"backend": "DEEPGEMM_MEGA_MOE"}  # It looks at the GPU only once it has loaded.
     if layer is None:
         return {"refused": result.findings[0].detail}
     raised = [limit.id for limit in LIMITS if limit.in_python and limit.breach(layer)]
@@ -72,6 +76,7 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
         raised.append("no-weight-layout")
     expected: dict[str, Any] = {"backend": layer.backend.name, "created": list(layer.created)}
     expected["shared_refused"] = dense_too and "shared-expert-split" in ids
+    expected["tokens_fit"] = "no-token-batching" not in ids
     if "TRTLLM_MXFP4" in layer.backend.name:
         expected["monolithic"] = layer.backend.kind is Kind.MONOLITHIC
     if pads := stock_pads(layer):
@@ -81,7 +86,9 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
         f.id for f in errors if not f.handled or (result.aligned and f.id in ABOUT_THE_SIZE)
     }
     if (
-        not unmended - set(raised) and d.quant.storage is not Storage.INTEGERS
+        not unmended - set(raised)
+        and d.quant.storage is not Storage.INTEGERS
+        and d.quant.method is not Method.AT_LOAD
     ):  # Otherwise a kernel fails, and repacking may happen to first.
         expected["allocated"] = None if raised else list(layer.allocated)
     return expected
@@ -113,16 +120,22 @@ def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
     from compare_layer import RealModel
 
     release, _ = resolve_release(None)
-    for gpu in VENDORS[vendor]:
-        for variant in variants():
+    gpus = VENDORS[vendor]
+    for number, first in enumerate(gpus):
+        for place, variant in enumerate(variants()):
+            gpu = TWINS.get(first, first) if place % 2 else first
             model = read_model(variant.config)
             assert model is not None
+            if model.other_activations:  # the layer that is built has it
+                model = model._replace(activation=model.other_activations[0], other_activations=())
             if release < model.family.since or only not in variant.name:
                 continue
             deployments = [
                 d
-                for serve in serves(variant, model.quants[0], gpu, release, draws)
-                for d in [Deployment(model, model.quants[0], resolve_gpu(gpu), release, serve)]
+                for serve in serves(
+                    variant, model.quants[0], gpu, release, draws if number < 2 else 1
+                )
+                for d in [deployment(model, resolve_gpu(gpu), release, serve)]
                 if not why_impossible(model, serve.layout, serve.eplb, 0)
                 and not assess(d).not_modelled
             ]
@@ -130,7 +143,7 @@ def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
                 dense_too = variant.published and model.shared_block > 1
                 (work / "config.json").write_text(json.dumps(variant.config))
                 compare_gpu.switch(gpu)
-                real = RealModel(work, variant.quantization_config, dense_too)
+                real = RealModel(work, variant, dense_too)
                 yield from (Point(variant.name, d, real, dense_too) for d in deployments)
 
 
@@ -147,6 +160,16 @@ def _disagreement(point: Point, expected: dict[str, Any]) -> Iterator[dict[str, 
         yield {**case, "preflight": expected, "vllm": seen}
 
 
+def _suggestions(points: list[Point]) -> Iterator[Point]:
+    """Whatever `check` would advise in place of a point, once each."""
+    seen = {(point.name, point.d.gpu, repr(point.d.serve)) for point in points}
+    for point in points:
+        for other in alternatives(assess(point.d)):
+            if (key := (point.name, point.d.gpu, repr(other.d.serve))) not in seen:
+                seen.add(key)
+                yield point._replace(d=other.d)
+
+
 def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, Any]:
     """Every point on stock vLLM, and then again with the plugin."""
     import compare_gpu
@@ -157,6 +180,10 @@ def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, 
     for point in _points(vendor, draws, only, work):
         points.append(point)
         disagreements += _disagreement(point, predict(point.d, point.dense_too))
+    suggestions = list(_suggestions(points))
+    for point in suggestions:
+        compare_gpu.switch(point.d.gpu.name)
+        disagreements += _disagreement(point, predict(point.d, point.dense_too))
     cuda_fix.register()
     load_fix.register()
     for gpu, own in groupby(points, lambda point: point.d.gpu.name):
@@ -165,7 +192,11 @@ def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, 
             if expected := predict_with_plugin(point.d):
                 aligned += expected["aligned"]
                 disagreements += _disagreement(point, expected | {"shared_refused": False})
-    return {"compared": len(points), "aligned": aligned, "disagreements": disagreements}
+    return {
+        "compared": len(points) + len(suggestions),
+        "aligned": aligned,
+        "disagreements": disagreements,
+    }
 
 
 def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:

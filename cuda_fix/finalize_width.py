@@ -9,6 +9,7 @@ from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import FUSED_MOE, hidden_extent
 from moepad.shared.padding import Extent, emitted_width
 from moepad.shared.protocols import Experts, ModularKernel
+from moepad.shared.signs import Sign
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -91,6 +92,15 @@ FIX = Fix(
     "must match the size of tensor b (2880)`",
     upstream="https://github.com/vllm-project/vllm/issues/52051",
     retirement="vLLM sizes the modular kernel's output from the experts (0.33.0 and later)",
+    signs=(
+        Sign("must match the size of tensor b", r"\((3072|2880)\).*\((2880|3072)\)"),
+        Sign(
+            "must match the size of tensor b",
+            after=r"(?s)in _finalize.*(topk_weight_and_reduce|prepare_finalize)",
+        ),
+        Sign("output shape is expected to match", after=r"in _?finalize"),
+        Sign("assert output.shape == output_shape", after=r"in _?finalize"),
+    ),
     patches=(
         Patch(_KERNEL, "FusedMoEKernelModularImpl.apply", None, ("self", "hidden_states")),
         Patch(_KERNEL, "FusedMoEKernelModularImpl._prepare", None, ("self", "hidden_states")),

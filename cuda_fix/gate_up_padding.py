@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from moepad.shared import ledger
 from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.signs import IN_MOE, Sign
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -108,6 +109,7 @@ FIX = Fix(
     "padding has shifted the up rows against the gate rows",
     upstream="https://github.com/vllm-project/vllm/issues/55649",
     retirement="vLLM pads each half of w13 (0.29.0 and later)",
+    signs=(Sign("assert M % 128 == 0", after=IN_MOE),),
     patches=(
         Patch(
             _UTILS,

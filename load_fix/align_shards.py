@@ -38,6 +38,7 @@ from moepad.shared.layers import (
 from moepad.shared.padding import round_up
 from moepad.shared.protocols import MoEConfig, RoutedExperts
 from moepad.shared.settings import DISABLE, Settings
+from moepad.shared.signs import IN_MOE, Sign
 from moepad.shared.state import Share, remember, state_of
 
 
@@ -165,6 +166,15 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/54178",
     retirement="vLLM itself shards every format on group boundaries, and pads to every kernel's "
     "tiles",
+    signs=(
+        Sign("assert self.intermediate_size % tp_size", after=IN_MOE),
+        Sign("assert group_size >= 32", after=IN_MOE),
+        Sign("MoE requires intermediate_size_per_partition divisible by"),
+        Sign("WNA16 MoE with static group scales requires"),
+        Sign("Marlin not supported for this layer", "WNA16 MoE backend"),
+        Sign("Block-aligned FP8 TP sharding requires"),
+        Sign("RefusedError: moepad: align-shards: "),
+    ),
     patches=(
         *LOADERS,
         *saved_shards.PATCHES,

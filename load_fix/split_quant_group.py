@@ -23,6 +23,7 @@ from moepad.shared.padding import (
 )
 from moepad.shared.protocols import RoutedExperts
 from moepad.shared.settings import DISABLE
+from moepad.shared.signs import IN_MOE, Sign
 from moepad.shared.state import Share, remember, state_of
 
 _ID = "split-quant-group"
@@ -122,6 +123,12 @@ FIX = Fix(
     "a rank's shard is no whole number of quantisation groups",
     upstream="https://github.com/vllm-project/vllm/issues/49949",
     retirement="vLLM shards FP4 experts on group boundaries, or refuses such a layout itself",
+    signs=(
+        Sign("is not divisible by b_scales.size(1)", after=IN_MOE),
+        Sign("is not divisible by block_size=16", after=IN_MOE),
+        Sign("to view Byte as Int", after=IN_MOE),
+        Sign("RefusedError: moepad: split-quant-group: "),
+    ),
     patches=(
         *LOADERS,
         *saved_shards.PATCHES,

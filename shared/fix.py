@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from moepad.shared.signs import Sign
+
 Function = Callable[..., Any]
 
 
@@ -26,3 +28,5 @@ class Fix(NamedTuple):
     upstream: str
     retirement: str
     patches: tuple[Patch, ...]
+    signs: tuple[Sign, ...] = ()
+    """Empty for a fault that logs nothing."""

@@ -2,32 +2,105 @@
 
 import argparse
 import json
+import os
+from contextlib import suppress
+from itertools import product
+from typing import Any
 
-from moepad.cli.check_text import render
-from moepad.preflight import check
-from moepad.preflight.inputs.gpus import NAMES
+from moepad.cli.check_text import render, render_rows
+from moepad.preflight.api import judge
+from moepad.preflight.findings.report import SCHEMA, Report
+from moepad.preflight.fleet import Row, check_all, read_launches, worst_exit
+from moepad.preflight.inputs.command import read_command
+from moepad.preflight.inputs.gpus import NAMES, UnknownGpuError, resolve_gpu
+from moepad.preflight.inputs.launch import docker_span
+from moepad.preflight.releases import resolve_release
+from moepad.preflight.text import plain
+from moepad.shared.errors import BadInputError, UndeterminedError
+
+
+def _listed(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",")]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="moepad check",
-        usage="%(prog)s MODEL [--gpu NAME] [--vllm VERSION] [--gpus N] [--json] [vllm serve flags]",
+        usage="%(prog)s (MODEL [vllm serve flags] | COMMAND | --from FILE...) [options]",
         description="Find MoE padding faults from a model's config, before any weights load. "
-        "MODEL is a folder, a config.json or a Hub id. Paste your `vllm serve` flags as they are, "
+        "MODEL is a folder, a config.json or a Hub id. Paste your flags or whole command as they "
+        "are, "
         "and set vLLM's variables as the server has them.",
         epilog="Exit codes: 0 no error, or the plugin mends them all; 1 an error is left; "
         "2 bad input; 3 not modelled, or could not be determined here.",
         allow_abbrev=False,  # vLLM has --gpu-memory-utilization.
     )
-    parser.add_argument("--gpu", metavar="NAME", help=f"{NAMES} (default: this machine's)")
-    parser.add_argument("--vllm", metavar="VERSION", help="default: the installed release")
-    parser.add_argument("--gpus", metavar="N", type=int, help="rank every layout of N GPUs")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add = parser.add_argument
+    lists: dict[str, Any] = {"type": _listed, "action": "extend", "default": []}
+    add("--gpu", metavar="NAME,...", help=f"{NAMES} (default: this machine's)", **lists)
+    add("--vllm", metavar="VERSION,...", help="default: the image's, or the installed one", **lists)
+    add("--gpus", metavar="N", type=int, help="rank every layout of N GPUs")
+    add(
+        "--from",
+        dest="files",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="Kubernetes, Compose, systemd or shell files, in place of MODEL; - is stdin",
+    )
+    add("--strict", action="store_true", help="exit 1 on an unmended warning, 3 on an assumption")
+    add("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
+def _split(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """`docker run` has a --gpus and a -h of its own."""
+    dockers = docker_span(argv)
+    hidden = [f"\0{word}" if at in dockers else word for at, word in enumerate(argv)]
+    ours, flags = _parser().parse_known_args(hidden)
+    return ours, [word.removeprefix("\0") for word in flags]
+
+
+def _rows(ours: argparse.Namespace, flags: list[str]) -> list[Row]:
+    for release in ours.vllm:
+        resolve_release(release)
+    for gpu in ours.gpu:
+        with suppress(UnknownGpuError):
+            resolve_gpu(gpu)
+    if ours.files:
+        if flags:
+            raise BadInputError(f"--from takes the flags from its files: drop {plain(flags[0])}")
+        return list(
+            check_all(read_launches(ours.files, os.environ), ours.gpu, ours.vllm, ours.gpus)
+        )
+    command, rows = read_command(None, flags, None), []
+    for gpu, release in product(ours.gpu or [None], ours.vllm or [None]):
+        try:
+            report = judge(command, gpu, release, ours.gpus)
+            rows.append(Row(report.source, report))
+        except UndeterminedError as error:
+            if not ours.json:
+                raise
+            name = plain(command.source(), 200)
+            rows.append(Row(name, Report(name, unreadable=str(error)), error))
+    return rows
+
+
 def main(argv: list[str]) -> int:
-    ours, flags = _parser().parse_known_args(argv)
-    report = check(None, flags, gpu=ours.gpu, vllm=ours.vllm, gpus=ours.gpus)
-    print(json.dumps(report.to_json(), indent=2) if ours.json else render(report))
-    return report.exit_code
+    ours, flags = _split(argv)
+    rows = _rows(ours, flags)
+    code = worst_exit(rows, ours.strict)
+    if len(rows) == 1 and rows[0].error and (rows[0].verdict == "bad-input" or not ours.json):
+        raise rows[0].error
+    if ours.json:
+        worst = next(row for row in rows if row.exit_code(ours.strict) == code)
+        top = (
+            rows[0].report.to_json()
+            if len(rows) == 1
+            else {"schema": SCHEMA, "verdict": worst.verdict}
+        )
+        many = {"deployments": [row.to_json() for row in rows]} if ours.files or rows[1:] else {}
+        print(json.dumps(top | many, indent=2))
+    else:
+        print(render(rows[0].report) if len(rows) == 1 else render_rows(rows))
+    return code

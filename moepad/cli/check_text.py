@@ -2,14 +2,17 @@
 
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from moepad.preflight import Finding, Report
 from moepad.preflight.findings.assess import Assessment
 from moepad.preflight.findings.report import aiter_pads
+from moepad.preflight.fleet import Row
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.sizes import StockLayer
+from moepad.shared.text import printable
 
 BAR, WIDTH = 32, 100
 
@@ -32,6 +35,39 @@ def render(report: Report) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
+def render_rows(rows: Sequence[Row]) -> str:
+    """One line for each deployment, GPU and release; then each different result once."""
+    cells = [["deployment", "gpu", "vllm", "layout", "backend", "verdict", "findings"]]
+    said: dict[str, list[int]] = {}
+    for number, row in enumerate(rows, 1):
+        result, report = row.report.result, row.report
+        layer = result and (result.aligned or result.layer)
+        facts = ["-"] * 4
+        if result:
+            d, backend = result.d, layer.backend.name if layer else "-"
+            facts = [
+                d.gpu.name,
+                KNOWN[d.release] + "?" * report.release_assumed,
+                d.layout.name,
+                backend,
+            ]
+        ids = dict.fromkeys(f.id for f in report.findings if f.severity != "note")
+        cells.append([f"{number}. {row.name}", *facts, row.verdict, " ".join(ids)])
+        cure = "".join(f"; try {report.flags_for(other)}" for other in report.alternatives[:1])
+        result_line = str(row.error or report.summary + cure * (report.exit_code == 1))
+        for words in (
+            result_line,
+            *(note for note in report.assumptions if note not in report.doubts),
+        ):
+            said.setdefault(words, []).append(number)
+    notes = [
+        _wrap(f"{', '.join(map(str, numbers))}: {words}", "  ") for words, numbers in said.items()
+    ]
+    counts = Counter(row.verdict for row in rows)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    return printable("\n".join([*_table(cells), "", *notes, "", f"Result: {tally}"]))
+
+
 def _wrap(text: str, lead: str) -> str:
     return textwrap.fill(
         text,
@@ -47,7 +83,7 @@ def _heading(report: Report, result: Assessment) -> Iterator[str]:
     d, model = result.d, result.d.model
     layout = f"{d.layout.gpus} GPUs" if report.ranking else d.layout.name
     yield f"Model    {report.source} ({model.model_type})"
-    yield f"Experts  {model.experts} in each of {model.moe_layers} layers, {d.quant.format}"
+    yield f"Experts  {model.experts} in each of {model.moe_layers} layers, {d.format_name}"
     yield f"Serving  {layout} on {d.gpu.name}, vLLM {KNOWN[d.release]}"
     if result.layer and not report.ranking:
         yield f"Backend  {result.layer.backend.name}"
@@ -55,7 +91,7 @@ def _heading(report: Report, result: Assessment) -> Iterator[str]:
 
 def _one_layout(report: Report, result: Assessment) -> list[list[str]]:
     blocks = [list(_sizes(result.layer)), list(_costs(result.layer))] if result.layer else []
-    blocks += [list(_finding(finding)) for finding in result.findings]
+    blocks += [list(finding_lines(finding)) for finding in result.findings]
     if report.alternatives:
         rows = [["  " + report.flags_for(other), _remark(other)] for other in report.alternatives]
         blocks.append(
@@ -103,7 +139,7 @@ def _costs(layer: StockLayer) -> Iterator[str]:
         ).format(**pads)
 
 
-def _finding(finding: Finding) -> Iterator[str]:
+def finding_lines(finding: Finding) -> Iterator[str]:
     yield _wrap(f"{finding.id}: {finding.detail}", f"{finding.severity:9}")
     yield _wrap(finding.symptom, " " * 9)
     if finding.severity != "note":

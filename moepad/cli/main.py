@@ -14,6 +14,7 @@ from moepad.shared.errors import CommandError, Exit
 COMMANDS = {
     "check": "is this model, GPU and layout safe? (needs no vLLM and no weights)",
     "prove": "does this model, in this layout, compute right on this GPU?",
+    "explain": "which padding fault is in this server's log?",
     "status": "is this install protected?",
     "verify": "run the test matrix, stock beside fixed, on the installed vLLM",
     "report": "merge verify's JSON reports into one Markdown table",

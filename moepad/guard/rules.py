@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -18,6 +19,7 @@ from moepad.preflight.inputs.model import read_model
 from moepad.preflight.inputs.serve import read_serve
 from moepad.preflight.names import Backend, Kind
 from moepad.preflight.releases import resolve_release
+from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Choice, Deployment, Seen
 from moepad.shared import ledger
 from moepad.shared.errors import CommandError
@@ -81,15 +83,12 @@ def _idle_fixes(config: Any, model: Any, layers: Sequence[Any]) -> list[str]:
 
 
 def _words(result: Assessment) -> str:
+    report = Report("", result)
     errors = [finding for finding in result.findings if finding.severity == "error"]
     if result.verdict is not Verdict.BROKEN:
         ids = ", ".join(dict.fromkeys(error.id for error in errors))
-        found = f"stock vLLM has errors ({ids}), each with an enabled fix"
-        warned = [f.id for f in result.findings if f.severity == "warning" and not f.handled]
-        heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
-        return (found if errors else "no known padding error") + heed
+        return report.summary + f" ({ids})" * bool(errors)
     left = [f"{f.id} ({f.detail}: {f.symptom})" for f in errors if not f.handled]
-    report = Report("", result)
     flags = [f"`{report.flags_for(other)}`" for other in alternatives(result)]
     cure = (
         f"These flags work: {' or '.join(flags)}" if flags else "No other layout is known to work"
@@ -110,7 +109,7 @@ def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any
     for name in ("VLLM_PLUGINS", "VLLM_DP_SIZE"):  # the ledger and the config have the last word
         env.pop(name, None)
     serve = read_serve(serve_flags(config), env)
-    return Deployment(experts, experts.quants[0], _gpu(), release, serve, seen=_seen(layers))
+    return replace(deployment(experts, _gpu(), release, serve), seen=_seen(layers))
 
 
 def judge(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> Judgement:
@@ -123,7 +122,7 @@ def judge(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> 
         return Judgement(UNKNOWN, f"could not tell: {error}. `moepad prove` measures it")
     d, layer = result.d, result.aligned or result.layer
     backend = f" on {layer.backend.name}" if layer else ""
-    words = f"{d.model.model_type}, {d.quant.format}, {d.layout.name}{backend}: {_words(result)}"
+    words = f"{d.model.model_type}, {d.format_name}, {d.layout.name}{backend}: {_words(result)}"
     if model is None and result.verdict is not Verdict.BROKEN:
         return Judgement(UNKNOWN, "could not tell: vLLM did not build the model")
     left = (f.id for f in result.findings if f.severity == "error" and not f.handled)

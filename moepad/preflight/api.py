@@ -1,24 +1,30 @@
 """`moepad check` as a function."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives, survey
-from moepad.preflight.findings.assess import assess
+from moepad.preflight.findings.anywhere import on_every_gpu
+from moepad.preflight.findings.assess import Assessment, assess
 from moepad.preflight.findings.report import Report
-from moepad.preflight.inputs.command import read_command
-from moepad.preflight.inputs.gpus import resolve_gpu
-from moepad.preflight.inputs.layout import why_impossible
-from moepad.preflight.inputs.model import read_model
+from moepad.preflight.inputs.command import Command, read_command
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.gpus import Gpu, UnknownGpuError, resolve_gpu
+from moepad.preflight.inputs.layout import Layout, why_impossible
+from moepad.preflight.inputs.model import Model, read_model
 from moepad.preflight.inputs.serve import MOST_GPUS, Serve
-from moepad.preflight.releases import resolve_release
+from moepad.preflight.inputs.source import load_config, signs_of_quantisation
+from moepad.preflight.names import Chip
+from moepad.preflight.releases import release_of_image, resolve_release
+from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.scope import assumptions, check_backend_name
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
 LAYOUT_FLAGS = {"tensor-parallel-size", "data-parallel-size"}
+UNNAMED_GPU = "unnamed"
 USE_AITER = "VLLM_ROCM_USE_AITER"
 
 
@@ -37,26 +43,65 @@ def check(
     With `gpus` and no TP or DP size, every layout of that many GPUs is ranked.
     Raises BadInputError, or UndeterminedError if there is no GPU or no way to the config.
     """
-    asked = read_command(model, flags, env)
-    line, serve = asked.line, asked.serve
+    return judge(read_command(model, flags, env), gpu, vllm, gpus)
+
+
+def _card(gpu: str | None) -> tuple[Gpu, bool]:
+    """And whether it is modelled. If not, its chip is a placeholder."""
+    if gpu == UNNAMED_GPU:
+        return Gpu(UNNAMED_GPU, Chip.SM90), False
+    try:
+        return resolve_gpu(gpu), True
+    except UnknownGpuError as error:
+        return Gpu(error.name, Chip.SM90), False
+
+
+def _doubts(asked: Command, experts: Model) -> Iterator[str]:
+    """What was assumed of the input itself."""
+    yield from asked.place.doubts
+    if asked.line.unknown:
+        yield f"no known vLLM has {' '.join(asked.line.unknown)}: assumed no bearing on padding"
+    if not experts.quantised and (format := signs_of_quantisation(asked.config_source())):
+        yield (
+            f"the model's name says {format}, but it has no quantization_config, so "
+            "hf_quant_config.json seems to be missing: assumed 16-bit experts"
+        )
+
+
+def judge(
+    asked: Command,
+    gpu: str | None = None,
+    vllm: str | None = None,
+    gpus: int | None = None,
+    load: Callable[[str, str | None], Json] = load_config,
+) -> Report:
+    """`check`, for a command that has been read."""
+    line, serve, image = asked.line, asked.serve, asked.place.image
     check_backend_name(serve.moe_backend)
-    release, assumed = resolve_release(vllm)
-    card = None if gpu is None else resolve_gpu(gpu)
+    release, assumed = (
+        resolve_release(vllm) if vllm is not None or image is None else release_of_image(image)
+    )
+    named = None if gpu is None else _card(gpu)
     name = plain(asked.source(), 200)
     try:
-        experts = read_model(asked.config())
+        experts = read_model(asked.config(load))
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
     if experts is None:
         return Report(name)
 
-    card = card or resolve_gpu(None)
-    notes = [assumed] if assumed else []
+    card, modelled = named or _card(None)
+    doubts = list(_doubts(asked, experts))
+    notes = [*filter(None, [assumed]), *doubts]
     if card.rocm and serve.moe_backend.startswith("aiter") and USE_AITER not in serve.env:
         serve = serve._replace(env={**serve.env, USE_AITER: "1"})
         notes.append(f"assumed {USE_AITER}=1, without which vLLM refuses this --moe-backend")
-    d = Deployment(experts, experts.quants[0], card, release, serve)
+    d = deployment(experts, card, release, serve)
+    ranking: list[Assessment] = []
+    impossible: dict[Layout, str] = {}
     if gpus is not None and not LAYOUT_FLAGS & line.flags.keys():
+        if not modelled:
+            raise UnknownGpuError(card.name)
         ranking, impossible = survey(d, _ranks(serve, gpus))
         if not ranking:
             reasons = "; ".join(list(dict.fromkeys(impossible.values()))[:3])
@@ -64,15 +109,17 @@ def check(
         result = ranking[0]
     else:
         _require_possible(d, gpus)
-        result, ranking, impossible = assess(d), [], {}
+        result = assess(d) if modelled else on_every_gpu(d, card.name)
     return Report(
         name,
         result,
-        alternatives=() if ranking else tuple(alternatives(result)),
+        alternatives=tuple(alternatives(result)) if modelled and not ranking else (),
         ranking=tuple(ranking),
         impossible=impossible,
         assumptions=(*notes, *assumptions(d, result.layer.backend.name if result.layer else None)),
         ignored_flags=line.ignored,
+        release_assumed=assumed is not None,
+        doubts=tuple(doubts),
     )
 
 

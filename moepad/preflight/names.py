@@ -50,8 +50,11 @@ def listed(entries: Iterable[N | Dated[N]], release: int) -> list[N]:
 
 
 class Chip(Name):
+    SM80 = "sm80"
+    SM89 = "sm89"
     SM90 = "sm90"
     SM100 = "sm100"
+    SM120 = "sm120"
     GFX942 = "gfx942"
     GFX950 = "gfx950"
 
@@ -62,6 +65,7 @@ class Activation(Name):
     GELU_TANH = "gelu_tanh"
     RELU2 = "relu2"
     SITU = "situ"
+    SWIGLUSTEP = "swiglustep"
     SWIGLUOAI = "swigluoai"
     SWIGLUOAI_UNINTERLEAVE = "swigluoai_uninterleave"
 
@@ -124,6 +128,8 @@ class Method(Name):
     MODELOPT = "modelopt"
     GPTQ = "gptq"
     AWQ = "awq"
+    AT_LOAD = "at-load"
+    """A 16-bit checkpoint, which each rank quantises once it has its shard."""
 
 
 class All2All(Name):
@@ -149,6 +155,7 @@ class Request(Name):
     BATCHED_TRITON = "batched_triton"
     CUTLASS = "cutlass"
     DEEP_GEMM = "deep_gemm"
+    DEEP_GEMM_MEGA_MOE = "deep_gemm_mega_moe"
     EMULATION = "emulation"
     FLASHINFER_CUTEDSL = "flashinfer_cutedsl"
     FLASHINFER_CUTLASS = "flashinfer_cutlass"
@@ -174,6 +181,7 @@ class Backend(Name):
     BATCHED_VLLM_CUTLASS = "BATCHED_VLLM_CUTLASS"
     CUTLASS_MXFP4_MXFP4 = "CUTLASS_MXFP4_MXFP4"
     DEEPGEMM = "DEEPGEMM"
+    DEEPGEMM_MEGA_MOE = "DEEPGEMM_MEGA_MOE"
     DEEPGEMM_MXFP4 = "DEEPGEMM_MXFP4"
     EMULATION = "EMULATION"
     FLASHINFER_CUTEDSL = "FLASHINFER_CUTEDSL"

@@ -45,6 +45,18 @@ def installed_version() -> str | None:
         return None
 
 
+def release_of_image(image: str) -> tuple[int, str | None]:
+    """From a tag such as `v0.32.0-cu129` or `rocm7.1_vllm_0.32.0_20261001`."""
+    tag = image.partition("@")[0].rpartition("/")[2].partition(":")[2]
+    start = "^v?|" * ("vllm" in image.lower())  # Another image's version may be its own.
+    if found := re.search(
+        rf"(?:{start}vllm[-_]?v?)(0\.\d\d(\.\d+)?(rc\d+|\.dev\d+)?)(?![\d.])", tag
+    ):
+        return resolve_release(found[1])
+    unknown = f"the image {plain(image, 100)} does not name its vLLM"
+    return NEWEST, f"{unknown}: assumed {KNOWN[NEWEST]} (--vllm names another)"
+
+
 def resolve_release(asked: str | None) -> tuple[int, str | None]:
     """The release whose rules apply, and what was assumed if it is not the one named."""
     version = installed_version() if asked is None else asked.strip().lower()

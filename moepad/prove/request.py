@@ -15,7 +15,7 @@ from moepad.preflight.inputs.serve import Serve
 from moepad.preflight.text import plain
 
 _FEWEST = 8
-_READ_HERE = ("--speculative-config", "-sc", "--trust-remote-code")
+_READ_HERE = ("--trust-remote-code",)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def make_request(command: Command) -> Request:
         command.serve,
         folder.resolve() if os.path.isdir(folder) else None,
         others.get("trust-remote-code") is True,
-        as_object("speculative-config", others.get("speculative-config", others.get("-sc"))),
+        as_object("speculative-config", command.line.flags.get("speculative-config")),
     )
 
 

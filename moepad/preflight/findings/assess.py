@@ -1,5 +1,6 @@
 """The verdict on one layout."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefusedError
 from moepad.preflight.findings.aligned import with_alignment
 from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend, size_refused
+from moepad.preflight.names import Backend
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
 from moepad.preflight.rules.sizes import StockLayer, build_layer
@@ -51,17 +53,36 @@ class Assessment(NamedTuple):
         return max(layer.padding_gib) if layer else 0.0
 
 
+def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
+    """Each kind of MoE layer but the commonest, with the words for it."""
+    model, plain = d.model, replace(d, seen=None)
+    for quant in model.quants[1:]:
+        yield f"the {quant.format} layers", replace(plain, quant=quant)
+    for activation in model.other_activations:
+        yield (
+            f"the {activation} layers",
+            replace(plain, model=model._replace(activation=activation)),
+        )
+    serve = d.serve._replace(moe_backend=d.serve.draft_backend or d.serve.moe_backend)
+    for quant in model.draft_quants or () if d.serve.draft.endswith("mtp") else ():
+        if (quant, serve) != (d.quant, d.serve):
+            draft = replace(plain, quant=quant, serve=serve, model=model._replace(moe_layers=1))
+            yield f"the MTP draft's {quant.format} experts", draft
+
+
 def assess(d: Deployment) -> Assessment:
-    """Sizes are those of the commonest expert format; findings cover every format."""
+    """Sizes are those of the commonest kind of layer; findings cover every kind."""
     main = _assess_format(d)
     findings, not_modelled = list(main.findings), main.not_modelled
-    for quant in d.model.quants[1:]:
-        other = _assess_format(replace(d, quant=quant, seen=None))
+    if d.serve.draft.endswith("mtp") and d.model.draft_quants is None:
+        not_modelled = not_modelled or "the format of the MTP draft's experts is not modelled"
+    for words, layers in _other_layers(d):
+        other = _assess_format(layers)
         not_modelled = not_modelled or other.not_modelled
         findings += [
-            finding._replace(detail=f"in the {quant.format} layers, {finding.detail}")
+            finding._replace(detail=f"in {words}, {finding.detail}")
             for finding in other.findings
-            if finding.severity != "note"
+            if finding.severity != "note" and finding not in main.findings
         ]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return Assessment(d, main.layer, tuple(findings), not_modelled, main.aligned)
@@ -80,5 +101,7 @@ def _assess_format(d: Deployment) -> Assessment:
         refusal = size_refused if isinstance(error, SizeRefusedError) else no_backend
         findings, aligned = with_alignment(d, None, [refusal(str(error))])
         return Assessment(d, None, tuple(findings), aligned=aligned)
+    if d.half and layer.backend.name is Backend.FLASHINFER_TRTLLM:
+        return Assessment(d, None, not_modelled="vLLM picks TRTLLM, whose kernels are for BF16")
     findings, aligned = with_alignment(d, layer, find(layer))
     return Assessment(d, layer, tuple(findings), why_incomplete(d), aligned)

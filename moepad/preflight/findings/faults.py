@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import GROUPS
-from moepad.preflight.names import Backend, Kind, Method, Storage
+from moepad.preflight.names import Backend, Kind, Method, Request, Storage
 from moepad.preflight.rules.backend import overruns_refined_blocks
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.pads import stock_pads
@@ -129,11 +129,17 @@ def lora_slice(layer: StockLayer, _: Settings) -> Fault | None:
 
 
 def int4_w13_scales(layer: StockLayer, _: Settings) -> Fault | None:
-    """Error: integers on Marlin, where a rank holds a single group."""
-    group = layer.d.quant.group
-    if layer.backend.name is not Backend.MARLIN or layer.created.intermediate != group:
+    """Error: integers on Marlin, where a rank holds a single group.
+
+    A warning where `auto` picks Humming, since it picks Marlin if that library is missing.
+    """
+    d, group = layer.d, layer.d.quant.group
+    if not group or layer.created.intermediate != group:
         return None
-    return Fault("error", f"each rank holds one group of {group}, so the scales are misordered")
+    detail = f"each rank holds one group of {group}, so Marlin's scales are misordered"
+    if layer.backend.name is Backend.HUMMING and d.serve.moe_backend == Request.AUTO:
+        return Fault("warning", f"only if humming-kernels is not installed: {detail}")
+    return Fault("error", detail) if layer.backend.name is Backend.MARLIN else None
 
 
 def align_shards(layer: StockLayer, _: Settings) -> Fault | None:

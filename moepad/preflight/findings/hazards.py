@@ -3,18 +3,20 @@
 A function's name is its finding's id, and its docstring goes into docs/padding-rules.md.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.limits import CT_MXFP4, VLLM
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
-from moepad.preflight.inputs.quant import Quant
+from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
 from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
+from moepad.shared.signs import Sign
 
 WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
 SOURCE = f"{VLLM}/blob/main/vllm"
@@ -26,6 +28,19 @@ class Hazard(NamedTuple):
     detail: str
     symptom: str
     upstream: str
+
+
+Rule = Callable[[StockLayer], Hazard | None]
+SIGNS: dict[str, tuple[str, tuple[Sign, ...]]] = {}
+"""By finding: what to do about it, and how it shows in a log."""
+
+
+def shows_as(cure: str, *signs: Sign) -> Callable[[Rule], Rule]:
+    def record(rule: Rule) -> Rule:
+        SIGNS[rule.__name__.replace("_", "-")] = (cure, signs)
+        return rule
+
+    return record
 
 
 def trtllm_hidden_padding(layer: StockLayer) -> Hazard | None:
@@ -63,6 +78,10 @@ def deepep_combine_width(layer: StockLayer) -> Hazard | None:
     )
 
 
+@shows_as(
+    "use a TP size of at most 12, or vLLM 0.35",
+    Sign("object has no attribute 'w13_weight_packed'", after="kimi_k3"),
+)
 def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
     """Error through 0.34 on ROCm: Kimi-K3 above TP12."""
     d = replace(layer.d, aligned=None)  # the model's own code fails, whatever the layer's size
@@ -77,8 +96,17 @@ def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
     )
 
 
+@shows_as(
+    "use a smaller --tensor-parallel-size; expert parallelism does not help",
+    Sign(
+        "is not divisible by weight quantization block_", "partition", "shared_?experts?|shared_mlp"
+    ),
+)
 def shared_expert_split(layer: StockLayer) -> Hazard | None:
-    """Warning: TP cuts the shared expert's FP8 blocks, with or without expert parallelism."""
+    """Error: TP cuts the shared expert's FP8 blocks, with or without expert parallelism.
+
+    A warning with AITER, which may fuse it into the routed ones.
+    """
     d, model = layer.d, layer.d.model
     deepseek_v4 = model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
     # DeepSeek-V4's NVIDIA code pads it; sequence parallelism, which its AMD code lacks, spares it.
@@ -87,10 +115,11 @@ def shared_expert_split(layer: StockLayer) -> Hazard | None:
         return None
     return Hazard(
         "shared-expert-split",
-        "warning",
+        "warning" if d.aiter_moe else "error",
         f"the shared expert's {model.shared_size} columns over {d.layout.tp} TP ranks are no "
         f"whole number of blocks of {model.shared_block}, with or without expert parallelism",
-        "vLLM refuses to start, unless it fuses the shared expert into the routed ones",
+        "vLLM refuses to start"
+        + ", unless it fuses the shared expert into the routed ones" * d.aiter_moe,
         f"{SOURCE}/model_executor/layers/quantization/utils/fp8_utils.py",
     )
 
@@ -135,6 +164,10 @@ def no_weight_layout(layer: StockLayer) -> Hazard | None:
     )
 
 
+@shows_as(
+    "drop --enable-expert-parallel",
+    Sign("is out of bounds for dimension 0", after="moe_wna16_weight_loader"),
+)
 def zero_points_under_ep(layer: StockLayer) -> Hazard | None:
     """Error: AWQ on vLLM's Triton fallback, with expert parallelism. The plugin refuses it at
     once."""
@@ -147,6 +180,36 @@ def zero_points_under_ep(layer: StockLayer) -> Hazard | None:
         "the fallback's loader takes an expert's number among all for its place on the rank",
         "vLLM stops while loading, with an `IndexError`",
         f"{SOURCE}/model_executor/layers/quantization/moe_wna16.py",
+    )
+
+
+def no_token_batching(layer: StockLayer) -> Hazard | None:
+    """Error: `--moe-backend batched_triton` without an all2all backend that batches the tokens."""
+    if "BATCHED" not in layer.backend.name or layer.d.all2all in (All2All.DEEPEP_LL, All2All.NIXL):
+        return None
+    return Hazard(
+        "no-token-batching",
+        "error",
+        f"{layer.backend.name} takes tokens grouped by expert, as only DeepEP's low-latency and "
+        "NIXL's all2all backends hand them over",
+        "vLLM stops once the weights have loaded",
+        f"{SOURCE}/model_executor/layers/fused_moe/all2all_utils.py",
+    )
+
+
+def fp8_blocks_at_load(layer: StockLayer) -> Hazard | None:
+    """Error in 0.24: `--quantization fp8_per_block` on sizes that are no whole blocks."""
+    if layer.d.quant != Quant(Format.FP8_BLOCK, Method.AT_LOAD):
+        return None
+    if not any(size % FP8_BLOCK for size in layer.created):
+        return None
+    return Hazard(
+        "fp8-blocks-at-load",
+        "error",
+        f"a layer of {layer.created.hidden} by {layer.created.intermediate} on a rank is no whole "
+        f"number of blocks of {FP8_BLOCK}",
+        "vLLM 0.24 cannot serve such blocks; 0.25 pads the layer",
+        f"{VLLM}/pull/44763",
     )
 
 
@@ -185,6 +248,8 @@ HAZARDS = (
     shard_overflow,
     no_weight_layout,
     zero_points_under_ep,
+    no_token_batching,
+    fp8_blocks_at_load,
     fp8_blocks_refined,
     padding_waste,
 )

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from moepad.preflight.findings.faults import Severity
-from moepad.preflight.names import Axis, Backend, Chip, Format, Names
+from moepad.preflight.names import Axis, Backend, Chip, Format, Method, Names
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.condition import ALWAYS, GATED, UNGATED, Condition
 from moepad.preflight.rules.sizes import StockLayer, all2all_hidden
 from moepad.shared.alignment import CK_SIZES
+from moepad.shared.signs import IN_MOE, Sign
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -29,6 +30,7 @@ class Limit(NamedTuple):
     axis: Axis = Axis.INTERMEDIATE
     in_python: bool = False
     """Python code raises, so the release sweep sees it. Other limits live in a kernel."""
+    signs: tuple[Sign, ...] = ()
 
     def breach(self, layer: StockLayer) -> str | None:
         d, size = layer.d, getattr(layer.allocated, self.axis)
@@ -40,7 +42,10 @@ class Limit(NamedTuple):
         return detail if size not in self.spared and self.when.holds(d) else None
 
 
-CUT_BLOCKS = Condition("vLLM cannot refine the blocks", lambda d: not refines_blocks(d))
+CUT_BLOCKS = Condition(
+    "vLLM cannot refine the blocks",
+    lambda d: not refines_blocks(d) and d.quant.method is not Method.AT_LOAD,
+)
 BLACKWELL = Condition("Blackwell", lambda d: d.gpu.chip is Chip.SM100)
 ODD_HIDDEN = Condition("hidden is no multiple of 128", lambda d: all2all_hidden(d) % 128 != 0)
 NO_GEMM = "AITER stops with `device_gemm ... does not support this GEMM problem`"
@@ -66,6 +71,11 @@ _MARLIN_MXFP4 = Limit(
     64,
     UNPADDED_MXFP4 + NO_THREAD_CONFIG,
     f"{VLLM}/issues/38022",
+    signs=(
+        Sign("Invalid thread config", after=IN_MOE + "|MKN = .*top_k"),
+        Sign("is not divisible by tile_", after=IN_MOE),
+        Sign("is invalid for input of size", after="_moe_layer_for_marlin"),
+    ),
 )
 _MARLIN_OTHERS = Limit(
     "marlin-alignment",
@@ -93,6 +103,9 @@ LIMITS = (
         f"{VLLM}/issues/54178",
         when=CUT_BLOCKS,
         in_python=True,
+        signs=(
+            Sign("is not divisible by weight quantization block_", "gate's and up's|down's weight"),
+        ),
     ),
     Limit(
         "nvfp4-gated-alignment",
@@ -108,6 +121,7 @@ LIMITS = (
         f"{VLLM}/issues/57125",
         when=GATED,
         in_python=True,
+        signs=(Sign("Intermediate size padding for w1 and w3"),),
     ),
     Limit(
         "gate-up-padding",
@@ -137,12 +151,22 @@ LIMITS = (
     _MARLIN_OTHERS._replace(multiple=128, when=ODD_HIDDEN),
     _MARLIN_OTHERS._replace(axis=Axis.HIDDEN),
     Limit(
+        "mxfp8-alignment",
+        (Format.MXFP8,),
+        (Backend.FLASHINFER_TRTLLM, Backend.DEEPGEMM, Backend.AITER_MXFP8),
+        128,
+        "vLLM does not pad MXFP8 for this kernel, whose scales come in tiles of 128",
+        f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/oracle/mxfp8.py",
+        "warning",
+    ),
+    Limit(
         "cutlass-fp8-alignment",
         (Format.FP8_STATIC, Format.FP8_DYNAMIC, Format.FP8_CHANNEL),
         (Backend.VLLM_CUTLASS, Backend.BATCHED_VLLM_CUTLASS),
         16,
         "the first large batch stops with `CUDA error: misaligned address`",
         f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/experts/cutlass_moe.py",
+        signs=(Sign("misaligned address", after="cutlass_moe"),),
     ),
     Limit(
         "triton-mxfp4-alignment",
@@ -152,6 +176,7 @@ LIMITS = (
         "Triton stops on the first batch with `CompileTimeAssertionFailure`",
         f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/oracle/mxfp4.py",
         when=Condition("a shard of at most 64", lambda d: d.shard <= 64),
+        signs=(Sign("CompileTimeAssertionFailure", after="triton_kernels_moe"),),
     ),
     Limit(
         "trtllm-bf16-alignment",
@@ -161,6 +186,7 @@ LIMITS = (
         "FlashInfer stops after loading: `the second dimension of weights must be a multiple "
         "of 128`",
         f"{FLASHINFER}/blob/main/csrc/trtllm_fused_moe_kernel_launcher.cu",
+        signs=(Sign("second dimension of weights must be a multiple of"),),
     ),
     Limit(
         "flashinfer-cutlass-hang",
@@ -179,6 +205,7 @@ LIMITS = (
         128,
         NO_GEMM,
         f"{AITER}/issues/5444",
+        signs=(Sign("does not support this GEMM problem", after=IN_MOE + "|ck_moe"),),
         spared=CK_SIZES,
     ),
     Limit(

@@ -9,11 +9,14 @@ from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.pads import stock_pads
+from moepad.preflight.rules.scope import FIGURES_ONLY
 from moepad.preflight.rules.sizes import StockLayer
-from moepad.shared.errors import Exit
+from moepad.shared.errors import Exit, worst
+from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import Settings
 
 SCHEMA = 1
+RELOAD = "reload-padding"
 EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
 
 
@@ -29,6 +32,9 @@ class Report:
     impossible: Mapping[Layout, str] = field(default_factory=dict)
     assumptions: tuple[str, ...] = ()
     ignored_flags: tuple[str, ...] = ()
+    release_assumed: bool = False
+    doubts: tuple[str, ...] = ()
+    """Those of the assumptions that are about input which was not understood."""
 
     @property
     def verdict(self) -> Verdict:
@@ -39,6 +45,14 @@ class Report:
     @property
     def exit_code(self) -> Exit:
         return EXIT_CODES.get(self.verdict, Exit.FINE)
+
+    @property
+    def strict_exit_code(self) -> Exit:
+        """An unmended warning is a problem too, and an assumption leaves it undetermined."""
+        warned = self.result is not None and self.result.open_warnings
+        assumed = any(not note.startswith(FIGURES_ONLY) for note in self.assumptions)
+        more = [Exit.PROBLEM] * bool(warned) + [Exit.UNDETERMINED] * assumed
+        return worst([self.exit_code, *more])
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -59,14 +73,28 @@ class Report:
         left = [f.id for f in self.findings if f.severity == "error" and not f.handled]
         warned = [f.id for f in self.findings if f.severity == "warning" and not f.handled]
         heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
-        return {
+        needs = dict.fromkeys(f.id for f in self.findings if f.severity == "warning" and f.handled)
+        fine = "no known padding error on stock vLLM"
+        if needs.keys() - {RELOAD} or any(name in FIX_IDS and name != RELOAD for name in warned):
+            fine = "stock vLLM may give NaN or wrong output here" + (
+                f", so it needs the plugin: {', '.join(needs)}" if needs else ""
+            )
+        elif needs:
+            fine += f"; reloading weights needs the plugin ({RELOAD})"
+        words = {
             Verdict.DENSE: "no MoE layers: nothing to check",
-            Verdict.CLEAN: "no known padding error on stock vLLM" + heed,
+            Verdict.CLEAN: fine + heed,
             Verdict.MENDED: "stock vLLM has errors here, and the plugin mends them all" + heed,
             Verdict.NOT_MODELLED: f"cannot tell: {self.not_modelled}",
             Verdict.BROKEN: "broken, and the plugin does not mend "
             + ", ".join(dict.fromkeys(left)),
         }[self.verdict]
+        if self.doubts:
+            words += f"; but {'; '.join(self.doubts)}"
+        if self.release_assumed and self.result:
+            rules = KNOWN[self.result.d.release]
+            words += f"; the rules of {rules} are assumed, so measure it with `moepad prove`"
+        return words
 
     def to_json(self) -> Json:
         d = self.result.d if self.result else None
@@ -85,7 +113,7 @@ class Report:
                 "top_k": d.model.top_k or None,
                 "moe_layers": d.model.moe_layers,
                 "activation": d.model.activation,
-                "format": d.quant.format,
+                "format": d.format_name,
             },
             **_layout_json(self.result),
             "verdict": self.verdict.value,
@@ -95,6 +123,7 @@ class Report:
             "impossible_layouts": [
                 {"flags": layout.flags, "reason": why} for layout, why in self.impossible.items()
             ],
+            "release_assumed": self.release_assumed,
             "assumptions": list(self.assumptions),
             "ignored_flags": list(self.ignored_flags),
         }

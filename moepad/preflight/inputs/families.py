@@ -1,6 +1,7 @@
-"""What vLLM's model files decide and a config does not say, by `model_type`."""
+"""What vLLM's model files decide and a config does not say, by `model_type` or architecture."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from moepad.preflight.names import Activation, Routing
 
@@ -19,6 +20,10 @@ class Family(NamedTuple):
     always_moe: bool = True
     since: int = 0
     """The first release that has the model."""
+    step_limits: str = ""
+    """The key of a limit for each layer. A layer that has one takes the SWIGLUSTEP activation."""
+    own_layer: bool = False
+    """Its experts have a class, loader or kernel of their own, for which there are no rules."""
 
 
 UNKNOWN = Family("unknown", size_key=None, activation=None, always_moe=False)
@@ -62,3 +67,84 @@ _BY_TYPES = {
     ),
 }
 FAMILIES = {name: family for names, family in _BY_TYPES.items() for name in names.split()}
+
+
+def _plain(name: str, routing: Routing | None, since: int = 0, **more: Any) -> Family:
+    return Family(name, routing=routing, since=since, sequence_parallel=False)._replace(**more)
+
+
+_QWEN3, _DEEPSEEK_V3 = FAMILIES["qwen3_moe"], FAMILIES["deepseek_v3"]
+_SHARES = {"sequence_parallel": True}
+_STEP = _plain("Step-3.5", Routing.SIGMOID_BIAS, step_limits="swiglu_limits")
+_BAILING_V3 = _plain("Bailing-V3", Routing.GROUPED, 28, step_limits="expert_swiglu_limit_list")
+# By the start of the class name in `architectures`, which is what vLLM itself goes by.
+_BY_ARCHITECTURES = {
+    "Afmoe": _plain("AFMoE", None),
+    "AliceAI": _plain("Alice AI", Routing.SIGMOID_BIAS, 33),
+    "BailingMoeFor BailingMoeV2": _plain("Bailing", None),
+    "BailingMoeV3 MingV3": _BAILING_V3,
+    "Beam": _plain("Beam", None, 33),
+    "Cohere2Moe": _plain("Cohere-2", Routing.OTHER, size_key="intermediate_size"),
+    "DeepseekFor DeepseekV2 DeepseekV3 DeepseekVL DeepseekOCR GlmMoeDsa Dots3Note": _DEEPSEEK_V3,
+    "KimiK25 KimiVL MistralLarge3 UnlimitedOCR": _DEEPSEEK_V3,
+    "Ernie4_5_Moe": _plain("ERNIE-4.5", Routing.OTHER),
+    "Ernie4_5_VLMoe": _plain("ERNIE-4.5-VL", Routing.OTHER, own_layer=True),
+    "ExaoneMoe ExaoneMoE": _plain("K-EXAONE", Routing.GROUPED),
+    "Flint": _plain("Flint", Routing.OTHER, 33),
+    "Glm4Moe Glm4vMoe": FAMILIES["glm4_moe"],
+    "Glm5Next": _plain("GLM-5 Next", Routing.GROUPED, 30, clamps=True, **_SHARES),
+    "GraniteMoe": _plain(
+        "Granite", Routing.SOFTMAX, size_key="intermediate_size", always_moe=False, **_SHARES
+    ),
+    "HYV3": _plain("Hy3", Routing.GROUPED, size_key=None),
+    "HYV4": _plain("Hy4", Routing.GROUPED, 29, size_key=None, clamps=True),
+    "Inkling": _plain("Inkling", Routing.OTHER, 26, own_layer=True),
+    "InternS1Pro": _plain("Intern-S1-Pro", Routing.OTHER, **_SHARES),
+    "InternS2Mobius": _plain("Intern-S2", Routing.SOFTMAX, 28, activation=None, **_SHARES),
+    "K2Horizon": _plain("K2 Horizon", Routing.SIGMOID_BIAS, 30, **_SHARES),
+    "KimiK3": KIMI_K3,
+    "KimiLinear": _plain("Kimi Linear", Routing.GROUPED, activation=None),
+    "Laguna": _plain("Laguna", Routing.SIGMOID_BIAS),
+    "Lfm2Moe": _plain("LFM2", Routing.GROUPED),
+    "LongcatFlash": _plain("LongCat", Routing.OTHER, size_key=None),
+    "MiMoV2": _plain("MiMo-V2", Routing.GROUPED, **_SHARES),
+    "MiniCPM5MoE": _DEEPSEEK_V3._replace(name="MiniCPM5", since=35),
+    "MuseSpark": _plain("Muse Spark", Routing.SIGMOID_BIAS, 33, own_layer=True),
+    "Nemotron4": _plain(
+        "Nemotron-4", Routing.OTHER, 35, activation=Activation.RELU2, own_layer=True
+    ),
+    "PanguProMoE PanguUltraMoE": _plain("Pangu", Routing.GROUPED, **_SHARES),
+    "Param2MoE": _plain("Param-2", None),
+    "PhiMoE": _plain("Phi-MoE", Routing.OTHER, size_key="intermediate_size"),
+    "Qwen2Moe": _plain("Qwen2", None),
+    "Qwen3Moe Qwen3Next Qwen3VLMoe Qwen3OmniMoe Qwen3_5Moe": _QWEN3,
+    "Qwen4Exp": _QWEN3._replace(name="Qwen3.8-Next", since=29),
+    "Step3Text Step3VL": _plain("Step-3", Routing.OTHER),
+    "Step3p5 Step3p7": _STEP,
+    "Step5": _STEP._replace(name="Step-5", since=33),
+    "Zaya": _plain("ZAYA", Routing.OTHER, 34, **_SHARES),
+}
+ARCHITECTURES = {
+    start: family for starts, family in _BY_ARCHITECTURES.items() for start in starts.split()
+}
+# For a config that has lost its `architectures`.
+FAMILIES |= {
+    model_type: ARCHITECTURES[start]
+    for model_type, start in (
+        ("step3p5", "Step3p5"),
+        ("step3p7", "Step3p7"),
+        ("hy_v3", "HYV3"),
+        ("qwen4_exp", "Qwen4Exp"),
+    )
+}
+
+
+def family_of(model_types: Iterable[str], architectures: Iterable[object]) -> Family:
+    by_type = (FAMILIES[name] for name in model_types if name in FAMILIES)
+    by_class = (
+        family
+        for name in architectures
+        for start, family in ARCHITECTURES.items()
+        if str(name).startswith(start)
+    )
+    return next(by_type, None) or next(by_class, UNKNOWN)

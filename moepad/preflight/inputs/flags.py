@@ -2,37 +2,19 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moepad.preflight.inputs.files import Json, read_bytes
+from moepad.preflight.inputs.files import Json, read_bytes, read_yaml
+from moepad.preflight.inputs.spelling import SHORT as SHORT
+from moepad.preflight.inputs.spelling import SWITCHES, VALUED, canonical, is_vllms, takes_no_value
 from moepad.preflight.text import describe, plain
 from moepad.shared.errors import BadInputError
 
-SHORT = {
-    "-tp": "tensor-parallel-size",
-    "-dp": "data-parallel-size",
-    "-pp": "pipeline-parallel-size",
-    "-pcp": "prefill-context-parallel-size",
-    "-ep": "enable-expert-parallel",
-    "-q": "quantization",
-    "-n": "nnodes",
-}
-SWITCHES = ("enable-expert-parallel", "enable-eplb", "enable-lora")
-VALUED = (
-    *(name for name in SHORT.values() if name not in SWITCHES),
-    *("model", "revision", "config", "hf-config-path", "hf-overrides", "dtype"),
-    *("moe-backend", "kernel-config", "quantization-config", "all2all-backend", "eplb-config"),
-    "expert-placement-strategy",
-)
-KNOWN = (*SWITCHES, *VALUED)
-# Of vLLM's other flags, those that take no value, so that a model may follow them.
-OTHER_SWITCH = re.compile(r"(no|enable|disable|skip|trust|enforce)-.*|async-scheduling|headless")
-# vLLM's flags that are spelt much like ours.
-LOOKALIKES = re.compile(r"data-parallel-size-local|decode-context.*|enable-ep-.*|.*-config")
-SGLANG = re.compile(r"(tp|dp|pp|ep)(-size)?")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*=.*", re.DOTALL)
+UNRESOLVED = re.compile(r"\$(\{[^}]*\}?|\([^)]*\)?|\w+|[@*])")
+Reader = Callable[[str], bytes]
 
 
 class CommandLine(NamedTuple):
@@ -43,20 +25,34 @@ class CommandLine(NamedTuple):
     ignored: tuple[str, ...]
     others: Json
     """The ignored flags, each with its first value or True."""
+    unknown: tuple[str, ...] = ()
+    """Those of the ignored flags that no known vLLM has."""
 
 
-def parse_command_line(words: Sequence[str]) -> CommandLine:
+def require_resolved(value: object, where: str) -> None:
+    if found := UNRESOLVED.search(value if isinstance(value, str) else ""):
+        raise BadInputError(f"cannot resolve {plain(found[0])} in {where}")
+
+
+def parse_command_line(
+    words: Sequence[str], read: Reader = lambda path: read_bytes(Path(path))
+) -> CommandLine:
     pairs, loose = _split(words)
     variables = dict(word.split("=", 1) for word in loose if VARIABLE.fullmatch(word))
     loose = [word for word in loose if not VARIABLE.fullmatch(word)]
     if loose[:2] == ["vllm", "serve"]:
         del loose[:2]
+    for word in loose:
+        require_resolved(word, "the command line")
     if len(loose) > 1:
         raise BadInputError(f"expected one model, but {describe(loose[1])} belongs to no flag")
     pairs += [("model", word) for word in loose]
+    for name, value in pairs:
+        if name.partition(".")[0] in (*VALUED, *SWITCHES):
+            require_resolved(value, f"--{name}")
     files = [value for name, value in pairs if name == "config"]
     if files:
-        pairs = _config_file(Path(str(files[-1]))) + pairs  # The command line wins.
+        pairs = _config_file(str(files[-1]), read) + pairs  # The command line wins.
     flags: Json = {}
     others: Json = {}
     ignored = []
@@ -74,7 +70,8 @@ def parse_command_line(words: Sequence[str]) -> CommandLine:
             _set_nested(flags, [name, *keys], _json_or_text(value))
         else:
             flags[name] = value
-    return CommandLine(flags, variables, tuple(dict.fromkeys(ignored)), others)
+    unknown = tuple(plain(f"--{name}") for name in others if not is_vllms(name))
+    return CommandLine(flags, variables, tuple(dict.fromkeys(ignored)), others, unknown)
 
 
 def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
@@ -91,7 +88,12 @@ def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
             loose.append(word)
             continue
         spelling, equals, value = word.partition("=")
-        name = _canonical(spelling)
+        if spelling in ("-e", "--env") and VARIABLE.fullmatch(value or "".join(rest[-1:])):
+            loose.append(value or rest.pop())  # Docker's, pasted along.
+            continue
+        name = canonical(spelling)
+        if re.search(r"\s--?[A-Za-z]", value) and name not in VALUED and value[:1] not in "{[":
+            raise BadInputError(f"{describe(word)} is one word: take the quotes off")
         if equals:
             pairs.append((name, value))
         elif name.partition(".")[0] in VALUED:
@@ -100,43 +102,22 @@ def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
             pairs.append((name, rest.pop()))
         else:
             values = []
-            while not OTHER_SWITCH.fullmatch(name) and rest and not _is_flag(rest[-1]):
+            while not takes_no_value(name) and rest and not _is_flag(rest[-1]):
                 values.append(rest.pop())
             pairs.append((name, values[0] if values else True))
             spare += values[1:]
+    for word in spare:
+        require_resolved(word, "the command line")
+    variables = [word for word in spare if word.startswith("VLLM_") and "=" in word]
+    spare = [word for word in spare if word not in variables]
     # A flag that we do not know may take a list, or be followed by the model.
     named = any(name in ("model", "config") for name, _ in pairs)
-    return pairs, loose or ([] if named else spare[-1:])
+    named = named or not all(map(VARIABLE.fullmatch, loose))
+    return pairs, [*loose, *variables, *([] if named else spare[-1:])]
 
 
 def _is_flag(word: str) -> bool:
-    return re.match(r"--?[A-Za-z]", word) is not None
-
-
-def _canonical(spelling: str) -> str:
-    """The long name of a flag. A misspelt one is an error: ignoring it would change the layout."""
-    head, dot, keys = spelling.partition(".")
-    if not head.startswith("--"):
-        if re.fullmatch(r"-(tp|dp|pp|pcp)\d+", head):
-            raise BadInputError(f"{plain(head)} needs a space or = before its number")
-        return SHORT.get(head, head) + dot + keys
-    name = head[2:].replace("_", "-")
-    if SGLANG.fullmatch(name):
-        raise BadInputError(f"vLLM has no --{name}: use -tp, -dp, -pp or --enable-expert-parallel")
-    if name.removeprefix("no-") not in KNOWN:
-        longer = [known for known in KNOWN if known.startswith(name)]
-        if len(longer) == 1 and "-" in name:  # vLLM takes an abbreviation.
-            name = longer[0]
-        elif not LOOKALIKES.fullmatch(name):
-            _refuse_near_miss(name)
-    return name + dot + keys
-
-
-def _refuse_near_miss(name: str) -> None:
-    from difflib import get_close_matches
-
-    for meant in get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.9):
-        raise BadInputError(f"vLLM has no --{plain(name)}: did you mean --{meant}?")
+    return re.match(r"-+[A-Za-z]", word) is not None
 
 
 def _switch(name: str, value: object) -> bool:
@@ -167,17 +148,16 @@ def _set_nested(table: Json, keys: list[str], value: object) -> None:
     table[keys[-1]] = value
 
 
-def _config_file(path: Path) -> list[tuple[str, Any]]:
-    import yaml
-
-    name, data = plain(path, 200), read_bytes(path)
-    try:
-        table = yaml.safe_load(data)
-    except Exception as error:  # a tag's constructor raises what it likes: `!!bool maybe`
-        mark = getattr(error, "problem_mark", None)
-        cause = plain(getattr(error, "problem", None) or type(error).__name__, 100)
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise BadInputError(f"{name} is not valid YAML: {cause}{where}") from None
-    if not isinstance(table, dict | None):
+def _config_file(path: str, read: Reader) -> list[tuple[str, Any]]:
+    name = plain(path, 200)
+    documents = [each for each in read_yaml(read(path), name) if each is not None]
+    table = documents[0] if documents else {}
+    if not isinstance(table, dict):
         raise BadInputError(f"{name} must map flags to values, not hold {describe(table)}")
-    return [(_canonical(f"--{key}"), value) for key, value in (table or {}).items()]
+    if len(documents) > 1 or {"apiVersion", "kind", "services"} & table.keys():
+        raise BadInputError(f"{name} is a manifest, not vLLM's --config file: pass it with --from")
+    pairs = [(canonical(f"--{key}"), value) for key, value in table.items()]
+    for key, value in pairs:
+        if isinstance(value, dict | list) and not is_vllms(key.partition(".")[0]):
+            raise BadInputError(f"{name} has a section '{plain(key)}', which is no flag of vLLM's")
+    return pairs

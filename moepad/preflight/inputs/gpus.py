@@ -11,12 +11,26 @@ from moepad.shared.errors import BadInputError, UndeterminedError
 CHIPS = {
     Chip.SM100: ("b200", "b300", "gb200", "gb300"),
     Chip.SM90: ("h100", "h200", "h800", "h20", "gh200"),
+    Chip.SM80: ("a100", "a800", "a30", "a10", "a10g", "a40", "rtxa6000", "rtx3090"),
+    Chip.SM89: ("l40s", "l40", "l4", "l20", "rtx4090", "rtx6000ada"),
+    Chip.SM120: ("rtx5090", "rtxpro6000", "dgxspark", "gb10"),
     Chip.GFX942: ("mi300x", "mi308x", "mi325x"),
     Chip.GFX950: ("mi355x", "mi350x"),
 }
 NAMES = ", ".join(name for names in CHIPS.values() for name in names)
-OTHER_GPU = re.compile(r"([altvp]|gb|vr|mi|sm|gfx)\d+[a-z]?|rtx.*|radeon|geforce", re.ASCII)
+OTHER_GPU = re.compile(
+    r"([altvphbr]|gb|vr|mi|sm|gfx)\d+[a-z]?|(rtx|rx|gtx).*|radeon|geforce|nvidia|amd|tesla|thor",
+    re.ASCII,
+)
+# Chips that vLLM's MoE code treats as another.
+SAME_AS = {"sm86": "a10", "sm103": "b300", "sm121": "dgxspark", "spark": "dgxspark"}
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+class UnknownGpuError(UndeterminedError):
+    def __init__(self, name: str) -> None:
+        self.name = plain(name)
+        super().__init__(f"the GPU '{self.name}' is not modelled; these are: {NAMES}")
 
 
 class Gpu(NamedTuple):
@@ -34,14 +48,20 @@ def resolve_gpu(asked: str | None) -> Gpu:
     if name is None:
         raise UndeterminedError(f"no GPU was detected here: pass --gpu, one of {NAMES}")
     words = re.findall(r"[a-z0-9]+", name.lower())
-    for chip, names in CHIPS.items():
-        for word in words:
-            if word in names or word + "x" in names:
-                return Gpu(word if word in names else word + "x", chip)
-            if word == chip:
-                return Gpu(names[0], chip)
+    runs = ["".join(words[at : at + size]) for size in (3, 2, 1) for at in range(len(words))]
+    spellings = [each for run in runs for each in (SAME_AS.get(run, run), f"{run}x", f"rtx{run}")]
+    found = {
+        chip: Gpu(word if word in names else names[0], chip)
+        for word in reversed(spellings)
+        for chip, names in CHIPS.items()
+        if word in names or word == chip
+    }
+    if len(found) > 1:
+        raise BadInputError(f"'{plain(name)}' names more than one GPU")
+    if found:
+        return found.popitem()[1]
     if asked is None or any(OTHER_GPU.fullmatch(word) for word in words):
-        raise UndeterminedError(f"the GPU '{plain(name)}' is not modelled; these are: {NAMES}")
+        raise UnknownGpuError(name)
     raise BadInputError(f"--gpu '{plain(name)}' is not one of {NAMES}")
 
 

@@ -3,18 +3,40 @@
 from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
-from moepad.preflight.inputs.families import FAMILIES, UNKNOWN, Family
+from moepad.preflight.inputs.families import FAMILIES, Family, family_of
 from moepad.preflight.inputs.fields import first_key, items, number, section, word
 from moepad.preflight.inputs.files import Json
-from moepad.preflight.inputs.quant import Quant, read_quants, shared_expert_block
+from moepad.preflight.inputs.quant import (
+    Quant,
+    is_quantised,
+    read_draft_quants,
+    read_quants,
+    shared_expert_block,
+)
 from moepad.preflight.names import Activation, Routing
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
 EXPERTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
-TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_k")
-EXPERT_SIZES = ("moe_intermediate_size", "expert_intermediate_size", "expert_hidden_dim")
-SHARED_SIZES = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
+TOP_K = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_top_k",
+    "moe_k",
+    "moe_topk",
+)
+EXPERT_SIZES = (
+    "moe_intermediate_size",
+    "expert_intermediate_size",
+    "expert_hidden_dim",
+    "expert_ffn_hidden_size",
+)
+SHARED_SIZES = (
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "share_expert_dim",
+)
 ACTIVATIONS = {
     "": Activation.SILU,
     "silu": Activation.SILU,
@@ -47,6 +69,14 @@ class Model(NamedTuple):
     shared_size: int
     """The intermediate size of the shared expert, a dense layer that only TP cuts; or 0."""
     shared_block: int
+    quantised: bool = True
+    """Whether the config speaks of quantisation at all."""
+    half: bool = False
+    """FP16, not BF16."""
+    other_activations: tuple[Activation, ...] = ()
+    """Those that only some layers have."""
+    draft_quants: tuple[Quant, ...] | None = ()
+    """Of the experts in its own MTP layers. None if they are not modelled."""
 
     @property
     def gated(self) -> bool:
@@ -57,12 +87,14 @@ def read_model(outer: Json) -> Model | None:
     """None for a model without MoE layers."""
     text = text_config(outer)
     types = (word(outer, "model_type"), word(text, "model_type"))
-    family = next((FAMILIES[name] for name in types if name in FAMILIES), UNKNOWN)
+    family = family_of(types, [*items(outer, "architectures"), *items(text, "architectures")])
     if not _has_experts(text, family):
         return None
+    if family.own_layer:
+        raise NotModelledError(f"{family.name} has experts of its own kind, which are not modelled")
     size_keys = (family.size_key,) if family.size_key else (*EXPERT_SIZES, "intermediate_size")
     for key in (*EXPERTS, *size_keys):
-        if family is UNKNOWN and isinstance(text.get(key), list):
+        if family not in FAMILIES.values() and isinstance(text.get(key), list):
             raise NotModelledError(f"experts that differ within a model ('{key}') are not modelled")
     layers = _layer_count(text)
     moe_layers = _moe_layers(text, layers)
@@ -89,6 +121,11 @@ def read_model(outer: Json) -> Model | None:
         quants=read_quants(outer, text, family, layers, moe_layers),
         shared_size=number(text, *SHARED_SIZES, default=shared * intermediate, least=0),
         shared_block=shared_expert_block(outer, text),
+        quantised=is_quantised(outer, text),
+        half=(word(text, "dtype", "torch_dtype") or word(outer, "dtype", "torch_dtype"))
+        == "float16",
+        other_activations=(Activation.SWIGLUSTEP,) * any(items(text, family.step_limits)[:layers]),
+        draft_quants=read_draft_quants(outer, text, family, layers),
     )
 
 
@@ -133,6 +170,8 @@ def _moe_layers(text: Json, layers: int) -> int:
         return pattern.count("e")
     if "moe" in (kinds := items(text, "layers_block_type")):
         return kinds.count("moe")
+    if "sparse" in (kinds := items(text, "mlp_layer_types")):
+        return kinds.count("sparse")
     if isinstance(text.get("moe_layer_freq"), list):
         return sum(map(bool, text["moe_layer_freq"]))
     first = number(text, "first_k_dense_replace", "num_dense_layers", default=0, least=0)
@@ -153,9 +192,9 @@ def _activation(text: Json) -> Activation:
 
 
 def _routing(text: Json) -> Routing:
-    if not text.get("norm_topk_prob", True):
+    if not text.get("norm_topk_prob", True) or text.get("route_norm") is False:
         return Routing.OTHER
-    scoring = word(text, "scoring_func", "score_function") or "softmax"
+    scoring = word(text, "scoring_func", "score_function", "score_func") or "softmax"
     if scoring == "sigmoid":
         return Routing.GROUPED if text.get("n_group") else Routing.SIGMOID_BIAS
     return Routing.SOFTMAX if scoring == "softmax" else Routing.OTHER

@@ -28,6 +28,8 @@ MODELOPT = {
     "w4a16_nvfp4": Format.NVFP4_A16,
     "fp8": Format.FP8_STATIC,
     "mxfp8": Format.MXFP8,
+    "fp8_pb_wo": Format.FP8_BLOCK,
+    "fp8_block_scales": Format.FP8_BLOCK,
 }
 LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
 
@@ -46,6 +48,8 @@ class Quant(NamedTuple):
     @property
     def unit(self) -> int:
         """The columns that must stay on one rank: those of a scale, or else of a packed word."""
+        if self.method is Method.AT_LOAD:
+            return 1
         if self.storage is Storage.INTEGERS:
             return self.group or (8 if self.format is Format.INT4 else 4)
         whole = {Format.FP8_BLOCK: FP8_BLOCK, Format.MXFP8: MXFP4_GROUP}
@@ -67,8 +71,6 @@ def read_quants(
     """Every format that routed experts have, the commonest first."""
     config = _quant_config(outer, text)
     if not config:
-        if word(text, "dtype", "torch_dtype") == "float16":
-            raise NotModelledError("FP16 experts are not modelled")
         return (BF16,)
     method = word(config, "quant_method")
     if method.startswith("modelopt") or (not method and "quant_algo" in config):
@@ -95,10 +97,44 @@ def read_quants(
     return tuple(dict.fromkeys(ranked + [BF16] * bool(skipped)))
 
 
+def is_quantised(outer: Json, text: Json) -> bool:
+    return bool(_quant_config(outer, text))
+
+
+def _in_the_draft(name: str, layers: int) -> bool:
+    """Whether a module name or pattern covers the routed experts of an MTP layer."""
+    layer = LAYER.search(name)
+    if "mtp" not in name and not (layer and int(layer[1]) >= layers):
+        return False
+    rest = re.sub(r"^re:|mtp\w*|model|language|layers|mlp|[\W\d_]", "", name)
+    return rest == "" or rest.startswith("experts")
+
+
+def read_draft_quants(
+    outer: Json, text: Json, family: families.Family, layers: int
+) -> tuple[Quant, ...] | None:
+    config = _quant_config(outer, text)
+    table = section(config, "quantized_layers")
+    try:
+        if any(_in_the_draft(name, layers) for name in _skips(config)):
+            return (BF16,)
+        if not table:
+            return read_quants(outer, text, family, layers, layers)[:1]
+        own = (section(table, name) for name in table if _in_the_draft(name, layers))
+        found = dict.fromkeys(_modelopt_format(word(each, "quant_algo")) for each in own)
+    except NotModelledError:
+        return None
+    return tuple(found) or (BF16,)
+
+
 def shared_expert_block(outer: Json, text: Json) -> int:
     """The FP8 block that a shared expert's shard must be a multiple of; 1 if there is none."""
     config = _quant_config(outer, text)
     shape = items(config, "weight_block_size")
+    groups = section(config, "config_groups")
+    for group in (section(groups, name) for name in groups):
+        if "Linear" in items(group, "targets") and not shape:
+            shape = items(section(group, "weights"), "block_structure")
     if not shape or any("shared_expert" in name and "gate" not in name for name in _skips(config)):
         return 1
     return whole(shape[-1], "weight_block_size")
@@ -188,9 +224,15 @@ def _modelopt(config: Json, layers: int) -> list[Quant]:
         algos = Counter(word(section(table, name), "quant_algo") for name in names)
         if not algos:
             raise NotModelledError("'quantized_layers' does not say what the experts are stored in")
-    for algo in algos.keys() - MODELOPT.keys():
+    elif MODELOPT.get(next(iter(algos))) is Format.FP8_BLOCK:
+        raise NotModelledError("ModelOpt's block FP8 is modelled only in MIXED_PRECISION")
+    return [_modelopt_format(algo) for algo, _ in algos.most_common()]
+
+
+def _modelopt_format(algo: str) -> Quant:
+    if algo not in MODELOPT:
         raise NotModelledError(f"ModelOpt's {plain(algo).upper()} experts are not modelled")
-    return [Quant(MODELOPT[algo], Method.MODELOPT) for algo, _ in algos.most_common()]
+    return Quant(MODELOPT[algo], Method.MODELOPT)
 
 
 def _quark(config: Json, layers: int) -> list[Quant]:

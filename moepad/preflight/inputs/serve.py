@@ -29,6 +29,9 @@ class Serve(NamedTuple):
     quantization: str = ""
     quantization_config: Mapping[str, object] = {}
     env: Mapping[str, str] = {}
+    draft: str = ""
+    """The method of speculative decoding, if there is any."""
+    draft_backend: str = ""
 
     def switch(self, name: str) -> bool | None:
         """One of vLLM's on-or-off variables; None if it is unset."""
@@ -45,7 +48,11 @@ def read_serve(flags: Json, env: Mapping[str, str]) -> Serve:
     kernel = as_object("kernel-config", flags.get("kernel-config"))
     eplb = as_object("eplb-config", flags.get("eplb-config"))
     backend = text_flag(flags, "moe-backend") or text_flag(kernel, "moe_backend") or "auto"
+    draft = as_object("speculative-config", flags.get("speculative-config"))
+    method = text_flag(draft, "method") or text_flag(flags, "spec-method")
     return Serve(
+        draft=method or ("draft_model" if draft.get("model") else "mtp" * bool(draft)),
+        draft_backend=text_flag(draft, "moe_backend").lower().replace("-", "_"),
         layout=layout,
         moe_backend=backend.lower().replace("-", "_"),
         all2all_backend=text_flag(flags, "all2all-backend") or "auto",

@@ -17,18 +17,22 @@ from moepad.preflight.names import (
     Request,
     Storage,
 )
-from moepad.preflight.rules import integers
+from moepad.preflight.rules import integers, mega_moe
 from moepad.preflight.rules.deployment import Choice, Deployment
-from moepad.preflight.rules.kernels import KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
+from moepad.preflight.rules.kernels import BLACKWELL, KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
 from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
 from moepad.shared.alignment import refined_blocks_overrun
 
 FINEST_BLOCK = 32
+_CHANNELS_AT_LOAD = Quant(Format.FP8_CHANNEL, Method.AT_LOAD)
+_ONE_SCALE = (Backend.MARLIN, Backend.FLASHINFER_CUTLASS, Backend.FLASHINFER_TRTLLM)
 
 
 def choose_backend(d: Deployment) -> Choice:
     if d.seen and d.seen.aligned == bool(d.aligned):
         return d.seen.backend
+    if d.serve.moe_backend == Request.DEEP_GEMM_MEGA_MOE:
+        return mega_moe.choose(d)
     if d.all2all is All2All.MORI and not (d.aiter_moe and d.model.gated):
         raise NoBackendError("the MoRI all2all backends need AITER's MoE kernels")
     if chosen := _without_oracle(d):
@@ -49,6 +53,8 @@ def choose_backend(d: Deployment) -> Choice:
             kernels = (*kernels, TRTLLM_MXFP4_LORA)
         for kernel in kernels:
             objection = kernel.objection(d, format)
+            if objection is None and d.quant == _CHANNELS_AT_LOAD and name in _ONE_SCALE:
+                raise NoBackendError(f"vLLM picks {name}, which cannot quantise each row at load")
             if objection is None:
                 # Until 0.33 Quark takes a backend's first kernel, whichever one was accepted.
                 first = (
@@ -75,7 +81,7 @@ def _without_oracle(d: Deployment) -> Choice | None:
         return None
     if d.mxfp4_oracle is Oracle.FIXED:
         return Choice(
-            Backend.CUTLASS_MXFP4_MXFP4 if d.gpu.chip is Chip.SM100 else Backend.MARLIN,
+            Backend.CUTLASS_MXFP4_MXFP4 if d.gpu.chip in BLACKWELL else Backend.MARLIN,
             Kind.MODULAR,
         )
     situ = d.mxfp4_oracle is Oracle.DEEPSEEK and d.model.activation is Activation.SITU
@@ -98,7 +104,10 @@ def _explain(d: Deployment, objections: dict[Backend, str]) -> str:
 
 def _cuts_fp8_block(d: Deployment) -> bool:
     """Only vLLM's own FP8 reader has ways round a shard that is no whole number of blocks."""
-    return d.quant == Quant(Format.FP8_BLOCK, Method.FP8) and d.shard % FP8_BLOCK != 0
+    readers = (Method.FP8, Method.MODELOPT)  # which hands its blocks to that one
+    return (
+        d.quant in (Quant(Format.FP8_BLOCK, each) for each in readers) and d.shard % FP8_BLOCK != 0
+    )
 
 
 def _can_refine(d: Deployment) -> bool:

@@ -92,6 +92,19 @@ class Deployment:
     def layout(self) -> Layout:
         return self.serve.layout
 
+    @property
+    def half(self) -> bool:
+        """Whether the activations are FP16."""
+        return (
+            self.model.half
+            if self.serve.dtype == "auto"
+            else self.serve.dtype in ("half", "float16")
+        )
+
+    @property
+    def format_name(self) -> str:
+        return "fp16" if self.half and self.quant == BF16 else self.quant.format
+
     @cached_property
     def all2all(self) -> All2All:
         layout, asked = self.layout, self.serve.all2all_backend
@@ -115,6 +128,7 @@ class Deployment:
             and self.gpu.chip is Chip.SM100
             and (one_node or self.gpu.name.startswith("gb"))
             and not self.serve.lora
+            and not self.half
             and self.serve.moe_backend == Request.AUTO
             and self.model.top_k in ONE_SIDED_TOP_K
             and self.quant in (*carried, Quant(Format.FP8_BLOCK, Method.FP8))

@@ -40,19 +40,13 @@ def _require_groups(d: Deployment) -> None:
 
 def choose(d: Deployment) -> Backend:
     asked, fallback = Request(d.serve.moe_backend), falls_back(d)
-    trtllm = d.gpu.chip is Chip.SM100 and (d.quant.format, d.quant.group, d.quant.zeros) == (
-        Format.INT4,
-        32,
-        False,
-    )
     own_choice = asked is Request.AUTO
-    if own_choice and (
-        (trtllm and d.quant.method is not Method.GPTQ) or (d.gpu.rocm and d.release >= 35)
-    ):
-        raise NotModelledError("whether TRTLLM or AITER takes these integers is not modelled")
     if not own_choice and (asked not in _REQUESTS or d.release < 27):
         raise NotModelledError(f"--moe-backend {asked} is not modelled for integers on this vLLM")
     _require_groups(d)
+    aiter = d.aiter_moe and d.gpu.chip is Chip.GFX950 and d.release >= 35 and own_choice
+    if aiter and (d.quant.format, d.quant.group, d.quant.zeros) == (Format.INT4, 32, False):
+        raise NotModelledError("whether AITER takes these integers is not modelled")
     able = {
         Backend.MARLIN: _marlin_takes(d)
         and not fallback

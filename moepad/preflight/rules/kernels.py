@@ -16,12 +16,22 @@ from moepad.preflight.names import (
 )
 from moepad.preflight.rules.deployment import Deployment
 
-NVIDIA = (Chip.SM90, Chip.SM100)
+BLACKWELL = (Chip.SM100, Chip.SM120)
+FROM_HOPPER = (Chip.SM90, *BLACKWELL)
+NVIDIA = (Chip.SM80, Chip.SM89, *FROM_HOPPER)
 AMD = (Chip.GFX942, Chip.GFX950)
+WITH_FP8 = (Chip.SM89, *FROM_HOPPER, *AMD)
 GATED = (Activation.SILU, Activation.GELU, Activation.GELU_TANH, Activation.SWIGLUOAI)
-EVERY = (*GATED, Activation.RELU2, Activation.SWIGLUOAI_UNINTERLEAVE, Activation.SITU.since(27))
+EVERY = (
+    *GATED,
+    Activation.RELU2,
+    Activation.SWIGLUSTEP,
+    Activation.SWIGLUOAI_UNINTERLEAVE,
+    Activation.SITU.since(27),
+)
 EVERY_FROM_28 = (
     *GATED,
+    Activation.SWIGLUSTEP,
     Activation.RELU2,
     Activation.SWIGLUOAI_UNINTERLEAVE.since(28),
     Activation.SITU.since(28),
@@ -89,6 +99,8 @@ def _aiter_w4a8_fits(d: Deployment) -> bool:
 
 
 def _trtllm_fp8_clamps(d: Deployment) -> bool:
+    if d.quant.format is Format.MXFP8:
+        return True
     block = d.quant.format is Format.FP8_BLOCK
     return not d.model.clamped or d.release <= 28 or (d.release >= 30 and block)
 
@@ -156,7 +168,7 @@ AITER_TRITON = Kernel(
     needs=_aiter_w4a16_fits,
 )
 FI_CUTLASS = Kernel(
-    NVIDIA,
+    FROM_HOPPER,
     (
         Activation.SILU,
         Activation.GELU_TANH,
@@ -166,15 +178,20 @@ FI_CUTLASS = Kernel(
     ),
 )
 CUTLASS_FP4 = Kernel(
-    (Chip.SM100,),
+    BLACKWELL,
     EVERY_FROM_28,
     (Format.MXFP4, Format.NVFP4),
     not_all2all=(*NVLINK, All2All.DEEPEP_HT, *V2),
     needs=lambda d: d.release >= 32 or d.layout.ep == 1,
 )
 CUTLASS_FP8 = Kernel(
-    NVIDIA,
-    (*GATED, Activation.SWIGLUOAI_UNINTERLEAVE.since(28), Activation.SITU.since(28)),
+    (Chip.SM90, Chip.SM100),
+    (
+        *GATED,
+        Activation.SWIGLUSTEP.since(28),
+        Activation.SWIGLUOAI_UNINTERLEAVE.since(28),
+        Activation.SITU.since(28),
+    ),
     (Format.FP8_CHANNEL, *PER_TENSOR),
     not_all2all=(*NVLINK, All2All.DEEPEP_HT, *V2),
 )
@@ -204,7 +221,10 @@ TRTLLM_FP8_MONOLITHIC = TRTLLM_FP8._replace(
     ),
 )
 TRTLLM_BF16 = Kernel(
-    (Chip.SM100,), (Activation.SILU, Activation.RELU2), not_all2all=(), needs=_no_eplb
+    (Chip.SM100,),
+    (Activation.SILU, Activation.RELU2, Activation.SWIGLUSTEP.since(34)),
+    not_all2all=(),
+    needs=_no_eplb,
 )
 TRTLLM_BF16_LORA = Kernel(
     (Chip.SM100.since(26),),
@@ -217,7 +237,25 @@ TRTLLM_BF16_LORA = Kernel(
 TRTLLM_MXFP4_LORA = Kernel(
     (Chip.SM100.since(33),), (Activation.SILU, Activation.SWIGLUOAI), lora=True, needs=_one_replica
 )
-OAI_TRITON = Kernel((*NVIDIA, *AMD), (Activation.SWIGLUOAI,))
+TRTLLM_BLOCKS = TRTLLM_FP8._replace(
+    formats=(Format.FP8_BLOCK, Format.MXFP8),
+    all2all=(
+        All2All.NONE,
+        All2All.AG_RS,
+        All2All.DEEPEP_V2,
+        All2All.ONE_SIDED.since(25),
+        All2All.TWO_SIDED.since(25),
+    ),
+    needs=lambda d: (d.release >= 35 or _no_eplb(d)) and _trtllm_fp8_clamps(d),
+)
+DEEP_GEMM = Kernel(
+    FROM_HOPPER,
+    (Activation.SILU, Activation.SWIGLUSTEP, Activation.SWIGLUOAI_UNINTERLEAVE),
+    (Format.FP8_BLOCK, Format.MXFP8),
+    not_all2all=TRITON.not_all2all,
+    needs=lambda d: d.deep_gemm,
+)
+OAI_TRITON = Kernel((*FROM_HOPPER, *AMD), (Activation.SWIGLUOAI,))
 
 # For each storage and backend, its kernels in the order that vLLM tries them.
 KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
@@ -225,12 +263,12 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.FLASHINFER_TRTLLM_MXFP4_BF16: TRTLLM_MXFP4S,
         Backend.FLASHINFER_TRTLLM_MXFP4_MXFP8: TRTLLM_MXFP4S,
         Backend.FLASHINFER_CUTLASS_MXFP4_BF16: (FI_CUTLASS._replace(chips=(Chip.SM90,)),),
-        Backend.FLASHINFER_CUTLASS_MXFP4_MXFP8: (FI_CUTLASS._replace(chips=(Chip.SM100,)),),
+        Backend.FLASHINFER_CUTLASS_MXFP4_MXFP8: (FI_CUTLASS._replace(chips=BLACKWELL),),
         Backend.CUTLASS_MXFP4_MXFP4: (CUTLASS_FP4,),
         Backend.DEEPGEMM_MXFP4: (
             Kernel(
-                (Chip.SM100,),
-                (Activation.SILU, Activation.SITU.since(27)),
+                BLACKWELL,
+                (Activation.SILU, Activation.SWIGLUSTEP, Activation.SITU.since(27)),
                 not_all2all=NVLINK,
                 needs=lambda d: d.deep_gemm,
             ),
@@ -246,6 +284,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                 activations=(
                     Activation.SILU,
                     Activation.GELU,
+                    Activation.SWIGLUSTEP,
                     Activation.SWIGLUOAI,
                     Activation.SWIGLUOAI_UNINTERLEAVE,
                 ),
@@ -282,6 +321,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                     Activation.RELU2,
                     Activation.GELU,
                     Activation.GELU_TANH,
+                    Activation.SWIGLUSTEP.since(34),
                     Activation.SWIGLUOAI_UNINTERLEAVE.since(25),
                     Activation.SITU.since(27),
                 ),
@@ -306,7 +346,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
             Kernel((Chip.SM100,), (Activation.SILU,), (Format.NVFP4,), batched=True),
         ),
         Backend.FLASHINFER_CUTLASS: (
-            FI_CUTLASS._replace(chips=(Chip.SM100,), formats=(Format.NVFP4,)),
+            FI_CUTLASS._replace(chips=BLACKWELL, formats=(Format.NVFP4,)),
         ),
         Backend.VLLM_CUTLASS: (CUTLASS_FP4,),
         Backend.MARLIN: (MARLIN,),
@@ -323,34 +363,16 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                 formats=(Format.FP8_STATIC,),
                 routings=(Routing.SOFTMAX, Routing.GROUPED, Routing.SIGMOID_BIAS, Routing.LLAMA4),
             ),
-            TRTLLM_FP8._replace(
-                formats=(Format.FP8_BLOCK,),
-                all2all=(
-                    All2All.NONE,
-                    All2All.AG_RS,
-                    All2All.DEEPEP_V2,
-                    All2All.ONE_SIDED.since(25),
-                    All2All.TWO_SIDED.since(25),
-                ),
-                needs=lambda d: (d.release >= 35 or _no_eplb(d)) and _trtllm_fp8_clamps(d),
-            ),
+            TRTLLM_BLOCKS,
         ),
         Backend.FLASHINFER_CUTLASS: (
             FI_CUTLASS._replace(formats=(Format.FP8_STATIC,)),
             FI_CUTLASS._replace(chips=(Chip.SM90,), formats=(Format.FP8_BLOCK,)),
         ),
-        Backend.DEEPGEMM: (
-            Kernel(
-                NVIDIA,
-                (Activation.SILU, Activation.SWIGLUOAI_UNINTERLEAVE),
-                (Format.FP8_BLOCK,),
-                not_all2all=TRITON.not_all2all,
-                needs=lambda d: d.deep_gemm,
-            ),
-        ),
+        Backend.DEEPGEMM: (DEEP_GEMM,),
         Backend.BATCHED_DEEPGEMM: (
             Kernel(
-                NVIDIA,
+                FROM_HOPPER,
                 (Activation.SILU,),
                 (Format.FP8_BLOCK,),
                 batched=True,
@@ -359,16 +381,32 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         ),
         Backend.VLLM_CUTLASS: (CUTLASS_FP8,),
         Backend.BATCHED_VLLM_CUTLASS: (CUTLASS_FP8._replace(batched=True),),
-        Backend.TRITON: (TRITON,),
-        Backend.BATCHED_TRITON: (BATCHED_TRITON,),
+        Backend.TRITON: (TRITON._replace(chips=WITH_FP8),),
+        Backend.BATCHED_TRITON: (BATCHED_TRITON._replace(chips=WITH_FP8),),
         Backend.MARLIN: (MARLIN,),
         Backend.HUMMING: (HUMMING,),
     },
     Storage.MXFP8: {
+        Backend.FLASHINFER_TRTLLM: (TRTLLM_BLOCKS,),
+        Backend.DEEPGEMM: (DEEP_GEMM._replace(chips=(Chip.SM100,)),),
+        Backend.AITER_MXFP8: (
+            Kernel(
+                (Chip.GFX950,),
+                (Activation.SWIGLUOAI_UNINTERLEAVE, Activation.SILU.since(33)),
+                lora=True,
+                needs=lambda d: d.release <= 30 or d.aiter_moe,
+            ),
+        ),
+        Backend.TRITON_MXFP8: (TRITON._replace(chips=(Chip.GFX950,), formats=()),),
+        Backend.EMULATION: (TRITON._replace(formats=()),),
         Backend.MARLIN: (MARLIN._replace(formats=()),),
         Backend.HUMMING: (HUMMING._replace(formats=()),),
     },
-    Storage.W8A8: {Backend.TRITON: (TRITON._replace(chips=NVIDIA, formats=()),)},
+    Storage.W8A8: {
+        Backend.TRITON: (
+            TRITON._replace(chips=(*NVIDIA, *(chip.since(27) for chip in AMD)), formats=()),
+        )
+    },
     Storage.BF16: {
         Backend.AITER: (AITER,),
         Backend.FLASHINFER_TRTLLM: (

@@ -66,8 +66,12 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
         Request.AITER: (Backend.AITER,),
     },
     Storage.MXFP8: {
+        Request.FLASHINFER_TRTLLM: (Backend.FLASHINFER_TRTLLM,),
+        Request.DEEP_GEMM: (Backend.DEEPGEMM,),
         Request.MARLIN: (Backend.MARLIN,),
+        Request.AITER: (Backend.AITER_MXFP8.since(25),),
         Request.HUMMING: (Backend.HUMMING.since(25),),
+        Request.TRITON: (Backend.TRITON_MXFP8.since(25),),
     },
     Storage.W8A8: {Request.TRITON: (Backend.TRITON,)},
     Storage.INTEGERS: {
@@ -192,7 +196,8 @@ def _ranked(d: Deployment, names: Names[Backend]) -> list[Backend]:
 def _as_listed(d: Deployment) -> list[Backend]:
     if d.serve.moe_backend != Request.AUTO:
         return _requested(d)
-    return _ranked(d, tuple(name for names in REQUESTS[d.quant.storage].values() for name in names))
+    order = tuple(name for names in REQUESTS[d.quant.storage].values() for name in names)
+    return _ranked(d, (*order, *[Backend.EMULATION.since(27)] * (d.quant.storage is Storage.MXFP8)))
 
 
 def _forces_marlin(d: Deployment) -> bool:
@@ -249,14 +254,19 @@ def _nvfp4(d: Deployment) -> list[Backend]:
 
 def _fp8(d: Deployment) -> list[Backend]:
     order = _requested(d) if d.serve.moe_backend != Request.AUTO else _fp8_auto(d)
-    if d.quant.method is not Method.COMPRESSED_TENSORS:
+    by_row_at_load = (d.quant.method, d.quant.format) == (Method.AT_LOAD, Format.FP8_CHANNEL)
+    if d.quant.method is not Method.COMPRESSED_TENSORS and not by_row_at_load:
         return [name for name in order if name not in CUTLASS_FP8]
     return order
 
 
 def _fp8_auto(d: Deployment) -> list[Backend]:
     order = _ranked(d, FP8)
-    if d.gpu.chip is Chip.SM90 and d.quant.format is Format.FP8_BLOCK and d.shard % 128 == 0:
+    if (
+        d.gpu.chip is Chip.SM90
+        and d.quant.format is Format.FP8_BLOCK
+        and (d.shard % 128 == 0 or d.quant.method is Method.AT_LOAD)
+    ):
         order.insert(0, Backend.FLASHINFER_CUTLASS if d.layout.ep > 1 else Backend.TRITON)
     deep_gemm = {d.serve.switch(f"VLLM_{infix}USE_DEEP_GEMM") for infix in ("", "MOE_")}
     if False not in deep_gemm and True in deep_gemm:

@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 from moepad.preflight.inputs.families import DEEPSEEK_V41
-from moepad.preflight.names import Activation, Backend, Chip, Method, Names, Oracle, Storage
+from moepad.preflight.inputs.quant import Quant
+from moepad.preflight.names import Activation, Backend, Chip, Format, Method, Names, Oracle, Storage
 from moepad.preflight.rules.condition import ALWAYS, GATED, UNGATED, Condition
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 
 
 class Rounding(NamedTuple):
     backends: Names[Backend]
+    """Empty: every backend."""
     hidden: int
     intermediate: int
     when: Condition = ALWAYS
@@ -35,6 +37,10 @@ SILU_OR_SITU = Condition(
 SILU_ON_MI300 = Condition(
     f"MI300X; {SILU_OR_SITU.words}", lambda d: d.gpu.chip is Chip.GFX942 and SILU_OR_SITU.holds(d)
 )
+BLOCKS_AT_LOAD = Condition(
+    "blocks made at load, from 0.25",
+    lambda d: d.quant == Quant(Format.FP8_BLOCK, Method.AT_LOAD) and d.release >= 25,
+)
 ROCM = Condition("ROCm", lambda d: d.gpu.rocm)
 NARROW = Condition("a shard of at most 192", lambda d: d.shard <= 192)
 ALIGNED_HIDDEN = Condition("hidden is a multiple of 128", lambda d: d.hidden % 128 == 0)
@@ -49,6 +55,7 @@ ON_ROCM = (
 )
 # When the weights are created.
 AT_CREATION = {
+    Storage.FP8: (Rounding((), 128, 128, BLOCKS_AT_LOAD),),
     Storage.MXFP4: (
         Rounding((Backend.MARLIN, Backend.CUTLASS_MXFP4_MXFP4), 1, 1, FIXED_ORACLE),
         Rounding((Backend.EMULATION.since(26),), 32, 32),

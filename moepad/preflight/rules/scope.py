@@ -4,19 +4,23 @@ import re
 from collections.abc import Iterator
 
 from moepad.preflight.inputs.families import UNKNOWN
-from moepad.preflight.names import Backend, Chip, Format, Method, Oracle, Request, Storage
+from moepad.preflight.inputs.quant import Quant
+from moepad.preflight.names import Backend, Format, Method, Oracle, Request, Storage
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.priorities import REQUESTS
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
+FIGURES_ONLY = "Humming pads each matrix again"
+"""The start of the one note that has no bearing on the verdict."""
 MODELLED_BACKENDS = sorted(request.value for request in Request)
 OTHER_BACKENDS = re.compile(r".*(mega|moe_ep|b12x).*|aiter_triton_\w+|flydsl|hpc|rdna3\w*")
 # Each changes the backend in a way that is not modelled, from this release on.
 OTHER_VARIABLES = {
     "VLLM_BATCH_INVARIANT": 24,
     "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": 24,
+    "VLLM_USE_FLASHINFER_MOE_INT4": 24,
     "VLLM_FP8_MOE_REQUANT": 34,
     "VLLM_STRICT_QUANT_SCHEME": 35,
 }
@@ -57,8 +61,8 @@ def _why_only_in_part(d: Deployment) -> str | None:
     unusual = unusual and d.quant.method is Method.COMPRESSED_TENSORS and d.release < 30
     if unusual or (storage is Storage.MXFP8 and d.release == 24):
         return f"these {d.quant.format} experts are not modelled on this vLLM"
-    if storage is not Storage.INTEGERS and d.gpu.chip is not Chip.SM90:
-        return f"{d.quant.format} experts are modelled only on Hopper"
+    if storage is Storage.MXFP8 and d.gpu.rocm and d.release < 27:
+        return "MXFP8 experts on AMD are modelled from vLLM 0.27"
     return None
 
 
@@ -74,18 +78,26 @@ def why_not_modelled(d: Deployment) -> str | None:
         return f"--moe-backend {serve.moe_backend} is not modelled for these experts and this vLLM"
     if reason := _why_only_in_part(d):
         return reason
-    integers = d.quant.storage is Storage.INTEGERS
-    if serve.dtype not in ("auto", "bfloat16", *["float16", "half"] * integers):
-        return f"--dtype {plain(serve.dtype)} is not modelled"
+    halves = d.quant.storage in (Storage.INTEGERS, Storage.BF16, Storage.FP8)
+    if serve.dtype not in ("auto", "bfloat16", *["float16", "half"] * halves):
+        return f"--dtype {plain(serve.dtype)} is not modelled for {d.quant.format} experts"
+    if d.quant == Quant(Format.FP8_BLOCK, Method.MODELOPT) and d.release < 30:
+        return "vLLM has ModelOpt's block-FP8 experts only from 0.30"
+    if d.quant.method is Method.AT_LOAD:
+        return _why_other_variables(d)
     repeats = "" if d.model.quants[0].storage is Storage.BF16 else REPEATS[d.model.quants[0].method]
     if serve.quantization not in ("", "none", *repeats.split()):
-        return f"quantising at load (--quantization {plain(serve.quantization)}) is not modelled"
+        return f"--quantization {plain(serve.quantization)} is not modelled for this checkpoint"
     if serve.quantization_config.get("moe") or serve.quantization_config.get("targets"):
         mxfp8 = serve.quantization_config.get("moe") == {"activation": "mxfp8"}
         if not (mxfp8 and d.quant.format is Format.MXFP4 and d.mxfp4_oracle is Oracle.GPT_OSS):
             return "this --quantization-config is not modelled"
+    return _why_other_variables(d)
+
+
+def _why_other_variables(d: Deployment) -> str | None:
     for name, since in OTHER_VARIABLES.items():
-        if d.release >= since and serve.env.get(name, "").lower() not in ("", "0", "false"):
+        if d.release >= since and d.serve.env.get(name, "").lower() not in ("", "0", "false"):
             return f"the choice of backend under {name} is not modelled"
     return None
 
@@ -108,6 +120,12 @@ def assumptions(d: Deployment, backend: Backend | None) -> Iterator[str]:
     if d.gpu.rocm and d.serve.switch("VLLM_ROCM_USE_AITER") is None:
         yield "VLLM_ROCM_USE_AITER is unset here, so AITER is off: set it as the server has it"
     if backend is Backend.HUMMING:
-        yield "Humming pads each matrix again inside its library, which the figures leave out"
+        yield f"{FIGURES_ONLY} inside its library, which the figures leave out"
+    if (
+        d.serve.draft
+        and not d.serve.draft.endswith("mtp")
+        and not d.serve.draft.startswith(("ngram", "suffix"))
+    ):
+        yield f"the {plain(d.serve.draft)} draft is a model of its own: check it by itself"
     for name in filter(RETIRED_VARIABLES.fullmatch, d.serve.env):
         yield f"{plain(name)} is set, but no vLLM from {min(KNOWN.values())} on reads it"

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from moepad.preflight.errors import NoBackendError, SizeRefusedError
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, GROUPS
-from moepad.preflight.names import All2All, Format, Method, Storage
+from moepad.preflight.names import All2All, Backend, Format, Method, Storage
 from moepad.preflight.rules.backend import choose_backend, keeps_whole_blocks
 from moepad.preflight.rules.deployment import Choice, Deployment, Sizes
 from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION, Rounding
 from moepad.shared.alignment import deal
-from moepad.shared.padding import Extent, Sharding, round_up, shard
+from moepad.shared.padding import MXFP4_GROUP, Extent, Sharding, round_up, shard
 
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 
@@ -63,8 +63,11 @@ def build_layer(d: Deployment) -> StockLayer:
             "shards"
         )
     backend = choose_backend(d)
-    if d.quant.storage is Storage.MXFP8 and d.shard % d.quant.unit:
+    if d.quant.storage is Storage.MXFP8 and d.shard % MXFP4_GROUP:
         raise SizeRefusedError(f"a shard of {d.shard} is no whole number of groups of 32")
+    if backend.name is Backend.DEEPGEMM_MEGA_MOE:
+        whole = Sizes(d.hidden, d.shard)
+        return StockLayer(d, backend, whole, whole, (d.shard,))
     blocks = FP8_BLOCK if keeps_whole_blocks(d) else 1
     asked = Sizes(all2all_hidden(d), round_up(d.shard, blocks))
     created = _round(d, backend, asked, AT_CREATION)
@@ -78,7 +81,7 @@ def _round(
     d: Deployment, backend: Choice, sizes: Sizes, rules: dict[Storage, tuple[Rounding, ...]]
 ) -> Sizes:
     for rule in rules.get(d.quant.storage, ()):
-        if d.has(backend.name, rule.backends) and rule.when.holds(d):
+        if (not rule.backends or d.has(backend.name, rule.backends)) and rule.when.holds(d):
             return Sizes(
                 round_up(sizes.hidden, rule.hidden), round_up(sizes.intermediate, rule.intermediate)
             )
