@@ -228,13 +228,13 @@ def _describe(layer: Any) -> dict[str, Any]:
     seen: dict[str, Any] = {"backend": backend, "created": created, "allocated": created}
     if "TRTLLM_MXFP4" in backend:
         seen["monolithic"] = method.experts_cls.is_monolithic()
-    if any(
+    # Zero points are converted by NumPy, and quantising at load runs a kernel. Both need data.
+    at_load = getattr(method, "uses_meta_device", False)
+    if not at_load and any(
         cls.__name__ == "AiterExperts" for cls in getattr(method, "experts_cls", object).__mro__
     ):
         seen["pads"] = _aiter_pads(layer)
     as_created = backend == "MARLIN" and hasattr(method, "mxfp4_backend")
-    # Zero points are converted by NumPy, and quantising at load runs a kernel. Both need data.
-    at_load = getattr(method, "uses_meta_device", False)
     if at_load or any(tensor.dtype == torch.int32 for tensor in layer.parameters()):
         del seen["allocated"]
         return seen

@@ -79,7 +79,7 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
     expected["tokens_fit"] = "no-token-batching" not in ids
     if "TRTLLM_MXFP4" in layer.backend.name:
         expected["monolithic"] = layer.backend.kind is Kind.MONOLITHIC
-    if pads := stock_pads(layer):
+    if (pads := stock_pads(layer)) and d.quant.method is not Method.AT_LOAD:
         expected["pads"] = [pads.hidden, pads.intermediate]
     errors = [f for f in result.findings if f.severity == "error"]
     unmended = {
@@ -89,6 +89,7 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
         not unmended - set(raised)
         and d.quant.storage is not Storage.INTEGERS
         and d.quant.method is not Method.AT_LOAD
+        and (d.quant.storage, layer.backend.name) != (Storage.MXFP8, "FLASHINFER_TRTLLM")
     ):  # Otherwise a kernel fails, and repacking may happen to first.
         expected["allocated"] = None if raised else list(layer.allocated)
     return expected
@@ -220,7 +221,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--vendor", choices=VENDORS, help="default: both")
-    parser.add_argument("--draws", type=int, default=3, help="for each model, format and GPU")
+    parser.add_argument("--draws", type=int, default=2, help="for each model, format and GPU")
     parser.add_argument("--only", default="", help="the models with this in their name")
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -46,7 +46,7 @@ def _hunt(host: Host, points: list[Point], side: str, args: argparse.Namespace) 
             return
         problem = found.contents.problem if found.contents else ""
         layer = found.layers[0] if found.layers else Measurement(UNKNOWN, problem)
-        facts = {"device": host.lane.device, "vllm": host.versions()["vllm"]}
+        facts = {"device": host.lane.device, "vllm": args.vllm}
         with _writing, open(args.results, "a") as file:
             print(
                 json.dumps({"id": points[number].id, "side": side, **facts, **asdict(layer)}),
@@ -111,6 +111,7 @@ def main() -> int:
             print(f"hunt: {error}", file=sys.stderr)
             return error.exit_code
         with Host(lane) as host:
+            args.vllm = host.versions()["vllm"]
             _measure(host, points, args)
     results = hunt_table.read(args.results)
     problems = list(hunt_table.problems(points, results))

@@ -52,8 +52,10 @@ def _install(uv: str, release: str, folder: Path) -> Path:
 
 def sweep_one(uv: str, release: str, commands: Mapping[str, Sequence[str]]) -> None:
     """Keeps each command's exit code and JSON. The environment goes, whatever happens."""
-    folder, found = WORK / "env", {}
-    (REPORTS / f"{release}.json").unlink(missing_ok=True)
+    folder, report = WORK / "env", REPORTS / f"{release}.json"
+    in_part = not COMMANDS.keys() <= commands.keys()
+    found = json.loads(report.read_text()) if in_part and report.exists() else {}
+    report.unlink(missing_ok=True)
     env = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PYTHONDONT"))}
     try:
         python = _install(uv, release, folder)
@@ -64,7 +66,7 @@ def sweep_one(uv: str, release: str, commands: Mapping[str, Sequence[str]]) -> N
                 )
                 data: dict[str, Any] = json.loads(done.stdout or "{}")
                 found[name] = {**data, "exit": done.returncode}
-        (REPORTS / f"{release}.json").write_text(json.dumps(found, indent=1))
+        report.write_text(json.dumps(found, indent=1))
         print(release, *(f"{name}: exit {found[name]['exit']}" for name in found), sep="  ")
     except subprocess.CalledProcessError:
         print(release, "could not be installed")
@@ -77,6 +79,7 @@ def main() -> int:
     parser.add_argument("releases", nargs="*", help="rerun only these; the rest keep their results")
     parser.add_argument("--newest", action="store_true", help="also take the newest release")
     parser.add_argument("--serve", action="store_true", help="also start whole `vllm serve` runs")
+    parser.add_argument("--only", choices=COMMANDS, action="append", help="rerun only this part")
     parser.add_argument("--uv", default="uv", help="the uv executable")
     args = parser.parse_args()
     if not (uv := shutil.which(args.uv)):
@@ -84,8 +87,9 @@ def main() -> int:
     REPORTS.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(ROOT / "build", ignore_errors=True)
     chosen = [*(args.releases or RELEASES), *[NEWEST] * args.newest]
+    commands = {name: COMMANDS[name] for name in args.only or COMMANDS}
     for release in chosen:
-        sweep_one(os.path.abspath(uv), release, (COMMANDS | SERVERS) if args.serve else COMMANDS)
+        sweep_one(os.path.abspath(uv), release, (commands | SERVERS) if args.serve else commands)
     names = dict.fromkeys([*RELEASES, *chosen])
     table = [sys.executable, str(ROOT / "ci/sweep_table.py"), str(ROOT / "docs/releases.md")]
     return subprocess.run([*table, *(str(REPORTS / f"{name}.json") for name in names)]).returncode

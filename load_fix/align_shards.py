@@ -173,6 +173,7 @@ FIX = Fix(
         Sign("WNA16 MoE with static group scales requires"),
         Sign("Marlin not supported for this layer", "WNA16 MoE backend"),
         Sign("Block-aligned FP8 TP sharding requires"),
+        Sign("must match the size of tensor b", after=r"in _load_(w13|w2|model_weight_or_group)"),
         Sign("RefusedError: moepad: align-shards: "),
     ),
     patches=(

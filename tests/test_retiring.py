@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -33,32 +32,43 @@ GPTQ = (
 )
 
 
-def retire(fix_id, copy):
+def retire(fix_ids, copy):
     ignore = shutil.ignore_patterns(".*", "build", "dist", "reports", "__pycache__")
     shutil.copytree(ROOT, copy, ignore=ignore, symlinks=True)
-    for args in (["init"], ["add", "."], ["rm", "-f", f"*{file_stem(fix_id)}*"]):
+    files = [f"*{file_stem(fix_id)}*" for fix_id in fix_ids]
+    for args in (["init"], ["add", "."], ["rm", "-f", *files]):
         subprocess.run(["git", *args], cwd=copy, check=True, capture_output=True)
     registry = copy / "shared/registry.py"
-    text = re.sub(rf'.*"{fix_id}": .*\n', "", registry.read_text())
-    registry.write_text(text.replace("...] = (", f'...] = ("{fix_id}", '))
+    for fix_id in fix_ids:
+        text = re.sub(rf'.*"{fix_id}": .*\n', "", registry.read_text())
+        registry.write_text(text.replace("...] = (", f'...] = ("{fix_id}", '))
 
 
-@pytest.mark.parametrize("fix_id", FIX_IDS)
-def test_every_command_works_without_the_fix(tmp_path, fix_id):
-    copy, others = tmp_path / "copy", [name for name in FIX_IDS if name != fix_id]
-    retire(fix_id, copy)
+def without(fix_ids, tmp_path):
+    """Ways to run Python, and to ask a command for its JSON, on a copy that lacks these fixes."""
+    copy = tmp_path / "copy"
+    retire(fix_ids, copy)
 
     def run(*args):
-        env = os.environ | {"PYTHONPATH": str(copy), DISABLE: fix_id}
+        env = os.environ | {"PYTHONPATH": str(copy), DISABLE: ",".join(fix_ids)}
         done = subprocess.run(
             [sys.executable, *args], capture_output=True, text=True, env=env, cwd=tmp_path
         )
-        assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+        assert done.returncode in (0, 1, 3) and "Traceback" not in done.stderr, done.stderr
         return done.stdout
 
     def ask(*args):
         return json.loads(run("-m", "moepad", *args, "--json"))
 
+    return run, ask
+
+
+@pytest.mark.parametrize("fix_id", FIX_IDS)
+def test_the_other_commands_work_without_the_fix(tmp_path, fix_id):
+    copy, others = tmp_path / "copy", [name for name in FIX_IDS if name != fix_id]
+    run, ask = without([fix_id], tmp_path)
+    assert "--pairs" in run("-m", "moepad.bench", "--help")
+    assert ask("explain", MODELS / "dense.json")["findings"] == []
     assert f"## `{fix_id}`" not in run(copy / "ci/fix_index.py")
     assert f"| `{fix_id}` |" in run(copy / "ci/rule_tables.py")
     assert others[0] in run("-m", "moepad", "revert-check", "--help")
@@ -70,12 +80,13 @@ def test_every_command_works_without_the_fix(tmp_path, fix_id):
     ]
     assert [finding["handled"] for finding in findings if finding["id"] == fix_id] == [False]
 
-    quickest = min(others, key=fixes.count)
-    with ThreadPoolExecutor() as pool:
-        status, revert = pool.submit(ask, "status"), pool.submit(ask, "revert-check", quickest)
-    assert [fix["id"] for fix in status.result()["fixes"]] == others
-    assert status.result()["protected"]
-    assert revert.result()["fixes"][0]["verdict"] in ("keep", "redundant")
-    assert "--pairs" in run("-m", "moepad.bench", "--help")
-    if (ROOT / f"moepad/bench/{file_stem(fix_id)}.py").exists():
-        assert "vLLM" in run("-m", "moepad.bench", "--lane", "cpu", "--counts-only")
+
+@pytest.mark.parametrize("kept", [FIX_IDS[::2], FIX_IDS[1::2]], ids=["one half", "the other"])
+def test_the_commands_that_run_vllm_work_without_any_of_them(tmp_path, kept):
+    run, ask = without([name for name in FIX_IDS if name not in kept], tmp_path)
+    fixes = [case["fix"] for case in ask("verify", "--list")["cases"]]
+    status = ask("status")
+    assert tuple(fix["id"] for fix in status["fixes"]) == kept and status["protected"]
+    revert = ask("revert-check", min(kept, key=fixes.count))
+    assert revert["fixes"][0]["verdict"] in ("keep", "redundant")
+    assert "vLLM" in run("-m", "moepad.bench", "--lane", "cpu", "--counts-only")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
+from moepad.cli import output
 from moepad.cli.check_text import render, render_rows
 from moepad.preflight.api import judge
 from moepad.preflight.findings.report import SCHEMA, Report
@@ -92,6 +93,8 @@ def main(argv: list[str]) -> int:
     code = worst_exit(rows, ours.strict)
     if len(rows) == 1 and rows[0].error and (rows[0].verdict == "bad-input" or not ours.json):
         raise rows[0].error
+    if len(rows) == 1 and rows[0].error:
+        output.progress(f"moepad check: {rows[0].error}")
     if ours.json:
         worst = next(row for row in rows if row.exit_code(ours.strict) == code)
         top = (

@@ -50,7 +50,7 @@ def test_the_backend_is_the_one_that_vllm_chose(in_ranks):
         ({}, "release", "0.99.0 is not a known release"),
         ({}, "gpu", "sm70"),
         ({}, "itself", "ValueError"),
-        ({"hidden_size": 1024, "model_type": "minimax"}, None, "is not known"),
+        ({"model_type": "minimax"}, None, "is not known"),
     ],
 )
 def test_what_it_cannot_tell_never_stops_a_server(in_ranks, changes, spoil, words):

@@ -184,14 +184,23 @@ def zero_points_under_ep(layer: StockLayer) -> Hazard | None:
 
 
 def no_token_batching(layer: StockLayer) -> Hazard | None:
-    """Error: `--moe-backend batched_triton` without an all2all backend that batches the tokens."""
-    if "BATCHED" not in layer.backend.name or layer.d.all2all in (All2All.DEEPEP_LL, All2All.NIXL):
+    """Error: the kernel takes tokens grouped by expert and the all2all backend does not group them,
+    or the reverse. `--moe-backend batched_triton` on its own is one such case.
+    """
+    d, name = layer.d, layer.backend.name
+    sent_batched, takes_batched = d.all2all in (All2All.DEEPEP_LL, All2All.NIXL), "BATCHED" in name
+    if name is Backend.HUMMING:  # It has both kinds, but until 0.33 Quark takes the first.
+        quark = d.quant.method is Method.QUARK and d.quant.storage is Storage.MXFP4
+        takes_batched = sent_batched or (
+            quark and d.release <= 32 and d.mxfp4_oracle is Oracle.GPT_OSS
+        )
+    if takes_batched == sent_batched or name is Backend.DEEPGEMM_MEGA_MOE:
         return None
     return Hazard(
         "no-token-batching",
         "error",
-        f"{layer.backend.name} takes tokens grouped by expert, as only DeepEP's low-latency and "
-        "NIXL's all2all backends hand them over",
+        f"{name} takes tokens {'grouped by expert' if takes_batched else 'as they come'} here, and "
+        "exactly the all2all backends deepep_low_latency and nixl_ep group them",
         "vLLM stops once the weights have loaded",
         f"{SOURCE}/model_executor/layers/fused_moe/all2all_utils.py",
     )

@@ -166,7 +166,7 @@ LIMITS = (
         16,
         "the first large batch stops with `CUDA error: misaligned address`",
         f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/experts/cutlass_moe.py",
-        signs=(Sign("misaligned address", after="cutlass_moe"),),
+        signs=(Sign("misaligned address", after="cutlass_moe|Cutlass"),),
     ),
     Limit(
         "triton-mxfp4-alignment",

@@ -47,6 +47,7 @@ class Script:
         self._values: dict[str, Value] = dict(place.env)
         self._exported, self._export_all = set(place.env), False
         self._functions: dict[str, Node] = {}
+        self._late: dict[int, list[Node]] = {}
         self._set_arguments(arguments)
 
     def _set_arguments(self, arguments: Sequence[str] | None) -> None:
@@ -210,15 +211,15 @@ class Script:
         elif kind == "redirected_statement":
             # tree-sitter hands the words after a redirection to the redirection.
             late = [w for c in children[1:] for w in c.children_by_field_name("destination")[1:]]
-            body = children[0]
-            yield from self._command(body, late) if body.type == "command" else self._run(body)
+            self._late[_last_command(children[0]).id] = late
+            yield from self._run(children[0])
         else:
             for child in children:
                 yield from self._run(child)
 
-    def _command(self, node: "Node", late: Sequence["Node"] = ()) -> Found:
+    def _command(self, node: "Node") -> Found:
         named = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-        words = self._words([*named, *late])
+        words = self._words([*named, *self._late.pop(node.id, ())])
         own = [self._assigned(c) for c in node.children if c.type == "variable_assignment"]
         first, *rest = words or [""]
         if first in self._functions:
@@ -261,6 +262,10 @@ class Script:
             return
         if not path.endswith("activate"):
             yield from self.commands(source)
+
+
+def _last_command(node: "Node") -> "Node":
+    return _last_command(node.named_children[-1]) if node.type in ("list", "pipeline") else node
 
 
 def _is_test(node: "Node") -> bool:

@@ -118,6 +118,7 @@ BATCHED_TRITON = Kernel(
     (
         *GATED,
         Activation.RELU2,
+        Activation.SWIGLUSTEP.since(30),
         Activation.SWIGLUOAI_UNINTERLEAVE.since(30),
         Activation.SITU.since(30),
     ),
@@ -255,7 +256,7 @@ DEEP_GEMM = Kernel(
     not_all2all=TRITON.not_all2all,
     needs=lambda d: d.deep_gemm,
 )
-OAI_TRITON = Kernel((*FROM_HOPPER, *AMD), (Activation.SWIGLUOAI,))
+OAI_TRITON = Kernel((Chip.SM90, Chip.SM100, Chip.SM120.since(32), *AMD), (Activation.SWIGLUOAI,))
 
 # For each storage and backend, its kernels in the order that vLLM tries them.
 KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {

@@ -10,7 +10,7 @@ MULTIPLE = 128
 
 def choose(d: Deployment) -> Choice:
     if d.model.family not in (DEEPSEEK_V4, DEEPSEEK_V41) or d.gpu.rocm:
-        raise NotModelledError("MegaMoE is modelled only for DeepSeek-V4 on NVIDIA")
+        raise NotModelledError("deep_gemm_mega_moe is modelled only for DeepSeek-V4 on NVIDIA")
     if (d.quant.format, d.quant.method) != (Format.MXFP4, Method.FP8):
         raise NotModelledError(f"MegaMoE is not modelled for these {d.quant.format} experts")
     needs = {

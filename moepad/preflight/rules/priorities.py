@@ -190,6 +190,9 @@ def _ranked(d: Deployment, names: Names[Backend]) -> list[Backend]:
     if d.release >= 32 and d.gpu.chip is Chip.SM90 and Backend.HUMMING in order:
         order.remove(Backend.HUMMING)
         order.insert(order.index(Backend.MARLIN), Backend.HUMMING)
+    if d.gpu.chip is Chip.SM120 and names is GPT_OSS:
+        order.remove(Backend.TRITON)
+        order.insert(order.index(Backend.BATCHED_MARLIN) + 1, Backend.TRITON)
     return order
 
 

@@ -117,11 +117,11 @@ def test_a_missing_or_wrong_size_is_named(model, run, key, value):
     ("name", "changes", "flags", "cause"),
     [
         ("qwen3-235b", {"quantization_config": {"quant_method": "hqq"}}, "", "'hqq'"),
-        ("gemma-4", {"quantization_config": {"quant_algo": "MXFP8"}}, "", "only on Hopper"),
+        ("gemma-4", {"quantization_config": {"quant_algo": "MXFP8"}}, "--vllm 0.24.0", "this vLLM"),
         ("dense", {"ffn_config": {"moe_num_experts": 16}}, "", "moe_num_experts"),
         ("qwen3-235b", {}, "--moe-backend deep_gemm_mega_moe", "deep_gemm_mega_moe"),
         ("qwen3-235b", {}, "-dp 2 -ep --all2all-backend moonep", "moonep"),
-        ("qwen3-235b bf16", {}, "-q fp8", "--quantization fp8"),
+        ("qwen3-235b bf16", {}, "-q torchao", "--quantization torchao"),
         ("kimi-k3", {}, "--vllm 0.26.0", "only from 0.27.1"),
     ],
 )
@@ -133,7 +133,7 @@ def test_what_is_not_modelled_gets_no_clean_bill(model, run, name, changes, flag
 
 
 def test_an_unknown_model_type_says_what_was_assumed(model, run):
-    code, out, _ = run(model("qwen3-235b", model_type="novel_moe"), ON)
+    code, out, _ = run(model("qwen3-235b", model_type="novel_moe", architectures=["Novel"]), ON)
     assert code == 0 and "'novel_moe' is not known" in out
 
 

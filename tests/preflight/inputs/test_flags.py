@@ -6,9 +6,10 @@ import pytest
 
 from moepad.preflight import check, releases
 from moepad.preflight.inputs import gpus
-from moepad.preflight.inputs.flags import SHORT, parse_command_line
+from moepad.preflight.inputs.flags import parse_command_line
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.serve import read_serve
+from moepad.preflight.inputs.spelling import SHORT
 from moepad.shared.errors import BadInputError, UndeterminedError
 
 
@@ -166,7 +167,18 @@ def test_the_release_defaults_to_the_installed_one():
 
 @pytest.mark.parametrize(
     ("name", "chip"),
-    [("B200", "sm100"), ("h200", "sm90"), ("mi355", "gfx950"), ("AMD Instinct MI300X", "gfx942")],
+    [
+        ("B200", "sm100"),
+        ("h200", "sm90"),
+        ("mi355", "gfx950"),
+        ("AMD Instinct MI300X", "gfx942"),
+        ("NVIDIA A100-SXM4-80GB", "sm80"),
+        ("NVIDIA A10G", "sm80"),
+        ("nvidia-l4", "sm89"),
+        ("NVIDIA GeForce RTX 4090", "sm89"),
+        ("RTX PRO 6000 Blackwell Server Edition", "sm120"),
+        ("dgx-spark", "sm120"),
+    ],
 )
 def test_gpu_names(name, chip):
     assert gpus.resolve_gpu(name).chip == chip
@@ -185,6 +197,6 @@ def test_gpu_detection(tmp_path, monkeypatch):
     tool.write_text("#!/bin/sh\necho NVIDIA H100 80GB HBM3\n")
     tool.chmod(0o755)
     assert gpus.resolve_gpu(None) == ("h100", "sm90")
-    tool.write_text("#!/bin/sh\necho NVIDIA A100-SXM4-80GB\n")
+    tool.write_text("#!/bin/sh\necho Tesla T4\n")
     with pytest.raises(UndeterminedError, match="is not modelled"):
         gpus.resolve_gpu(None)
