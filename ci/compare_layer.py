@@ -204,12 +204,12 @@ def _describe_mega_moe(experts: Any) -> dict[str, Any]:
 def _tokens_fit(layer: Any) -> bool:
     """What vLLM asserts once the weights have loaded: the experts take tokens as they are sent."""
     kernel, config = getattr(layer.quant_method, "experts_cls", None), layer.moe_config
-    if kernel is None or config.moe_parallel_config.use_all2all_kernels:
-        batched = kernel is not None and "Batched" in kernel.activation_format().name
-        return (
-            bool(batched == config.moe_parallel_config.use_batched_activation_format)
-            or kernel is None
-        )
+    if kernel is None:
+        return True
+    parallel = config.moe_parallel_config
+    if parallel.use_all2all_kernels:  # whose libraries are not here
+        sent = parallel.use_deepep_ll_kernels or parallel.use_nixl_ep_kernels
+        return bool(sent == ("Batched" in kernel.activation_format().name))
     with mock.patch.object(parallel_state._EP, "device_communicator", create=True):
         sender = maybe_make_prepare_finalize(config, None, allow_new_interface=True)
     return bool(sender.activation_format == kernel.activation_format())

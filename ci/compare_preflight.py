@@ -111,6 +111,8 @@ def agrees(expected: dict[str, Any], seen: dict[str, Any]) -> bool:
 def predict_with_plugin(d: Deployment) -> dict[str, Any] | None:
     """What `align-shards` must do. None where vLLM or the plugin stops, whatever it does."""
     result = assess(d)
+    if any(finding.id == "kimi-rank-floor" for finding in result.findings):
+        return None
     if layer := result.aligned:
         return {"aligned": True, "backend": layer.backend.name, "created": list(layer.created)}
     return {"aligned": False} if result.verdict in (Verdict.CLEAN, Verdict.MENDED) else None

@@ -143,6 +143,8 @@ def _needs(layer: RoutedExperts, weights: Weights, kernel: str) -> tuple[int, in
 
 def missed_tile(layer: RoutedExperts, weights: Weights) -> Tile | None:
     config, kernel = layer.moe_config, kernel_of(layer)
+    if weights.bits == 16 and hasattr(layer.quant_method, "fp8_backend"):  # quantised at load
+        weights = weights._replace(bits=8)
     tile = Tile(
         kernel,
         *_needs(layer, weights, kernel),
