@@ -135,7 +135,9 @@ def pretend(gpu: str) -> None:
     real.get_device_name = classmethod(lambda *_, **__: _card.name)
     real.device_count = classmethod(lambda _: 8)
     platform.__class__ = real
-    if not rocm:
+    if rocm:  # vLLM reads this signature to tell a recent AITER.
+        _module("aiter.fused_moe").fused_moe = lambda gate_mode: None
+    else:
         _find_cuda_libraries()
 
 

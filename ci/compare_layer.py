@@ -206,13 +206,13 @@ def _tokens_fit(layer: Any) -> bool:
     kernel, config = getattr(layer.quant_method, "experts_cls", None), layer.moe_config
     if kernel is None:
         return True
-    parallel = config.moe_parallel_config
+    parallel, takes = config.moe_parallel_config, "Batched" in kernel.activation_format().name
     if parallel.use_all2all_kernels:  # whose libraries are not here
         sent = parallel.use_deepep_ll_kernels or parallel.use_nixl_ep_kernels
-        return bool(sent == ("Batched" in kernel.activation_format().name))
+        return bool(sent == takes)
     with mock.patch.object(parallel_state._EP, "device_communicator", create=True):
         sender = maybe_make_prepare_finalize(config, None, allow_new_interface=True)
-    return bool(sender.activation_format == kernel.activation_format())
+    return ("Batched" in sender.activation_format.name) == takes
 
 
 def _quantise_experts_only(quant_config: Any) -> None:

@@ -37,7 +37,13 @@ def lines() -> Iterator[str]:
         ("### Once they have loaded, unless they are FP8 in blocks", AFTER_LOADING),
     ):
         rows = (
-            (storage, _names(rule.backends), rule.when.words, rule.hidden, rule.intermediate)
+            (
+                storage,
+                _names(rule.backends) or "any",
+                rule.when.words,
+                rule.hidden,
+                rule.intermediate,
+            )
             for storage, rules in table.items()
             for rule in rules
         )

@@ -8,6 +8,7 @@ from moepad.preflight.inputs.quant import Quant
 from moepad.preflight.names import Backend, Format, Method, Oracle, Request, Storage
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.kernels import KERNELS
 from moepad.preflight.rules.priorities import REQUESTS
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
@@ -63,6 +64,9 @@ def _why_only_in_part(d: Deployment) -> str | None:
         return f"these {d.quant.format} experts are not modelled on this vLLM"
     if storage is Storage.MXFP8 and d.gpu.rocm and d.release < 27:
         return "MXFP8 experts on AMD are modelled from vLLM 0.27"
+    on_aiter = storage is Storage.MXFP8 and d.aiter and d.release >= 35
+    if on_aiter and KERNELS[storage][Backend.AITER_MXFP8][0].objection(d, Format.MXFP8):
+        return "whether AITER's Triton kernel takes these MXFP8 experts is not modelled"
     return None
 
 
