@@ -15,8 +15,9 @@ from pathlib import Path
 from moepad.matrix import cases, runner
 from moepad.matrix.lanes import Lane, find_lane
 from moepad.matrix.process.host import Host, group_members
-from moepad.matrix.results import FAILED
+from moepad.matrix.results import FAILED, CaseResult
 from moepad.matrix.spec import Case
+from moepad.shared.text import one_line
 
 LIMIT = 8e9
 
@@ -30,13 +31,13 @@ def _bytes(process: Path) -> int:
     return 0
 
 
-def measure(lane: Lane, case: Case, repeat: int) -> tuple[str, int]:
+def measure(lane: Lane, case: Case, repeat: int) -> tuple[CaseResult, int]:
     with Host(lane) as host, ThreadPoolExecutor(1) as pool:
         running, peak = pool.submit(runner.run_case, host, case, repeat), 0
         while not wait([running], 0.2).done:
             processes = (*group_members(host.process_group), Path(f"/proc/{os.getpid()}"))
             peak = max(peak, sum(map(_bytes, processes)))
-        return running.result().verdict, peak
+        return running.result(), peak
 
 
 def main() -> int:
@@ -49,10 +50,12 @@ def main() -> int:
         lane = replace(find_lane("gpu"), full_size=True)
     for case in cases.select(args.names):
         start = time.monotonic()
-        verdict, peak = measure(lane, case, args.repeat)
+        result, peak = measure(lane, case, args.repeat)
         seconds = time.monotonic() - start
-        print(f"{case.id:<28}{verdict:<16}{peak / 1e9:5.1f} GB {seconds:5.0f} s", flush=True)
-        fine = fine and verdict != FAILED and 0 < peak < LIMIT
+        print(f"{case.id:<28}{result.verdict:<16}{peak / 1e9:5.1f} GB {seconds:5.0f} s", flush=True)
+        if result.verdict == FAILED:
+            print(f"    {one_line(result.reason)[:300]}", flush=True)
+        fine = fine and result.verdict != FAILED and 0 < peak < LIMIT
     return int(not fine)
 
 

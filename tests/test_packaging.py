@@ -49,7 +49,13 @@ def test_installing_it_brings_neither_vllm_nor_torch(wheel):
     [name] = [name for name in wheel.namelist() if name.endswith("/METADATA")]
     metadata = message_from_bytes(wheel.read(name))
     required = [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
-    assert {line.partition(">")[0] for line in required} == {"wrapt", "pyyaml"}
+    assert {line.partition(">")[0] for line in required} == {
+        "wrapt",
+        "pyyaml",
+        "prometheus-client",
+        "tree-sitter",
+        "tree-sitter-bash",
+    }
     assert metadata["License-Expression"] == "Apache-2.0"
 
 

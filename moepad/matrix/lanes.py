@@ -85,6 +85,8 @@ class Lane:
 
         With stand-ins, many ranks that are only read back do so too, which is quicker.
         """
+        if self.full_size:  # as on a machine of eight GPUs
+            return case.ranks > 8
         return case.ranks > self.gpus if self.real else case.in_vllm and case.ranks > 4
 
     def sized(self, case: Case) -> Case:

@@ -1,10 +1,13 @@
 """The guard's verdict on models that vLLM really builds."""
 
+import compileall
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import moepad
 from moepad.guard.proof import read_result
 from moepad.matrix.cases import BY_ID
 from moepad.shared.settings import ALIGN, DISABLE, STRICT
@@ -21,6 +24,7 @@ DENSE = {
 
 
 def test_a_mended_layout_gets_one_line_for_the_engine_in_under_200_ms(in_ranks):
+    compileall.compile_dir(Path(moepad.__file__).parent, quiet=1)  # as an install does
     first, second = (r.value for r in in_ranks(BUILD, CUTLASS, env={STRICT: "1"}))
     assert first[0]["verdict"] == second[0]["verdict"] == "mended"
     assert len(first[1]) == 1 and second[1] == []
@@ -50,7 +54,7 @@ def test_the_backend_is_the_one_that_vllm_chose(in_ranks):
         ({}, "release", "0.99.0 is not a known release"),
         ({}, "gpu", "sm70"),
         ({}, "itself", "ValueError"),
-        ({"model_type": "minimax"}, None, "is not known"),
+        ({}, "model", "is not known"),
     ],
 )
 def test_what_it_cannot_tell_never_stops_a_server(in_ranks, changes, spoil, words):

@@ -11,6 +11,7 @@ from moepad.shared import ledger
 def call_during_a_measurement(rank, folder, job):
     """What another thread gets from AITER's op meanwhile, and whether the op is put back."""
     from vllm._aiter_ops import rocm_aiter_ops
+    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
     with started(job, rank, folder) as (config, device):
         layer = Layer(job.case.experts, config, device)
@@ -18,12 +19,12 @@ def call_during_a_measurement(rank, folder, job):
         experts, answers = layer.experts.quant_method.moe_kernel.fused_experts, []
         op = rocm_aiter_ops.fused_moe = staticmethod(lambda **_: "the op's answer")
 
-        def apply(**_):
+        def apply(self, **_):
             with ThreadPoolExecutor() as pool:
                 answers.append(pool.submit(rocm_aiter_ops.fused_moe).result())
             rocm_aiter_ops.fused_moe(intermediate_pad=64)
 
-        experts.apply = apply
+        AiterExperts.apply = apply
         assert declared_pad(experts) == 64
         return answers, vars(rocm_aiter_ops)["fused_moe"] is op
 

@@ -47,6 +47,13 @@ def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
         def timed(*args):
             if spoil == "release":
                 vllm.__version__ = "0.99.0"
+            elif spoil == "model":
+                config.model_config.hf_config.to_dict = lambda: {
+                    "num_experts": 4,
+                    "hidden_size": 8,
+                    "intermediate_size": 8,
+                    "num_layers": 1,
+                }
             elif spoil:
                 capability = {"gpu": (7, 0), "itself": "nonsense"}[spoil]
                 type(current_platform).get_device_capability = lambda *_: capability

@@ -1,9 +1,19 @@
 import pytest
 
 from moepad.shared.aiter_pad import Scope
-from moepad.shared.alignment import Align
+from moepad.shared.alignment import Align, Widths
 from moepad.shared.registry import FIX_IDS
-from moepad.shared.settings import AITER_SCOPE, ALIGN, DISABLE, STRICT, Settings, SettingsError
+from moepad.shared.settings import (
+    AITER_SCOPE,
+    ALIGN,
+    DISABLE,
+    GUARD,
+    STRICT,
+    WIDTHS,
+    Guard,
+    Settings,
+    SettingsError,
+)
 
 
 def test_unset_and_empty_mean_the_defaults():
@@ -18,12 +28,16 @@ def test_case_and_spaces_are_forgiven():
         STRICT: " 1 ",
         AITER_SCOPE: "BIAS-FREE ",
         ALIGN: "Fast",
+        WIDTHS: "EQUAL",
+        GUARD: " Prove",
     }
     assert Settings.from_env(env) == (
         {"finalize-width", "lora-slice"},
         True,
         Scope.BIAS_FREE,
         Align.FAST,
+        Widths.EQUAL,
+        Guard.PROVE,
     )
 
 

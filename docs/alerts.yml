@@ -1,0 +1,17 @@
+groups:
+  - name: moepad
+    rules:
+      - alert: MoEServerNotProtected
+        expr: |
+          vllm:moepad_dirty_padding_layers > 0
+          or vllm:moepad_guard_verdict{verdict="broken"}
+          or vllm:moepad_guard_verdict{proof="broken"}
+          or vllm:moepad_fix_state{state=~"unrecognised|not-loaded"}
+          or vllm:moepad_workers_answered < vllm:moepad_workers
+          or (vllm:num_requests_running unless on (instance) vllm:moepad_workers)
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model_name }} on {{ $labels.instance }} may serve wrong output"
+          description: Run `moepad status --url` on it, and search its log for `moepad:`.
