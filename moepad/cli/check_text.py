@@ -35,6 +35,10 @@ def render(report: Report) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
+def _verdict(row: Row) -> str:
+    return "needs-plugin" if row.verdict == "clean" and row.report.needs_plugin else row.verdict
+
+
 def render_rows(rows: Sequence[Row]) -> str:
     """One line for each deployment, GPU and release; then each different result once."""
     cells = [["deployment", "gpu", "vllm", "layout", "backend", "verdict", "findings"]]
@@ -52,7 +56,7 @@ def render_rows(rows: Sequence[Row]) -> str:
                 backend,
             ]
         ids = dict.fromkeys(f.id for f in report.findings if f.severity != "note")
-        cells.append([f"{number}. {row.name}", *facts, row.verdict, " ".join(ids)])
+        cells.append([f"{number}. {row.name}", *facts, _verdict(row), " ".join(ids)])
         cure = "".join(f"; try {report.flags_for(other)}" for other in report.alternatives[:1])
         result_line = str(row.error or report.summary + cure * (report.exit_code == 1))
         for words in (
@@ -63,7 +67,7 @@ def render_rows(rows: Sequence[Row]) -> str:
     notes = [
         _wrap(f"{', '.join(map(str, numbers))}: {words}", "  ") for words, numbers in said.items()
     ]
-    counts = Counter(row.verdict for row in rows)
+    counts = Counter(map(_verdict, rows))
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
     return printable("\n".join([*_table(cells), "", *notes, "", f"Result: {tally}"]))
 

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from moepad.preflight.errors import NotModelledError
-from moepad.preflight.findings.advice import alternatives, survey
+from moepad.preflight.findings.advice import alternatives, survey, why_not_possible
 from moepad.preflight.findings.anywhere import on_every_gpu
 from moepad.preflight.findings.assess import Assessment, assess
 from moepad.preflight.findings.report import Report
 from moepad.preflight.inputs.command import Command, read_command
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.gpus import Gpu, UnknownGpuError, resolve_gpu
-from moepad.preflight.inputs.layout import Layout, why_impossible
+from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.model import Model, read_model
 from moepad.preflight.inputs.serve import MOST_GPUS, Serve
 from moepad.preflight.inputs.source import load_config, signs_of_quantisation
@@ -84,7 +84,7 @@ def judge(
     named = None if gpu is None else _card(gpu)
     name = plain(asked.source(), 200)
     try:
-        experts = read_model(asked.config(load))
+        experts = read_model(asked.config(load), with_draft=bool(serve.draft))
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
     if experts is None:
@@ -133,10 +133,10 @@ def _ranks(serve: Serve, gpus: int) -> int:
 
 
 def _require_possible(d: Deployment, gpus: int | None) -> None:
-    layout, serve = d.layout, d.serve
+    layout = d.layout
     if gpus not in (None, layout.gpus):
         raise BadInputError(f"{layout.name} takes {layout.gpus} GPUs, but --gpus is {gpus}")
-    if reason := why_impossible(d.model, layout, serve.eplb, serve.redundant_experts):
+    if reason := why_not_possible(d, layout):
         raise BadInputError(
             f"{layout.name} is impossible: {reason}. --gpus {layout.gpus} in place of the layout "
             "flags lists those that are possible"

@@ -119,6 +119,13 @@ def test_batched_triton_is_never_advised(model, run):
     assert run(model("gemma-4 bf16"), f"{flags} --moe-backend batched_triton")[0] == 1
 
 
+def test_no_layout_is_advised_that_this_release_refuses(model, run):
+    flags = "--gpu b200 -pcp 2 --gpus 8 --json --vllm"
+    for release, with_dp in (("0.29.0", False), ("0.30.0", True)):
+        layouts = json.loads(run(model("gemma-4"), flags, release)[1])["layouts"]
+        assert any(each["layout"]["dp"] > 1 for each in layouts) == with_dp
+
+
 def test_mega_moe_fp16_and_quantising_at_load(model, run):
     def ask(spec, flags):
         code, out, _ = run(model(spec), f"--vllm 0.32.0 --json {flags}")

@@ -6,17 +6,24 @@ from math import log2
 from moepad.preflight.findings.assess import Assessment, Verdict, assess
 from moepad.preflight.inputs.layout import Layout, rearrangements, why_impossible
 from moepad.preflight.names import Request
+from moepad.preflight.releases import Span
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.priorities import REQUESTS
 
 SUGGESTIONS = 3
 
 
+def why_not_possible(d: Deployment, layout: Layout) -> str | None:
+    if layout.pcp > 1 and layout.dp > 1 and d.release in Span(26, 29):
+        return "this vLLM takes no DP together with PCP"
+    return why_impossible(d.model, layout, d.serve.eplb, d.serve.redundant_experts)
+
+
 def survey(d: Deployment, ranks: int) -> tuple[list[Assessment], dict[Layout, str]]:
     """Every TP x DP of `ranks`, best first, and why the others are impossible."""
     possible, impossible = [], {}
     for layout in rearrangements(d.layout, ranks):
-        if reason := why_impossible(d.model, layout, d.serve.eplb, d.serve.redundant_experts):
+        if reason := why_not_possible(d, layout):
             impossible[layout] = reason
         else:
             possible.append(assess(replace(d, serve=d.serve._replace(layout=layout))))

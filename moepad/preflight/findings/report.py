@@ -69,13 +69,18 @@ class Report:
         return other.d.layout.flags + ("" if same else f" --moe-backend {backend}")
 
     @property
+    def needs_plugin(self) -> bool:
+        """Against a fault that is not certain, and that shows without a reload."""
+        return any(f.severity == "warning" and f.handled and f.id != RELOAD for f in self.findings)
+
+    @property
     def summary(self) -> str:
         left = [f.id for f in self.findings if f.severity == "error" and not f.handled]
         warned = [f.id for f in self.findings if f.severity == "warning" and not f.handled]
         heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
         needs = dict.fromkeys(f.id for f in self.findings if f.severity == "warning" and f.handled)
         fine = "no known padding error on stock vLLM"
-        if needs.keys() - {RELOAD} or any(name in FIX_IDS and name != RELOAD for name in warned):
+        if self.needs_plugin or any(name in FIX_IDS and name != RELOAD for name in warned):
             fine = "stock vLLM may give NaN or wrong output here" + (
                 f", so it needs the plugin: {', '.join(needs)}" if needs else ""
             )

@@ -83,7 +83,7 @@ class Model(NamedTuple):
         return self.activation is not Activation.RELU2
 
 
-def read_model(outer: Json) -> Model | None:
+def read_model(outer: Json, with_draft: bool = False) -> Model | None:
     """None for a model without MoE layers."""
     text = text_config(outer)
     types = (word(outer, "model_type"), word(text, "model_type"))
@@ -125,7 +125,7 @@ def read_model(outer: Json) -> Model | None:
         half=(word(text, "dtype", "torch_dtype") or word(outer, "dtype", "torch_dtype"))
         == "float16",
         other_activations=(Activation.SWIGLUSTEP,) * any(items(text, family.step_limits)[:layers]),
-        draft_quants=read_draft_quants(outer, text, family, layers),
+        draft_quants=read_draft_quants(outer, text, family, layers) if with_draft else (),
     )
 
 
