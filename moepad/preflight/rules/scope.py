@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from moepad.preflight.inputs.families import UNKNOWN
 from moepad.preflight.inputs.quant import Quant
-from moepad.preflight.names import Backend, Format, Method, Oracle, Request, Storage
+from moepad.preflight.names import Backend, Chip, Format, Method, Oracle, Request, Storage
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.kernels import KERNELS
@@ -87,6 +87,9 @@ def why_not_modelled(d: Deployment) -> str | None:
         return f"--dtype {plain(serve.dtype)} is not modelled for {d.quant.format} experts"
     if d.quant == Quant(Format.FP8_BLOCK, Method.MODELOPT) and d.release < 30:
         return "vLLM has ModelOpt's block-FP8 experts only from 0.30"
+    ampere = d.gpu.chip is Chip.SM80
+    if ampere and d.quant == Quant(Format.FP8_STATIC, Method.MODELOPT) and d.release < 27:
+        return "vLLM takes ModelOpt's FP8 on Ampere only from 0.27"
     if d.quant.method is Method.AT_LOAD:
         return _why_other_variables(d)
     repeats = "" if d.model.quants[0].storage is Storage.BF16 else REPEATS[d.model.quants[0].method]
