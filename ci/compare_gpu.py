@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+import wrapt
 from torch.overrides import TorchFunctionMode
 
 CAPABILITY = {
@@ -137,6 +138,10 @@ def pretend(gpu: str) -> None:
     platform.__class__ = real
     if rocm:  # vLLM reads this signature to tell a recent AITER.
         _module("aiter.fused_moe").fused_moe = lambda gate_mode: None
+        wrapt.register_post_import_hook(  # Through 0.30 it looks for one of AITER's files.
+            lambda module: vars(module).update(is_aiter_mxfp8_moe_available=lambda: True),
+            "vllm.model_executor.layers.fused_moe.experts.aiter_mxfp8_moe",
+        )
     else:
         _find_cuda_libraries()
 
