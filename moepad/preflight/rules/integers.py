@@ -55,6 +55,7 @@ def choose(d: Deployment) -> Backend:
         or (d.quant.method is Method.COMPRESSED_TENSORS and d.quant.group > 0),
         Backend.HUMMING: not d.gpu.rocm
         and not d.serve.lora
+        and (d.release >= 29 or (d.quant.method, d.quant.group) != (Method.COMPRESSED_TENSORS, 32))
         and d.has(d.model.activation, HUMMING.activations),
     }
     order = [_REQUESTS[asked]] if not own_choice else list(able)

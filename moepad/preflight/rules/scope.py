@@ -64,6 +64,8 @@ def _why_only_in_part(d: Deployment) -> str | None:
         return f"these {d.quant.format} experts are not modelled on this vLLM"
     if storage is Storage.MXFP8 and d.gpu.rocm and d.release < 27:
         return "MXFP8 experts on AMD are modelled from vLLM 0.27"
+    if storage is Storage.MXFP8 and asked == Request.TRITON and d.release < 27:
+        return "this vLLM takes --moe-backend triton for MXFP8 without asking whether the GPU can"
     on_aiter = storage is Storage.MXFP8 and d.aiter and d.release >= 35
     if on_aiter and KERNELS[storage][Backend.AITER_MXFP8][0].objection(d, Format.MXFP8):
         return "whether AITER's Triton kernel takes these MXFP8 experts is not modelled"
