@@ -57,8 +57,8 @@ def predict(d: Deployment, dense_too: bool) -> dict[str, Any]:
     result = assess(d)
     layer = result.layer
     if layer is None and "MegaMoE needs a B200" in result.findings[0].detail:
-        # Through 0.34 it looks at the GPU only once it has loaded.
-        return {"backend": "DEEPGEMM_MEGA_MOE"} if d.release <= 34 else {"refused": "its GPU"}
+        # Through 0.32 it looks at the GPU only once it has loaded.
+        return {"backend": "DEEPGEMM_MEGA_MOE"} if d.release <= 32 else {"refused": "its GPU"}
     if layer is None:
         return {"refused": result.findings[0].detail}
     raised = [limit.id for limit in LIMITS if limit.in_python and limit.breach(layer)]
