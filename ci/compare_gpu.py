@@ -33,6 +33,7 @@ VLLM_BINARIES = ("vllm._C", "vllm._moe_C", "vllm._qutlass_C", "vllm._rocm_C", "v
 LIBRARIES = ("quark", "deep_ep", "flashinfer.comm")
 ROCM_LIBRARIES = ("aiter", "amdsmi", "mori")
 CUDA_LIBRARIES = ("deep_gemm", "nixl_ep", "vllm.vllm_flash_attn")
+_READERS = ("moepad.", "vllm.model_executor.models.transformers.causal")
 
 
 class _Library(ModuleType):
@@ -62,12 +63,12 @@ class _Libraries:
         pass
 
 
-def _called_by_the_plugin() -> bool:
-    """It asks for the CPU where it needs the values."""
+def _caller_needs_values() -> bool:
+    """These ask for the CPU only where they read what they compute."""
     modules = (
         str(frame.f_globals["__name__"]) for frame, _ in traceback.walk_stack(sys._getframe(2))
     )
-    return next(name for name in modules if not name.startswith("torch")).startswith("moepad.")
+    return next(name for name in modules if not name.startswith("torch")).startswith(_READERS)
 
 
 class OnMeta(TorchFunctionMode):
@@ -83,7 +84,7 @@ class OnMeta(TorchFunctionMode):
             return True
         if func in (torch.Tensor.item, torch.Tensor.__bool__) and args[0].is_meta:
             return True
-        if kwargs.get("device") is not None and not _called_by_the_plugin():
+        if kwargs.get("device") is not None and not _caller_needs_values():
             kwargs["device"] = "meta"
         return func(*args, **kwargs)
 

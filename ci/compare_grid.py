@@ -31,7 +31,16 @@ REQUANTISED = {
     "step-3.5": "bf16 fp8-block modelopt-nvfp4 ct-fp8-channel",
 }
 # Flags for a 16-bit Qwen3.
-AT_LOAD = ("fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "mxfp8")
+AT_LOAD = (
+    "fp8",
+    "fp8_per_tensor",
+    "fp8_per_block",
+    "fp8_per_channel",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4_per_token",
+    "int8_per_channel_weight_only",
+)
 # Sizes of other published models, which meet the rules at other points.
 RESIZED = {"qwen3-235b": ((2560, 640), (2048, 1408))}
 USUAL = (

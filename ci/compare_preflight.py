@@ -2,7 +2,7 @@
 
 For each point of a grid, vLLM builds the model's own MoE block on the meta device, believing in a
 GPU that is not there. Its backend, sizes, refusals and AITER pads must be the preflight's,
-and so must the sizes that `align-shards` then gives it.
+and so must the sizes that `align-shards` then gives it. `compare_models` does every other model.
 """
 
 import argparse
@@ -32,9 +32,12 @@ from moepad.preflight.inputs.model import read_model
 from moepad.preflight.names import Kind, Method, Storage
 from moepad.preflight.releases import resolve_release
 from moepad.preflight.rules.at_load import deployment
+from moepad.preflight.rules.backend import NOT_ON_ROCM
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.pads import stock_pads
 
+MODELS = "architectures"
+PARTS = (*VENDORS, MODELS)
 STOCK = {
     "VLLM_PLUGINS": "",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -42,6 +45,7 @@ STOCK = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "HF_HUB_OFFLINE": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
     "CUDA_VISIBLE_DEVICES": "",
 }
 
@@ -143,7 +147,8 @@ def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
                 if not why_impossible(model, serve.layout, serve.eplb, 0)
                 and not assess(d).not_modelled
             ]
-            if deployments:
+            # ROCm refuses those names before there is a layer to compare.
+            if deployments and not (vendor == "amd" and variant.quantization in NOT_ON_ROCM):
                 dense_too = variant.published and model.shared_block > 1
                 (work / "config.json").write_text(json.dumps(variant.config))
                 compare_gpu.switch(gpu)
@@ -203,6 +208,15 @@ def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, 
     }
 
 
+def compare_architectures(only: str) -> dict[str, Any]:
+    import compare_gpu
+
+    compare_gpu.pretend(VENDORS["nvidia"][0])
+    import compare_models
+
+    return compare_models.compare(only)
+
+
 def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:
     """In a process of its own, because vLLM fixes its vendor at import."""
     with tempfile.TemporaryDirectory() as work:
@@ -216,35 +230,44 @@ def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:
         ).returncode
         if code:
             failure = {"vendor": vendor, "error": f"the comparison ended with status {code}"}
-            return {"compared": 0, "aligned": 0, "disagreements": [failure]}
+            return {"disagreements": [failure]}
         return dict(json.loads(Path(work, "result.json").read_text()))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--vendor", choices=VENDORS, help="default: both")
+    parser.add_argument("--vendor", choices=PARTS, help="default: all")
     parser.add_argument("--draws", type=int, default=2, help="for each model, format and GPU")
     parser.add_argument("--only", default="", help="the models with this in their name")
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
-        result = compare_vendor(args.vendor, args.draws, args.only, args.work)
+        result = (
+            compare_architectures(args.only)
+            if args.vendor == MODELS
+            else compare_vendor(args.vendor, args.draws, args.only, args.work)
+        )
         (args.work / "result.json").write_text(json.dumps(result))
         return 0
-    vendors = [args.vendor] if args.vendor else VENDORS
+    vendors = [args.vendor] if args.vendor else PARTS
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda vendor: run_vendor(vendor, args.draws, args.only), vendors))
-    compared = sum(result["compared"] for result in results)
+    compared, aligned, built = (
+        sum(result.get(key, 0) for result in results)
+        for key in ("compared", "aligned", "architectures")
+    )
     disagreements = [each for result in results for each in result["disagreements"]]
     report = {"schema": 1, "vllm": version("vllm"), "compared": compared}
-    report["aligned"] = sum(result["aligned"] for result in results)
+    report |= {"aligned": aligned, "architectures": built}
+    report["not_built"] = {k: v for each in results for k, v in each.get("not_built", {}).items()}
     if args.json:
         print(json.dumps(report | {"disagreements": disagreements}))
     else:
         print(*map(json.dumps, disagreements), sep="\n")
-        print(f"vLLM {report['vllm']}: {compared} compared, {len(disagreements)} disagree")
-    return 0 if compared and not disagreements else 1
+        print(f"vLLM {report['vllm']}: {compared} layouts and {built} architectures compared")
+        print(f"{len(disagreements)} disagree")
+    return 0 if compared + built and not disagreements else 1
 
 
 if __name__ == "__main__":

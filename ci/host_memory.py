@@ -49,8 +49,12 @@ def main() -> int:
     if lane.name not in ("b200", "mi355x"):
         lane = replace(find_lane("gpu"), full_size=True)
     for case in cases.select(args.names):
-        start = time.monotonic()
-        result, peak = measure(lane, case, args.repeat)
+        start, own = time.monotonic(), lane
+        if lane.full_size and lane.skip(case):  # no stand-in, but this card has the kernel itself
+            count, top_k = case.experts.full_size or (case.experts.count, case.experts.top_k)
+            case = replace(case, experts=replace(case.experts, count=count, top_k=top_k))
+            own = replace(lane, name="native", full_size=False)
+        result, peak = measure(own, case, args.repeat)
         seconds = time.monotonic() - start
         print(f"{case.id:<28}{result.verdict:<16}{peak / 1e9:5.1f} GB {seconds:5.0f} s", flush=True)
         if result.verdict == FAILED:

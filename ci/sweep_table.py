@@ -15,7 +15,8 @@ the cpu lane, `moepad status`, and the comparison of `moepad check` with the rel
 Vendor kernels are stood in, so no cell is a B200's or an MI355X's result.
 
 A cell counts the fix's cases that stock vLLM fails and the plugin mends. The last column
-has the layouts compared, those of them that `align-shards` acts on, and the disagreements.
+has the layouts compared, those of them that `align-shards` acts on, the model architectures built,
+and the disagreements.
 """
 
 
@@ -78,8 +79,8 @@ def page(results: Results) -> Iterator[str]:
         version = result["verify"].get("versions", {}).get("vllm", release)
         name = version if version == release else f"{version} ({release})"
         check = result["preflight"]
-        counts = (check.get("compared"), check.get("aligned"), len(check.get("disagreements", [])))
-        compared = ", ".join(map(str, counts))
+        counts = [check.get(key) for key in ("compared", "aligned", "architectures")]
+        compared = ", ".join(map(str, (*counts, len(check.get("disagreements", [])))))
         yield f"| {name} | {' | '.join(_cell(result, fix) for fix in fixes)} | {compared} |"
     yield "\n## Against upstream's own fixes\n"
     yield "The same inputs, in the cases that the plugin mends and the later release passes.\n"

@@ -20,7 +20,9 @@ from moepad.shared.layers import (
     copies_saved_tensors,
     has_mxfp4_checkpoint,
     is_gpt_oss,
+    kernel_of,
     logical_intermediate,
+    model_type,
     orders_activations,
 )
 from moepad.shared.padding import fits_whole_groups, round_up
@@ -87,6 +89,7 @@ def _has_own_loader(layer: RoutedExperts) -> bool:
 
     return (
         is_gpt_oss(layer.moe_config)
+        or model_type().startswith("inkling")  # its MoE block writes into the parameters
         or type(layer).weight_loader is not routed_experts.RoutedExperts.weight_loader
     )
 
@@ -186,7 +189,7 @@ def _narrowest(builder: Builder, plan: Plan, seat: int, kernel: str) -> Plan:
         narrow = plan._replace(width=width, seat=seat)
         if width >= plan.width:
             break
-        same = builder.builds(narrow) and misfit.kernel_of(layer) == kernel
+        same = builder.builds(narrow) and kernel_of(layer) == kernel
         if same and not misfit.missed_tile(layer, misfit.read_weights(layer)):
             return narrow
         builder.builds(plan)  # a refused trial leaves no layer to read
@@ -199,7 +202,7 @@ def with_own_width(builder: Builder, plan: Plan) -> Plan:
     That is for Marlin and Triton. Other libraries tune their kernels across the ranks, and may
     take all of them to have the same shapes.
     """
-    config, kernel = builder.config, misfit.kernel_of(builder.layer)
+    config, kernel = builder.config, kernel_of(builder.layer)
     logical, ranks = logical_intermediate(config), config.tp_size
     if kernel not in _ANY_WIDTH or not _takes_own_widths():
         return plan

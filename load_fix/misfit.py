@@ -9,7 +9,7 @@ from typing import NamedTuple
 from moepad.load_fix.own_columns import has_own_zero_point_loader
 from moepad.shared.alignment import CK_SIZES, HIDDEN_TILE, TILE, marlin_tile, refined_blocks_overrun
 from moepad.shared.fix import Function
-from moepad.shared.layers import FUSED_MOE
+from moepad.shared.layers import FUSED_MOE, kernel_of
 from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP, round_up
 from moepad.shared.protocols import RoutedExperts
 
@@ -65,15 +65,6 @@ def read_weights(layer: RoutedExperts) -> Weights:
     elif scales and scales[0] > rows:
         group = 2 ** round(math.log2(rows * config.hidden_dim / scales[0]))
     return Weights(bits, integers, group)
-
-
-def kernel_of(layer: RoutedExperts) -> str:
-    """Its class's name. Some methods have no kernel class, and then it is theirs."""
-    method = layer.quant_method
-    names = [
-        kind.__name__ for kind in (getattr(method, "experts_cls", None) or type(method)).__mro__
-    ]
-    return "AiterExperts" if "AiterExperts" in names else names[0]  # it has one for each format
 
 
 def is_fp4(weights: Weights) -> bool:

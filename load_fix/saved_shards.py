@@ -5,6 +5,7 @@ So a rank with resharded layers saves a record beside them, and reads it before 
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -47,16 +48,23 @@ def _file_name() -> str:
 def read_record() -> dict[str, Held]:
     """By layer. Empty if the checkpoint has none for this rank."""
     from vllm.config import get_current_vllm_config
-    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
     model, name = get_current_vllm_config().model_config, _file_name()
+    if Path(model.model).is_dir():
+        return _read(name, model.model, getattr(model, "model_weights", ""), None)
+    return dict(_read_once(name, model.model, "", model.revision))
+
+
+def _read(name: str, model: str, weights: str, revision: str | None) -> dict[str, Held]:
+    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
     try:
-        if Path(model.model).is_dir():
-            folders = (getattr(model, "model_weights", "") or model.model, model.model)
+        if Path(model).is_dir():
+            folders = (weights or model, model)
             path = next((p for p in (Path(f, name) for f in folders) if p.exists()), None)
             record = json.loads(path.read_bytes()) if path else None
         else:
-            record = get_hf_file_to_dict(name, model.model, model.revision)
+            record = get_hf_file_to_dict(name, model, revision)
         if record is None:
             return {}
         if record["schema"] != SCHEMA:
@@ -66,6 +74,10 @@ def read_record() -> dict[str, Held]:
         raise ledger.RefusedError(
             f"moepad: cannot read {name}, which says what the saved shards hold: {error}"
         ) from None
+
+
+_read_once = cache(_read)
+"""Every resharded layer wants the record, and the Hub is asked for it only once."""
 
 
 def _refuse(fix_id: str, name: str, evidence: str) -> NoReturn:

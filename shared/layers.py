@@ -37,6 +37,15 @@ def has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
     )
 
 
+def kernel_of(layer: RoutedExperts) -> str:
+    """Its class's name. Some methods have no kernel class, and then it is theirs."""
+    method = layer.quant_method
+    names = [
+        kind.__name__ for kind in (getattr(method, "experts_cls", None) or type(method)).__mro__
+    ]
+    return "AiterExperts" if "AiterExperts" in names else names[0]  # it has one for each format
+
+
 def orders_activations(method: object) -> bool:
     """Then a group's columns lie all over the matrix, and no cut keeps them together."""
     holders = (getattr(method, name, None) for name in ("scheme", "weight_quant", "quant_config"))
@@ -89,6 +98,13 @@ def is_dummy_load() -> bool:
 def copies_saved_tensors() -> bool:
     """Whether the loader copies each rank's tensors whole, as some engine once held them."""
     return any(word in load_format() for word in ("sharded", "tensorizer"))
+
+
+def model_type() -> str:
+    from vllm.config import get_current_vllm_config_or_none
+
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return str(getattr(getattr(model, "hf_config", None), "model_type", ""))
 
 
 def discards_language_model() -> bool:

@@ -36,7 +36,7 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
         print(f"Worker {worker['rank']}")
         for fix in worker["fixes"]:
             layers = fix["layers"]
-            done = f"took effect on {layers} layers" if layers else "no layer needed it"
+            done = f"took effect on {layers} layers" if layers else "has acted on no layer"
             text = done if fix["hook"] == "installed" else f"{fix['hook']} {fix['problem']}"
             print(f"  {one_line(fix['id']):<24}{one_line(text)}")
         counts = gauges.readings(worker)

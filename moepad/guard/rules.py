@@ -7,7 +7,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
-from moepad.guard.judgement import BROKEN, UNKNOWN, Judgement
+from moepad.guard.judgement import UNKNOWN, Judgement
 from moepad.guard.live_config import serve_flags
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives
@@ -23,6 +23,7 @@ from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Choice, Deployment, Seen
 from moepad.shared import ledger
 from moepad.shared.errors import CommandError
+from moepad.shared.layers import kernel_of
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import DISABLE
 from moepad.shared.state import state_of
@@ -56,8 +57,7 @@ def _choice(layer: Any) -> Choice | None:
     if name not in Backend.__members__:
         raise NotModelledError(f"vLLM chose the backend {name}, which is not modelled")
     kernel = getattr(method, "experts_cls", None)
-    names = [kind.__name__ for kind in getattr(kernel, "__mro__", ())]
-    if "AiterExperts" in names or (kernel is None and Backend[name] in _TAKES_PADS):
+    if kernel_of(layer) == "AiterExperts" or (kernel is None and Backend[name] in _TAKES_PADS):
         return Choice(Backend[name], Kind.AITER)
     monolithic = kernel is not None and kernel.is_monolithic()
     return Choice(Backend[name], Kind.MONOLITHIC if monolithic else Kind.MODULAR)
@@ -126,5 +126,4 @@ def judge(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> 
     if model is None and result.verdict is not Verdict.BROKEN:
         return Judgement(UNKNOWN, "could not tell: vLLM did not build the model")
     left = (f.id for f in result.findings if f.severity == "error" and not f.handled)
-    verdict = BROKEN if result.verdict is Verdict.BROKEN else result.verdict.value
-    return Judgement(verdict, words, tuple(dict.fromkeys(left)))
+    return Judgement(result.verdict.value, words, tuple(dict.fromkeys(left)))

@@ -10,6 +10,7 @@ from moepad.shared import ledger
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import layer_padding, routed_layers
 from moepad.shared.settings import GUARD, STRICT, Guard, Settings
+from moepad.shared.text import one_line
 
 _UTILS = "vllm.model_executor.model_loader.utils"
 
@@ -19,7 +20,7 @@ def _safely(question: Function, *args: Any) -> Judgement:
         judgement: Judgement = question(*args)
     except Exception as error:  # the guard's own failure must never stop a server
         ledger.logger.debug("moepad: the guard failed", exc_info=True)
-        return Judgement(UNKNOWN, f"could not tell: {' '.join(repr(error).split())[:300]}")
+        return Judgement(UNKNOWN, f"could not tell: {one_line(repr(error))[:300]}")
     return judgement
 
 

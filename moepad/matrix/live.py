@@ -26,6 +26,7 @@ _LATER = {
     "guard": {"verdict": str, "proof": str, "findings": [str]},
     "zero_fill_counts": dict.fromkeys(gauges.READINGS, int),
 }
+_JUDGED = ("clean", "mended", "no-moe-layers")
 _CAUSES = {
     401: ": set VLLM_API_KEY to its key",
     404: ": it has no moepad metrics, so the plugin is missing or old. An old one answers if the "
@@ -149,7 +150,7 @@ def server_statuses(url: str, api_key: str | None = None, seconds: float = SECON
 
 
 def live_exit_code(workers: list[Worker]) -> Exit:
-    """Without the guard's verdict, nothing says whether a fix that is off was needed."""
+    """Fine only if every worker answered, has every fix, and was judged or measured."""
     guards = [worker.get("guard", {}) for worker in workers]
     broken = any("broken" in (guard.get("verdict"), guard.get("proof")) for guard in guards)
     if broken or any(gauges.readings(worker)["dirty"] for worker in workers):
@@ -159,4 +160,7 @@ def live_exit_code(workers: list[Worker]) -> Exit:
         for worker in workers
     )
     complete = workers and all(len(workers) == worker["workers"] for worker in workers)
-    return Exit.FINE if all_on and complete else Exit.UNDETERMINED
+    judged = all(  # an older wheel has no guard
+        not guard or guard["verdict"] in _JUDGED or guard["proof"] == "right" for guard in guards
+    )
+    return Exit.FINE if all_on and complete and judged else Exit.UNDETERMINED

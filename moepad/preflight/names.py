@@ -74,6 +74,7 @@ class Routing(Name):
     SOFTMAX = "softmax"
     GROUPED = "grouped"
     SIGMOID_BIAS = "sigmoid-bias"
+    SIGMOID = "sigmoid"
     DEEPSEEK_V4 = "deepseek-v4"
     LLAMA4 = "llama4"
     OTHER = "other"

@@ -59,8 +59,8 @@ def answer(*peers, **changes):
     return 200, [json.dumps({"results": [worker(0) | {"peers": peers} | changes]}).encode()]
 
 
-def exposed(*workers, verdict="clean"):
-    guard = {"verdict": verdict, "findings": [], "proof": "not-run"}
+def exposed(*workers, verdict="clean", proof="not-run"):
+    guard = {"verdict": verdict, "findings": [], "proof": proof}
     whole = [each | {"engine": 0, "padding_bytes": 7, "guard": guard} for each in workers]
     lines = []
     for name, labels, value in gauges.samples(whole, 2):
@@ -86,6 +86,20 @@ def test_metrics_and_an_older_wheels_dev_mode_say_the_same(status, peers, code, 
 def test_a_broken_verdict_is_not_protected(status):
     code, text = status(metrics=exposed(worker(0), worker(1), verdict="broken"))
     assert code == 1 and "NOT protected" in text
+
+
+@pytest.mark.parametrize(
+    ("verdict", "proof", "code"),
+    [
+        ("unknown", "not-run", 3),
+        ("off", "not-run", 3),
+        ("not-run", "unknown", 3),
+        ("unknown", "right", 0),
+    ],
+)
+def test_a_server_that_nothing_judged_is_not_called_protected(status, verdict, proof, code):
+    found, text = status(metrics=exposed(worker(0), worker(1), verdict=verdict, proof=proof))
+    assert (found, "Protected." in text) == (code, code == 0)
 
 
 def test_a_server_with_neither_names_the_cure(status):

@@ -93,6 +93,14 @@ def test_a_model_that_slices_for_itself_is_refused_with_the_layouts_that_work(in
         assert words in error
 
 
+def test_inklings_loader_takes_no_padding_so_its_shards_are_not_aligned(in_ranks):
+    program, stock = "rank_align_shards:as_inkling", {"env": runner.STOCK, "may_fail": True}
+    whole, padded = (in_ranks(program, layout("mxfp4", size, 2), **stock) for size in (512, 320))
+    assert not any(result.error for result in whole)
+    assert any("exceeds dimension size" in result.error for result in padded)
+    assert "slices its experts itself" in in_ranks(program, CUT, may_fail=True)[0].error
+
+
 def test_activation_ordering_is_never_aligned(in_ranks):
     case = layout("gptq-int4", 640, 8, "marlin")
     results = in_ranks(BUILD, case, "auto", {"desc_act": True}, may_fail=True)

@@ -76,6 +76,20 @@ def with_own_loader(rank, folder, job):
     return build(rank, folder, job)
 
 
+def as_inkling(rank, folder, job):
+    """Inkling's own loader, on the `w2` of a layer whose config says that it is Inkling's."""
+    from vllm.models.inkling.nvidia.moe import InklingMoE
+
+    spec = job.case.experts
+    with started(job, rank, folder) as (config, device):
+        config.model_config.hf_config.model_type = "inkling_mm_model"
+        block = InklingMoE.__new__(InklingMoE)
+        torch.nn.Module.__init__(block)
+        block.experts = Layer(spec, config, device).runner
+        stored = torch.zeros(spec.count, spec.hidden, spec.intermediate // 2, dtype=torch.uint8)
+        return block.load_expert_weight("experts.w2_weight", stored)
+
+
 def shared_expert(rank, folder, job, size, fused):
     """This rank's part of a block-FP8 shared expert's output, and the whole expert's."""
     from vllm.model_executor.layers import linear

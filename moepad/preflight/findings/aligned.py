@@ -7,7 +7,6 @@ from functools import cache
 from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find, why_inactive
 from moepad.preflight.findings.limits import LIMITS, VLLM
-from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.names import Backend, Storage
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.deployment import Deployment, Sizes
@@ -101,7 +100,7 @@ def _widths(layer: StockLayer) -> str:
 def _for_speed(stock: StockLayer) -> tuple[list[Finding], StockLayer | None]:
     d = stock.d
     slow = stock.backend.name is Backend.TRITON and (falls_back(d) or refines_blocks(d))
-    layer = _aligned_layer(d) if slow and d.model.family is not GPT_OSS else None
+    layer = _aligned_layer(d) if slow and not d.model.family.own_loader else None
     if layer is None or falls_back(layer.d) or why_inactive(FIX, d.serve.env):
         return [], None
     if not pays_for_speed(d.shard, layer.d.shard):
@@ -139,8 +138,8 @@ def with_alignment(
         advice, layer = _for_speed(stock) if stock else ([], None)
         return [*findings, *advice], layer
     layer, why_not = _aligned_layer(d), why_inactive(FIX, d.serve.env)
-    if layer and d.model.family is GPT_OSS:
-        why_not = why_not or "gpt-oss slices its experts itself"
+    if layer and d.model.family.own_loader:
+        why_not = why_not or f"{d.model.family.name} slices its experts itself"
     if layer is None or why_not:
         words = f"{FIX} does not mend it: {why_not or 'vLLM builds the layer at no aligned size'}"
         kept = [f for f in sized if layer is None and f.id == "no-backend"]

@@ -63,6 +63,8 @@ def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
             f"the {activation} layers",
             replace(plain, model=model._replace(activation=activation)),
         )
+    for size in model.other_sizes:
+        yield f"the experts of {size}", replace(plain, model=model._replace(intermediate=size))
     serve = d.serve._replace(moe_backend=d.serve.draft_backend or d.serve.moe_backend)
     for quant in model.draft_quants or () if d.serve.draft.endswith("mtp") else ():
         if (quant, serve) != (d.quant, d.serve):

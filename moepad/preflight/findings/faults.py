@@ -6,7 +6,7 @@ A new fix needs one function here and its line in FAULTS. Docstrings go into doc
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from moepad.preflight.inputs.families import GPT_OSS
+from moepad.preflight.inputs.families import GPT_OSS, INKLING
 from moepad.preflight.inputs.quant import GROUPS
 from moepad.preflight.names import Backend, Kind, Method, Request, Storage
 from moepad.preflight.rules.backend import overruns_refined_blocks
@@ -83,9 +83,13 @@ def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
     """
     d, room = layer.d, layer.created.intermediate
     group, size, ranks = GROUPS.get(d.quant.storage), d.model.intermediate, d.layout.shards
-    if group is None or d.aligned or shards_by_group(d) or not splits_group(size, ranks, group):
+    if group is None or d.quant.method is Method.AT_LOAD:
+        return None
+    if d.aligned or shards_by_group(d) or not splits_group(size, ranks, group):
         return None
     detail = f"{size} over {ranks} ranks is {size // ranks}, no whole number of groups of {group}"
+    if d.model.family is INKLING:
+        return Fault("error", detail, "Inkling slices its experts itself")
     if not fits_whole_groups(size, ranks, group, room):
         why = f"{room} columns have no room for whole groups, so it refuses before loading"
         return Fault("error", detail, why)

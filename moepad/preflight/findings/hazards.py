@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.limits import CT_MXFP4, VLLM
-from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
+from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS, INKLING
 from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
 from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
+from moepad.shared.padding import NVFP4_GROUP
 from moepad.shared.signs import Sign
 
 WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
@@ -138,6 +139,25 @@ def shard_overflow(layer: StockLayer) -> Hazard | None:
     )
 
 
+def loader_ignores_padding(layer: StockLayer) -> Hazard | None:
+    """Error on NVIDIA: Inkling's loader cuts by the allocated size, so it takes no padding."""
+    d = layer.d
+    if (
+        d.model.family is not INKLING
+        or d.gpu.rocm
+        or layer.created == (d.model.hidden, d.unpadded_shard)
+    ):
+        return None
+    return Hazard(
+        "loader-ignores-padding",
+        "error",
+        f"{layer.backend.name} pads {d.model.hidden} by {d.unpadded_shard} to "
+        f"{layer.created.hidden} by {layer.created.intermediate}, which the checkpoint cannot fill",
+        "vLLM stops while loading: the shapes do not match",
+        f"{SOURCE}/models/inkling/nvidia/moe.py",
+    )
+
+
 def no_weight_layout(layer: StockLayer) -> Hazard | None:
     """Error: vLLM picks a backend that it cannot convert this checkpoint for."""
     d, name = layer.d, layer.backend.name
@@ -222,6 +242,26 @@ def fp8_blocks_at_load(layer: StockLayer) -> Hazard | None:
     )
 
 
+@shows_as(
+    "add --enable-expert-parallel, or use a smaller --tensor-parallel-size",
+    Sign("last dim must be a multiple of 16", after="_quantize_moe_weight_to_nvfp4"),
+)
+def nvfp4_at_load(layer: StockLayer) -> Hazard | None:
+    """Error: `--quantization nvfp4_per_token` on sizes that are no whole groups."""
+    if layer.d.quant != Quant(Format.NVFP4, Method.AT_LOAD):
+        return None
+    if not any(size % NVFP4_GROUP for size in layer.created):
+        return None
+    return Hazard(
+        "nvfp4-at-load",
+        "error",
+        f"a layer of {layer.created.hidden} by {layer.created.intermediate} on a rank is no whole "
+        f"number of groups of {NVFP4_GROUP}",
+        "vLLM stops as it quantises: `last dim must be a multiple of 16`",
+        f"{SOURCE}/model_executor/layers/quantization/online/nvfp4.py",
+    )
+
+
 def fp8_blocks_refined(layer: StockLayer) -> Hazard | None:
     """Note from 0.29: finer FP8 blocks leave only Triton."""
     if not refines_blocks(layer.d):
@@ -255,10 +295,12 @@ HAZARDS = (
     kimi_rank_floor,
     shared_expert_split,
     shard_overflow,
+    loader_ignores_padding,
     no_weight_layout,
     zero_points_under_ep,
     no_token_batching,
     fp8_blocks_at_load,
+    nvfp4_at_load,
     fp8_blocks_refined,
     padding_waste,
 )

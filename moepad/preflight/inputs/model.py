@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
-from moepad.preflight.inputs.families import FAMILIES, Family, family_of
-from moepad.preflight.inputs.fields import first_key, items, number, section, word
+from moepad.preflight.inputs.families import FAMILIES, UNKNOWN, Family, family_of
+from moepad.preflight.inputs.fields import first_key, items, number, section, whole, word
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.quant import (
     Quant,
@@ -13,6 +13,7 @@ from moepad.preflight.inputs.quant import (
     read_quants,
     shared_expert_block,
 )
+from moepad.preflight.inputs.routing import ROUTE_SCALES, read_routing
 from moepad.preflight.names import Activation, Routing
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
@@ -27,9 +28,9 @@ TOP_K = (
     "moe_topk",
 )
 EXPERT_SIZES = (
+    "expert_hidden_dim",
     "moe_intermediate_size",
     "expert_intermediate_size",
-    "expert_hidden_dim",
     "expert_ffn_hidden_size",
 )
 SHARED_SIZES = (
@@ -77,6 +78,8 @@ class Model(NamedTuple):
     """Those that only some layers have."""
     draft_quants: tuple[Quant, ...] | None = ()
     """Of the experts in its own MTP layers. None if they are not modelled."""
+    other_sizes: tuple[int, ...] = ()
+    """Intermediate sizes that only some experts have."""
 
     @property
     def gated(self) -> bool:
@@ -91,11 +94,11 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
     if not _has_experts(text, family):
         return None
     if family.own_layer:
-        raise NotModelledError(f"{family.name} has experts of its own kind, which are not modelled")
+        raise NotModelledError(
+            f"{family.name} runs its experts on kernels of its own, which are not modelled"
+        )
     size_keys = (family.size_key,) if family.size_key else (*EXPERT_SIZES, "intermediate_size")
-    for key in (*EXPERTS, *size_keys):
-        if family not in FAMILIES.values() and isinstance(text.get(key), list):
-            raise NotModelledError(f"experts that differ within a model ('{key}') are not modelled")
+    text, other_sizes = _first_of_lists(text, family, size_keys)
     layers = _layer_count(text)
     moe_layers = _moe_layers(text, layers)
     if moe_layers == 0:
@@ -114,9 +117,10 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         heads=number(text, "num_attention_heads", default=0),
         kv_heads=number(text, "num_key_value_heads", default=0),
         activation=family.activation or _activation(text),
-        routing=family.routing or _routing(text),
-        scales_routes=text.get("routed_scaling_factor") not in (None, 1),
-        clamped=family.clamps and text.get("swiglu_limit") is not None,
+        routing=read_routing(text, family),
+        scales_routes=any(text.get(key) not in (None, 1) for key in ROUTE_SCALES),
+        clamped=(family.clamps and bool(text.get("swiglu_limit")))
+        or any(items(text, family.clamp_limits)),
         rank_floor=number(text, "min_moe_intermediate_per_partition", default=256, least=0),
         quants=read_quants(outer, text, family, layers, moe_layers),
         shared_size=number(text, *SHARED_SIZES, default=shared * intermediate, least=0),
@@ -125,8 +129,26 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         half=(word(text, "dtype", "torch_dtype") or word(outer, "dtype", "torch_dtype"))
         == "float16",
         other_activations=(Activation.SWIGLUSTEP,) * any(items(text, family.step_limits)[:layers]),
+        other_sizes=other_sizes,
         draft_quants=read_draft_quants(outer, text, family, layers) if with_draft else (),
     )
+
+
+def _first_of_lists(
+    text: Json, family: Family, size_keys: tuple[str, ...]
+) -> tuple[Json, tuple[int, ...]]:
+    """Some models give a value for each layer, or for text and for vision. Also the other sizes."""
+    lists = {
+        key: [whole(value, key) for value in text[key]]
+        for key in (*EXPERTS, *TOP_K, *size_keys)
+        if family not in FAMILIES.values() and text.get(key) and isinstance(text[key], list)
+    }
+    if lists and family is UNKNOWN:
+        raise NotModelledError(
+            f"experts that differ within a model ('{min(lists)}') are not modelled"
+        )
+    sizes = tuple(dict.fromkeys(lists.get(str(first_key(text, *size_keys)), ())))
+    return text | {key: values[0] for key, values in lists.items()}, sizes[1:]
 
 
 def text_config(outer: Json) -> Json:
@@ -189,12 +211,3 @@ def _activation(text: Json) -> Activation:
     if name not in ACTIVATIONS:
         raise NotModelledError(f"the activation '{plain(name)}' is not modelled")
     return ACTIVATIONS[name]
-
-
-def _routing(text: Json) -> Routing:
-    if not text.get("norm_topk_prob", True) or text.get("route_norm") is False:
-        return Routing.OTHER
-    scoring = word(text, "scoring_func", "score_function", "score_func") or "softmax"
-    if scoring == "sigmoid":
-        return Routing.GROUPED if text.get("n_group") else Routing.SIGMOID_BIAS
-    return Routing.SOFTMAX if scoring == "softmax" else Routing.OTHER

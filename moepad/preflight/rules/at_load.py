@@ -13,6 +13,10 @@ SCHEMES = {
     "fp8_per_block": Format.FP8_BLOCK,
     "fp8_per_channel": Format.FP8_CHANNEL,
     "mxfp8": Format.MXFP8,
+    "mxfp4": Format.MXFP4_A4,
+    "nvfp4_per_token": Format.NVFP4,
+    "int8_per_channel_weight_only": Format.W8A8,
+    "int8_per_channel": Format.W8A8,
 }
 
 

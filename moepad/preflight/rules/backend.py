@@ -24,6 +24,7 @@ from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
 from moepad.shared.alignment import refined_blocks_overrun
 
 FINEST_BLOCK = 32
+NOT_ON_ROCM = ("nvfp4_per_token", "int8_per_channel_weight_only")
 _CHANNELS_AT_LOAD = Quant(Format.FP8_CHANNEL, Method.AT_LOAD)
 _ONE_SCALE = (Backend.MARLIN, Backend.FLASHINFER_CUTLASS, Backend.FLASHINFER_TRTLLM)
 
@@ -35,6 +36,10 @@ def choose_backend(d: Deployment) -> Choice:
         return mega_moe.choose(d)
     if d.all2all is All2All.MORI and not (d.aiter_moe and d.model.gated):
         raise NoBackendError("the MoRI all2all backends need AITER's MoE kernels")
+    if d.gpu.rocm and d.serve.quantization in NOT_ON_ROCM:
+        raise NoBackendError(f"vLLM does not take --quantization {d.serve.quantization} on ROCm")
+    if d.quant == Quant(Format.NVFP4, Method.AT_LOAD) and d.gpu.chip is not Chip.SM100:
+        raise NoBackendError("quantising to NVFP4 at load needs a B200 or its kin")
     if chosen := _without_oracle(d):
         return chosen
     if d.quant.storage is Storage.INTEGERS:

@@ -144,11 +144,15 @@ class Deployment:
 
     @property
     def sequence_parallel(self) -> bool:
-        shared = self.layout.tp > 1 and self.layout.dp > 1 and self.model.family.sequence_parallel
+        family = self.model.family
+        able = family.sequence_parallel and self.release >= family.sequence_parallel_since
+        shared = able and self.layout.tp > 1 and self.layout.dp > 1
         return shared and self.has(self.all2all, SEQUENCE_PARALLEL)
 
     @property
     def routing(self) -> Routing:
+        if self.release < self.model.family.routing_since:
+            return Routing.OTHER
         scaled = self.model.routing is Routing.SIGMOID_BIAS and self.model.scales_routes
         if self.model.family is MINIMAX_M3 and self.release <= 25:
             scaled = False  # It scaled its output then, not its routes.
@@ -207,6 +211,8 @@ class Deployment:
         if method is Method.QUARK:
             rewritten = family in (DEEPSEEK_V4, DEEPSEEK_V41) and 27 <= self.release <= 30
             return Oracle.DEEPSEEK if rewritten else Oracle.GPT_OSS
-        if method is Method.NATIVE and (family is GPT_OSS or self.release <= 26):
+        if method is Method.AT_LOAD or (
+            method is Method.NATIVE and (family is GPT_OSS or self.release <= 26)
+        ):
             return Oracle.GPT_OSS
         return Oracle.DEEPSEEK

@@ -10,6 +10,7 @@ from moepad.preflight.names import (
     Chip,
     Format,
     Kind,
+    Method,
     Names,
     Routing,
     Storage,
@@ -328,6 +329,9 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                 ),
                 (Format.NVFP4,),
                 not_all2all=(),
+                needs=lambda d: (
+                    (d.quant.method, d.model.activation) != (Method.AT_LOAD, Activation.SWIGLUSTEP)
+                ),
             ),
         ),
         Backend.FLASHINFER_CUTEDSL: (
@@ -362,7 +366,13 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.FLASHINFER_TRTLLM: (
             TRTLLM_FP8_MONOLITHIC._replace(
                 formats=(Format.FP8_STATIC,),
-                routings=(Routing.SOFTMAX, Routing.GROUPED, Routing.SIGMOID_BIAS, Routing.LLAMA4),
+                routings=(
+                    Routing.SOFTMAX,
+                    Routing.GROUPED,
+                    Routing.SIGMOID_BIAS,
+                    Routing.SIGMOID,
+                    Routing.LLAMA4,
+                ),
             ),
             TRTLLM_BLOCKS,
         ),
@@ -417,6 +427,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                     Routing.GROUPED,
                     Routing.LLAMA4,
                     Routing.SIGMOID_BIAS.since(32),
+                    Routing.SIGMOID,
                 ),
                 all2all=(All2All.NONE, All2All.AG_RS),
                 kind=Kind.MONOLITHIC,

@@ -130,6 +130,7 @@ NVFP4_CLAMPING = (
     Backend.HUMMING.since(28),
     Backend.EMULATION.since(28),
 )
+NVFP4_BY_TOKEN = (Backend.FLASHINFER_TRTLLM, Backend.FLASHINFER_CUTEDSL.since(32), Backend.MARLIN)
 FP8 = (
     Backend.AITER,
     Backend.FLASHINFER_TRTLLM,
@@ -252,6 +253,8 @@ def _nvfp4(d: Deployment) -> list[Backend]:
         order = _requested(d)
     else:
         order = [Backend.MARLIN] if _forces_marlin(d) else _ranked(d, NVFP4)
+    if d.quant.method is Method.AT_LOAD and d.release >= 31:
+        order = [name for name in order if d.has(name, NVFP4_BY_TOKEN)]
     return [name for name in order if not d.model.clamped or d.has(name, NVFP4_CLAMPING)]
 
 

@@ -28,6 +28,7 @@ OTHER_VARIABLES = {
 RETIRED_VARIABLES = re.compile(
     r"VLLM_(USE_FLASHINFER_MOE_(FP|MX)\w+|FLASHINFER_MOE_BACKEND|MXFP4_USE_MARLIN|ALL2ALL_BACKEND)"
 )
+AT_LOAD_SINCE = {Storage.NVFP4: 26, Storage.MXFP4: 28}
 # The values of --quantization that only repeat what a checkpoint of each method says.
 REPEATS = {
     Method.NATIVE: "mxfp4 gpt_oss_mxfp4 compressed-tensors",
@@ -93,6 +94,8 @@ def why_not_modelled(d: Deployment) -> str | None:
     if ampere and d.quant == Quant(Format.FP8_STATIC, Method.MODELOPT) and d.release < 27:
         return "vLLM takes ModelOpt's FP8 on Ampere only from 0.27"
     if d.quant.method is Method.AT_LOAD:
+        if d.release < (since := AT_LOAD_SINCE.get(d.quant.storage, 0)):
+            return f"vLLM quantises to {d.quant.storage.upper()} at load only from {KNOWN[since]}"
         return _why_other_variables(d)
     repeats = "" if d.model.quants[0].storage is Storage.BF16 else REPEATS[d.model.quants[0].method]
     if serve.quantization not in ("", "none", *repeats.split()):

@@ -114,6 +114,16 @@ CASES = (
     Case("qwen3-235b bf16", "h100 0.24.0", "-tp 8 -q fp8_per_block", "fp8-blocks-at-load", 1),
     Case("qwen3-235b bf16", "h100 0.32.0", "--moe-backend batched_triton", "no-token-batching", 1),
     Case("kimi-k3", "b200 0.32.0", "-tp 32", also="padding-waste"),
+    Case("inkling", "h100 0.35.0", "-tp 4 -q fp8_per_block"),
+    Case("inkling", "h100 0.35.0", "-tp 8 -q fp8_per_block", "loader-ignores-padding", 1),
+    Case("inkling fp8-block", "h100 0.28.0", "-tp 8", "fp8-block-split", 1),
+    Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -q mxfp4", also="padding-waste"),
+    Case("qwen3-235b bf16", "b200 0.27.1", "-q mxfp4", "", 3),
+    Case("qwen3-235b bf16", "b200 0.35.0", "-tp 8 -q nvfp4_per_token"),
+    Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -dp 2 -q nvfp4_per_token", "nvfp4-at-load", 1),
+    Case("qwen3-235b bf16", "h100 0.35.0", "-q nvfp4_per_token", "no-backend", 1),
+    Case("qwen3-235b bf16", "a100 0.35.0", "-tp 8 -q int8_per_channel_weight_only"),
+    Case("qwen3-235b bf16", "mi300x 0.35.0", "-q int8_per_channel_weight_only", "no-backend", 1),
 )
 
 
@@ -220,6 +230,17 @@ def test_layers_of_another_format_are_checked_too(model):
     assert report.to_json()["model"]["format"] == "nvfp4"
     assert [f.id for f in report.findings] == ["trtllm-bf16-alignment"]
     assert "bf16 layers" in report.findings[0].detail
+
+
+def test_experts_of_a_second_size_are_checked_too(model):
+    folder = model(
+        "qwen3-235b ct-int4",
+        moe_intermediate_size=[1536, 640],
+        model_type="ernie4_5_moe_vl",
+        architectures=["Ernie4_5_VLMoeForConditionalGeneration"],
+    )
+    [error] = check(folder, "-tp 4", gpu="a100", vllm="0.32.0", env={}).findings
+    assert error.id == "align-shards" and error.detail.startswith("in the experts of 640,")
 
 
 def test_every_deployment_gets_a_report_whose_shards_add_up(model):

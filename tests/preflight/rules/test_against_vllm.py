@@ -15,3 +15,11 @@ def test_agrees_with_the_installed_vllm(vendor, models):
     report = json.loads(result.stdout)
     assert report["disagreements"] == [], result.stderr[-3000:]
     assert report["compared"] > 25 and result.returncode == 0
+
+
+def test_every_architecture_is_read_as_vllm_builds_it():
+    command = [sys.executable, SCRIPT, "--json", "--vendor=architectures"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    report = json.loads(result.stdout)
+    assert report["disagreements"] == [], result.stderr[-3000:]
+    assert report["architectures"] > 2 * len(report["not_built"]), report["not_built"]
