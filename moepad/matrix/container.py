@@ -60,6 +60,8 @@ def require_shared_memory() -> None:
 
 def blame_a_full_disk(errors: str) -> None:
     """For a failure whose own files have been deleted since, so that there is room again."""
+    if f"Insufficient space in {SHARED_MEMORY}" in errors:  # Docker's default is too little
+        raise ContainerError(f"{SHARED_MEMORY} is too small for a server's queues. {_CURE_SHM}")
     if "No space left on device" in errors or "Disk quota exceeded" in errors:
         raise ContainerError(
             f"the temp folder {tempfile.gettempdir()} or {SHARED_MEMORY} filled up. "

@@ -45,24 +45,31 @@ class Trial:
         self._turns = Turns(config, device, layout.tp, layout.dp, layout.pcp)
 
     def build(self) -> Subject:
+        from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
         if self._device.type != "cpu":
             poison_gpu_allocator(self._device)
         with self._device:
             built = self._turns.each(lambda _: self._block.build())
+            for block in built:  # which also says where weights that are quantised at load go
+                record_metadata_for_reloading(block)
         self.subject = self._kind(self._block, built, self._turns, self._config, self._device)
         return self.subject
 
     def load(self) -> None:
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
         from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
         self.stage = "load"
         self.subject.load()
         self.stage, modules = "process", self.subject.modules()
-        self._turns.each(
-            lambda place: process_weights_after_loading(
-                modules[place], self._config.model_config, self._device
-            )
-        )
+
+        def process(place: int) -> None:
+            # A padded layer that is quantised at load never looks full, and waits for this.
+            finalize_layerwise_processing(modules[place], self._config.model_config)
+            process_weights_after_loading(modules[place], self._config.model_config, self._device)
+
+        self._turns.each(process)
         self.stage = "run"
 
     @property

@@ -100,6 +100,16 @@ def test_a_disk_that_fills_up_during_a_case_is_not_blamed_on_the_fix(in_ranks):
         in_ranks("rank_loading:fill_the_disk", QUICK)
 
 
+def test_too_little_shared_memory_for_vllms_queues_is_the_containers_problem():
+    from vllm.distributed.device_communicators.shm_broadcast import ShmRingBuffer
+
+    size = shutil.disk_usage(container.SHARED_MEMORY).total + 1
+    with pytest.raises(RuntimeError) as refusal:
+        ShmRingBuffer(n_reader=1, max_chunk_bytes=size, max_chunks=1)
+    with pytest.raises(container.ContainerError, match="--shm-size"):
+        container.blame_a_full_disk(str(refusal.value))
+
+
 def test_what_a_rank_sends_back_does_not_grow_with_its_outputs(cpu_host):
     case = replace(BY_ID[QUICK], batches=((512,),), repeated=True)
     job = runner.make_job(case, cpu_host.lane, 4)

@@ -68,3 +68,12 @@ def test_a_shared_expert_and_a_draft_whose_blocks_tp_cuts(measure, lane_host):
     ]
     assert all("divisible" in layer.detail for layer in stock.values())
     assert [layer.log or layer.kind for layer in fixed.values()] == ["ok"] * 4
+
+
+def test_padded_layers_that_are_quantised_at_load(measure, lane_host):
+    config = qwen("bf16", hidden_size=2048, moe_intermediate_size=352)
+    schemes = ("fp8_per_block", "mxfp4 --moe-backend marlin", "mxfp8 --moe-backend marlin")
+    found = measure(
+        *((config, f"-tp 2 -q {each}") for each in schemes), host=lane_host, deadline=600
+    )
+    assert [layer.log or layer.kind for layers in found for layer in layers.values()] == ["ok"] * 3

@@ -120,7 +120,11 @@ def _in_container(container: Json, pod: Json, place: Place, maps: dict[str, Json
 
 def in_documents(documents: list[Json], place: Place) -> Iterator[Launch]:
     objects = list(_objects(documents, "", set()))
-    maps = {name: table(o.get("data")) for o, name in objects if o.get("kind") == "ConfigMap"}
+    every = [(name, table(o.get("data"))) for o, name in objects if o.get("kind") == "ConfigMap"]
+    maps = dict(every)
+    for name, data in every:
+        if maps.get(name, data) != data:  # as in two namespaces: then neither is known to apply
+            del maps[name]
     for pod, name in objects:
         for container in tables(pod.get("containers")):
             try:

@@ -71,6 +71,11 @@ SCRIPTS = [
 ]
 
 
+def test_two_config_maps_of_one_name_settle_nothing(read):
+    code, [row] = read(KUBERNETES[3] + SETTINGS.replace("'8'", "'1'"))
+    assert (code, row["verdict"]) == (2, "bad-input") and "TP" in row["not_modelled"]
+
+
 @pytest.mark.parametrize("text", KUBERNETES, ids=lambda _: "")
 def test_kubernetes(read, text):
     assert list(map(facts, read(text)[1])) == [("b200", "0.32.0", 8, "split-quant-group")]
