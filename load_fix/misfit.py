@@ -134,11 +134,16 @@ def _needs(layer: RoutedExperts, weights: Weights, kernel: str) -> tuple[int, in
 
 def missed_tile(layer: RoutedExperts, weights: Weights) -> Tile | None:
     config, kernel = layer.moe_config, kernel_of(layer)
+    group = 1
     if weights.bits == 16 and hasattr(layer.quant_method, "fp8_backend"):  # quantised at load
         weights = weights._replace(bits=8)
+    elif weights.bits == 16 and hasattr(layer.quant_method, "nvfp4_backend"):
+        weights, group = Weights(4, False, NVFP4_GROUP), NVFP4_GROUP
+    intermediate, hidden = _needs(layer, weights, kernel)
     tile = Tile(
         kernel,
-        *_needs(layer, weights, kernel),
+        max(intermediate, group),
+        hidden,
         certain=(kernel, weights.bits) != ("AiterExperts", 8)
         or config.intermediate_size_per_partition in CK_SIZES,
     )

@@ -16,7 +16,6 @@ from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
-from moepad.shared.padding import NVFP4_GROUP
 from moepad.shared.signs import Sign
 
 WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
@@ -242,26 +241,6 @@ def fp8_blocks_at_load(layer: StockLayer) -> Hazard | None:
     )
 
 
-@shows_as(
-    "add --enable-expert-parallel, or use a smaller --tensor-parallel-size",
-    Sign("last dim must be a multiple of 16", after="_quantize_moe_weight_to_nvfp4"),
-)
-def nvfp4_at_load(layer: StockLayer) -> Hazard | None:
-    """Error: `--quantization nvfp4_per_token` on sizes that are no whole groups."""
-    if layer.d.quant != Quant(Format.NVFP4, Method.AT_LOAD):
-        return None
-    if not any(size % NVFP4_GROUP for size in layer.created):
-        return None
-    return Hazard(
-        "nvfp4-at-load",
-        "error",
-        f"a layer of {layer.created.hidden} by {layer.created.intermediate} on a rank is no whole "
-        f"number of groups of {NVFP4_GROUP}",
-        "vLLM stops as it quantises: `last dim must be a multiple of 16`",
-        f"{SOURCE}/model_executor/layers/quantization/online/nvfp4.py",
-    )
-
-
 def fp8_blocks_refined(layer: StockLayer) -> Hazard | None:
     """Note from 0.29: finer FP8 blocks leave only Triton."""
     if not refines_blocks(layer.d):
@@ -300,7 +279,6 @@ HAZARDS = (
     zero_points_under_ep,
     no_token_batching,
     fp8_blocks_at_load,
-    nvfp4_at_load,
     fp8_blocks_refined,
     padding_waste,
 )

@@ -124,6 +124,16 @@ LIMITS = (
         signs=(Sign("Intermediate size padding for w1 and w3"),),
     ),
     Limit(
+        "nvfp4-at-load",
+        (Format.NVFP4,),
+        (),
+        16,
+        "vLLM stops as it quantises: `last dim must be a multiple of 16`",
+        f"{VLLM}/blob/main/vllm/model_executor/layers/quantization/online/nvfp4.py",
+        when=Condition("quantised at load", lambda d: d.quant.method is Method.AT_LOAD),
+        signs=(Sign("last dim must be a multiple of 16", after="_quantize_moe_weight_to_nvfp4"),),
+    ),
+    Limit(
         "gate-up-padding",
         (Format.NVFP4,),
         (Backend.FLASHINFER_TRTLLM.through(25),),

@@ -120,7 +120,7 @@ CASES = (
     Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -q mxfp4", also="padding-waste"),
     Case("qwen3-235b bf16", "b200 0.27.1", "-q mxfp4", "", 3),
     Case("qwen3-235b bf16", "b200 0.35.0", "-tp 8 -q nvfp4_per_token"),
-    Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -dp 2 -q nvfp4_per_token", "nvfp4-at-load", 1),
+    Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -dp 2 -q nvfp4_per_token", "nvfp4-at-load"),
     Case("qwen3-235b bf16", "h100 0.35.0", "-q nvfp4_per_token", "no-backend", 1),
     Case("qwen3-235b bf16", "a100 0.35.0", "-tp 8 -q int8_per_channel_weight_only"),
     Case("qwen3-235b bf16", "mi300x 0.35.0", "-q int8_per_channel_weight_only", "no-backend", 1),

@@ -72,8 +72,8 @@ SCRIPTS = [
 
 
 def test_two_config_maps_of_one_name_settle_nothing(read):
-    code, [row] = read(KUBERNETES[3] + SETTINGS.replace("'8'", "'1'"))
-    assert (code, row["verdict"]) == (2, "bad-input") and "TP" in row["not_modelled"]
+    code, error = read(KUBERNETES[3] + SETTINGS.replace("'8'", "'1'"))
+    assert code == 2 and "cannot resolve ${TP}" in error
 
 
 @pytest.mark.parametrize("text", KUBERNETES, ids=lambda _: "")
