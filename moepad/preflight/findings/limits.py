@@ -31,9 +31,11 @@ class Limit(NamedTuple):
     in_python: bool = False
     """Python code raises, so the release sweep sees it. Other limits live in a kernel."""
     signs: tuple[Sign, ...] = ()
+    as_created: bool = False
+    """It strikes before a backend pads its own copy."""
 
     def breach(self, layer: StockLayer) -> str | None:
-        d, size = layer.d, getattr(layer.allocated, self.axis)
+        d, size = layer.d, getattr(layer.created if self.as_created else layer.allocated, self.axis)
         if self.backends and not d.has(layer.backend.name, self.backends):
             return None
         if not d.has(d.quant.format, self.formats) or not size % self.multiple:
@@ -132,6 +134,7 @@ LIMITS = (
         f"{VLLM}/blob/main/vllm/model_executor/layers/quantization/online/nvfp4.py",
         when=Condition("quantised at load", lambda d: d.quant.method is Method.AT_LOAD),
         signs=(Sign("last dim must be a multiple of 16", after="_quantize_moe_weight_to_nvfp4"),),
+        as_created=True,
     ),
     Limit(
         "gate-up-padding",
