@@ -164,6 +164,11 @@ def read_variables() -> None:
                 value.cache_clear()
 
 
+def install_quark(there: bool) -> None:
+    emulation = _module("vllm.model_executor.layers.fused_moe.experts.ocp_mx_emulation_moe")
+    emulation.has_quark = lambda: there
+
+
 def _marlin_repack(*_: object, size_k: int, size_n: int, num_bits: int, **__: object) -> Any:
     return torch.empty(size_k // 16, size_n * num_bits // 2, dtype=torch.int32)
 

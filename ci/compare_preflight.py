@@ -162,6 +162,7 @@ def _disagreement(point: Point, expected: dict[str, Any]) -> Iterator[dict[str, 
     serve = point.d.serve
     with mock.patch.dict(os.environ, serve.env):
         compare_gpu.read_variables()
+        compare_gpu.install_quark(point.d.has_quark)
         seen = point.real.observe(serve)
     if not agrees(expected, seen):
         flags = {k: v for k, v in serve._asdict().items() if v != serve._field_defaults[k]}

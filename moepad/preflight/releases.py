@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
@@ -37,6 +38,8 @@ class Span:
 
 
 def installed_version() -> str | None:
+    if find_spec("vllm") is None:  # far quicker to learn than from the metadata
+        return None
     from importlib.metadata import PackageNotFoundError, version
 
     try:

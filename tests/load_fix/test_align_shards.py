@@ -1,6 +1,8 @@
 """What the matrix's cases leave unsaid. The hunt runs these layouts on real kernels."""
 
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy
 import pytest
@@ -94,6 +96,8 @@ def test_a_model_that_slices_for_itself_is_refused_with_the_layouts_that_work(in
 
 
 def test_inklings_loader_takes_no_padding_so_its_shards_are_not_aligned(in_ranks):
+    if not Path(find_spec("vllm").origin).with_name("models").joinpath("inkling").is_dir():
+        pytest.skip("this vLLM has no Inkling")
     program, stock = "rank_align_shards:as_inkling", {"env": runner.STOCK, "may_fail": True}
     whole, padded = (in_ranks(program, layout("mxfp4", size, 2), **stock) for size in (512, 320))
     assert not any(result.error for result in whole)

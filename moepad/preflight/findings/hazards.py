@@ -171,6 +171,12 @@ def no_weight_layout(layer: StockLayer) -> Hazard | None:
         32,
     ):
         source = f"{SOURCE}/model_executor/layers/quantization/fp8.py"
+    elif (
+        name is Backend.HUMMING
+        and d.release <= 33
+        and d.quant == Quant(Format.MXFP4_A4, Method.AT_LOAD)
+    ):
+        source = f"{SOURCE}/model_executor/layers/fused_moe/oracle/mxfp4.py"
     else:
         return None
     return Hazard(

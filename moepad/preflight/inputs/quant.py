@@ -221,7 +221,11 @@ def _modelopt(config: Json, layers: int) -> list[Quant]:
         if not table:
             raise BadInputError("a MIXED_PRECISION config needs 'quantized_layers'")
         names = (name for name in table if _names_experts(name, layers))
-        algos = Counter(word(section(table, name), "quant_algo") for name in names)
+        algos, last, algo = Counter(), None, ""
+        for name in names:  # tens of thousands, nearly all like the one before
+            if table[name] != last:
+                last, algo = table[name], word(section(table, name), "quant_algo")
+            algos[algo] += 1
         if not algos:
             raise NotModelledError("'quantized_layers' does not say what the experts are stored in")
     elif MODELOPT.get(next(iter(algos))) is Format.FP8_BLOCK:

@@ -167,6 +167,13 @@ class Deployment:
         return self.aiter and self.serve.switch("VLLM_ROCM_USE_AITER_MOE") is not False
 
     @property
+    def has_quark(self) -> bool:
+        """MXFP4's emulation needs amd-quark, which vLLM's CUDA wheel does not bring. Whoever has
+        an MXFP4 checkpoint that needs it, or asks for it, is taken to have installed it."""
+        unasked = self.quant.method is Method.AT_LOAD and self.serve.moe_backend == Request.AUTO
+        return self.gpu.rocm or not unasked
+
+    @property
     def deep_gemm(self) -> bool:
         return self.serve.switch("VLLM_USE_DEEP_GEMM") is not False
 

@@ -312,7 +312,9 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
             ),
         ),
         Backend.AITER_MXFP4_MXFP4: (AITER._replace(chips=(Chip.GFX950,)),),
-        Backend.EMULATION: (TRITON._replace(formats=()),),
+        Backend.EMULATION: (
+            TRITON._replace(formats=(), needs=lambda d: d.has_quark and _few_experts(d)),
+        ),
     },
     Storage.NVFP4: {
         Backend.FLASHINFER_TRTLLM: (

@@ -131,6 +131,8 @@ def assumptions(d: Deployment, backend: Backend | None) -> Iterator[str]:
         )
     if d.gpu.rocm and d.serve.switch("VLLM_ROCM_USE_AITER") is None:
         yield "VLLM_ROCM_USE_AITER is unset here, so AITER is off: set it as the server has it"
+    if d.quant.storage is Storage.MXFP4 and not d.has_quark:
+        yield "assumed that amd-quark is not installed; with it, vLLM may emulate MXFP4 instead"
     if backend is Backend.HUMMING:
         yield f"{FIGURES_ONLY} inside its library, which the figures leave out"
     if (

@@ -119,6 +119,8 @@ CASES = (
     Case("inkling fp8-block", "h100 0.28.0", "-tp 8", "fp8-block-split", 1),
     Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -q mxfp4", also="padding-waste"),
     Case("qwen3-235b bf16", "b200 0.27.1", "-q mxfp4", "", 3),
+    Case("qwen3-235b bf16", "h100 0.32.0", "-q mxfp4 --moe-backend humming", "no-weight-layout", 1),
+    Case("qwen3-235b bf16", "h100 0.32.0", "-q mxfp4 --moe-backend marlin"),
     Case("qwen3-235b bf16", "b200 0.35.0", "-tp 8 -q nvfp4_per_token"),
     Case("qwen3-235b bf16", "b200 0.35.0", "-tp 32 -dp 2 -q nvfp4_per_token", "nvfp4-at-load"),
     Case("qwen3-235b bf16", "h100 0.35.0", "-q nvfp4_per_token", "no-backend", 1),
