@@ -94,7 +94,7 @@ def variants() -> Iterator[Variant]:
 
 
 def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -> Iterator[Serve]:
-    """The usual layouts with no other flag, then seeded draws from every flag and variable."""
+    """The usual layouts, each backend, then seeded draws from every flag and variable."""
     amd = gpu in VENDORS["amd"]
     aiter = {"VLLM_ROCM_USE_AITER": "1"} if amd else {}
     plain = Serve(env=aiter, quantization_config=variant.quantization_config or {})
@@ -107,6 +107,8 @@ def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -
         )
     rng = random.Random(f"{variant.name} {gpu} {release}")
     backends = [name for name, spec in REQUESTS[quant.storage].items() if listed(spec, release)]
+    if variant.published:  # where most is padded
+        yield from (_on(plain, Layout(16))._replace(moe_backend=name) for name in backends)
     all2all = f"{ALL2ALL} {'mori_high_throughput' if amd else NVIDIA_ALL2ALL}".split()
     # Which methods refuse EPLB has nothing to do with padding, and is not modelled.
     takes_eplb = quant.method is Method.FP8 or quant in (BF16, Quant(Format.NVFP4, Method.MODELOPT))

@@ -124,7 +124,7 @@ _BY_ARCHITECTURES = {
     "Moondream3": _plain("Moondream-3", None, own_layer=True),
     "AXK1": _DEEPSEEK_V3,
     "Olmoe": _via_transformers("OLMoE", 34, "intermediate_size", routing_since=34),
-    "Sarvam": _plain("Sarvam", None),
+    "Sarvam": _via_transformers("Sarvam", 35, "moe_intermediate_size", scoring="sigmoid"),
     "BailingMoeFor BailingMoeV2": _plain("Bailing", None),
     "BailingMoeV3 MingV3": _BAILING_V3,
     "Beam": _plain("Beam", None, 33, scoring="sigmoid"),
@@ -165,6 +165,7 @@ _BY_ARCHITECTURES = {
     "KimiLinear": Family(
         "Kimi Linear", activation=None, routing=Routing.GROUPED, sequence_parallel_since=27
     ),
+    "Kolibri1": Family("Kolibri", routing=Routing.OTHER, since=33),
     "Laguna": _plain("Laguna", Routing.SIGMOID_BIAS),
     "Lfm2Moe": _plain("LFM2", Routing.GROUPED, router_bias="use_expert_bias"),
     "LongcatFlash": _plain("LongCat", Routing.OTHER, size_key=None),

@@ -8,10 +8,12 @@ from moepad.preflight.names import Chip
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError, UndeterminedError
 
+SM80_ITSELF = ("a100", "a800", "a30")
+"""The rest of their row is sm86, which differs in one rule."""
 CHIPS = {
     Chip.SM100: ("b200", "b300", "gb200", "gb300"),
     Chip.SM90: ("h100", "h200", "h800", "h20", "gh200"),
-    Chip.SM80: ("a100", "a800", "a30", "a10", "a10g", "a40", "rtxa6000", "rtx3090"),
+    Chip.SM80: (*SM80_ITSELF, "a10", "a10g", "a40", "rtxa6000", "rtx3090"),
     Chip.SM89: ("l40s", "l40", "l4", "l20", "rtx4090", "rtx6000ada"),
     Chip.SM120: ("rtx5090", "rtxpro6000", "dgxspark", "gb10"),
     Chip.GFX942: ("mi300x", "mi308x", "mi325x"),

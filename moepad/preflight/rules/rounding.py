@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from moepad.preflight.inputs.families import DEEPSEEK_V41
+from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
+from moepad.preflight.inputs.gpus import SM80_ITSELF
 from moepad.preflight.inputs.quant import Quant
 from moepad.preflight.names import Activation, Backend, Chip, Format, Method, Names, Oracle, Storage
 from moepad.preflight.rules.condition import ALWAYS, GATED, UNGATED, Condition
@@ -21,9 +22,13 @@ FIXED_ORACLE = Condition(
     "compressed-tensors, unless it takes DeepSeek's way", lambda d: d.mxfp4_oracle is Oracle.FIXED
 )
 QUARK = Condition("Quark", lambda d: d.quant.method is Method.QUARK)
-V41_ON_HOPPER = Condition(
-    "DeepSeek-V4.1 on Hopper",
-    lambda d: (d.model.family, d.gpu.chip, d.quant.method) == (DEEPSEEK_V41, Chip.SM90, Method.FP8),
+V4_ON_A100_OR_H100 = Condition(
+    "DeepSeek-V4 or V4.1, on Hopper or an A100",
+    lambda d: (
+        d.model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
+        and d.quant.method is Method.FP8
+        and (d.gpu.chip is Chip.SM90 or d.gpu.name in SM80_ITSELF)
+    ),
 )
 SITU = Condition("SITU", lambda d: d.model.activation is Activation.SITU)
 # Only DeepSeek's way of choosing a backend tells the rounding of the activation.
@@ -60,7 +65,7 @@ AT_CREATION = {
         Rounding((Backend.MARLIN, Backend.CUTLASS_MXFP4_MXFP4), 1, 1, FIXED_ORACLE),
         Rounding((Backend.EMULATION.since(26),), 32, 32),
         Rounding((Backend.EMULATION,), 1, 1, QUARK),
-        Rounding((Backend.MARLIN.since(35),), 256, 64, V41_ON_HOPPER),
+        Rounding((Backend.MARLIN.since(35),), 256, 64, V4_ON_A100_OR_H100),
         Rounding((Backend.MARLIN, Backend.BATCHED_MARLIN), 256, 128),
         Rounding(tuple(name.through(26) for name in TRTLLM_MXFP4), 256, 256),
         Rounding(TRTLLM_MXFP4, 256, 128),

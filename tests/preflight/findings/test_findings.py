@@ -234,6 +234,12 @@ def test_layers_of_another_format_are_checked_too(model):
     assert "bf16 layers" in report.findings[0].detail
 
 
+@pytest.mark.parametrize(("gpu", "width"), [("a100", 320), ("h100", 320), ("a10", 384)])
+def test_marlin_pads_deepseek_v4_less_on_two_chips(model, gpu, width):
+    report = report_on(model, FLASH, f"{gpu} 0.35.0", "-tp 8 --moe-backend marlin")
+    assert report.to_json()["intermediate"]["allocated"] == width
+
+
 def test_experts_of_a_second_size_are_checked_too(model):
     folder = model(
         "qwen3-235b ct-int4",
