@@ -51,9 +51,7 @@ def main() -> int:
     for case in cases.select(args.names):
         start, own = time.monotonic(), lane
         if lane.full_size and lane.skip(case):  # no stand-in, but this card has the kernel itself
-            count, top_k = case.experts.full_size or (case.experts.count, case.experts.top_k)
-            case = replace(case, experts=replace(case.experts, count=count, top_k=top_k))
-            own = replace(lane, name="native", full_size=False)
+            case, own = lane.sized(case), replace(lane, name="native", full_size=False)
         result, peak = measure(own, case, args.repeat)
         seconds = time.monotonic() - start
         print(f"{case.id:<28}{result.verdict:<16}{peak / 1e9:5.1f} GB {seconds:5.0f} s", flush=True)

@@ -45,26 +45,26 @@ def _file_name() -> str:
     return f"moepad-pp-{pp}-tp-{tp}.json"
 
 
+@cache
+def _from_the_hub(name: str, model: str, revision: str | None) -> Any:
+    """Every resharded layer wants the record, and the Hub is asked for it only once."""
+    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+    return get_hf_file_to_dict(name, model, revision)
+
+
 def read_record() -> dict[str, Held]:
     """By layer. Empty if the checkpoint has none for this rank."""
     from vllm.config import get_current_vllm_config
 
     model, name = get_current_vllm_config().model_config, _file_name()
-    if Path(model.model).is_dir():
-        return _read(name, model.model, getattr(model, "model_weights", ""), None)
-    return dict(_read_once(name, model.model, "", model.revision))
-
-
-def _read(name: str, model: str, weights: str, revision: str | None) -> dict[str, Held]:
-    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-
     try:
-        if Path(model).is_dir():
-            folders = (weights or model, model)
+        if Path(model.model).is_dir():
+            folders = (getattr(model, "model_weights", "") or model.model, model.model)
             path = next((p for p in (Path(f, name) for f in folders) if p.exists()), None)
             record = json.loads(path.read_bytes()) if path else None
         else:
-            record = get_hf_file_to_dict(name, model, revision)
+            record = _from_the_hub(name, model.model, model.revision)
         if record is None:
             return {}
         if record["schema"] != SCHEMA:
@@ -74,10 +74,6 @@ def _read(name: str, model: str, weights: str, revision: str | None) -> dict[str
         raise ledger.RefusedError(
             f"moepad: cannot read {name}, which says what the saved shards hold: {error}"
         ) from None
-
-
-_read_once = cache(_read)
-"""Every resharded layer wants the record, and the Hub is asked for it only once."""
 
 
 def _refuse(fix_id: str, name: str, evidence: str) -> NoReturn:

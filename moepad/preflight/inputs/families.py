@@ -107,7 +107,7 @@ _GRANITE = _plain("Granite", Routing.SOFTMAX, size_key="intermediate_size", alwa
 
 
 def _via_transformers(name: str, since: int, size_key: str | None, **more: Any) -> Family:
-    """vLLM had a file of its own for it before that release."""
+    """Served through Transformers, with sequence parallelism from that release."""
     return Family(name, size_key, sequence_parallel_since=since)._replace(**more)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import groupby
 from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
@@ -221,11 +222,10 @@ def _modelopt(config: Json, layers: int) -> list[Quant]:
         if not table:
             raise BadInputError("a MIXED_PRECISION config needs 'quantized_layers'")
         names = (name for name in table if _names_experts(name, layers))
-        algos, last, algo = Counter(), None, ""
-        for name in names:  # tens of thousands, nearly all like the one before
-            if table[name] != last:
-                last, algo = table[name], word(section(table, name), "quant_algo")
-            algos[algo] += 1
+        algos = Counter()
+        for _, alike in groupby(names, table.get):  # tens of thousands, nearly all the same
+            first, *rest = alike
+            algos[word(section(table, first), "quant_algo")] += 1 + len(rest)
         if not algos:
             raise NotModelledError("'quantized_layers' does not say what the experts are stored in")
     elif MODELOPT.get(next(iter(algos))) is Format.FP8_BLOCK:
