@@ -42,7 +42,7 @@ from vllm.platforms import current_platform
 
 from moepad.preflight.findings.aligned import FIX
 from moepad.preflight.inputs.serve import Serve
-from moepad.shared.ledger import RefusedError
+from moepad.shared.fix_log import RefusedError
 from moepad.shared.state import state_of
 
 # The class that builds a model's MoE layer, and the file that has it.

@@ -4,7 +4,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import FUSED_MOE, hidden_extent
 from moepad.shared.padding import Extent, emitted_width
@@ -70,13 +70,13 @@ def narrow_output(kernel: ModularKernel, width: int) -> None:
 def _wrap_init(original: Function) -> Function:
     def init(kernel: ModularKernel, *args: Any, **kwargs: Any) -> None:
         original(kernel, *args, **kwargs)
-        hidden = ledger.decide(FIX.id, _faulty_extent, kernel)
+        hidden = fix_log.decide(FIX.id, _faulty_extent, kernel)
         if hidden is None:
             return
         width = emitted_width(hidden, unpadded_output=True)
         if width < hidden.allocated:
             narrow_output(kernel, width)
-            ledger.took_effect(
+            fix_log.took_effect(
                 FIX.id,
                 id(kernel.fused_experts.moe_config),
                 f"the MoE output is {width} columns wide, as the experts write it, "

@@ -4,7 +4,7 @@ import inspect
 import sys
 from typing import TYPE_CHECKING, Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.signs import IN_MOE, Sign
 
@@ -34,7 +34,7 @@ def _shifts_up_rows(align: Function, fp4: bool) -> bool:
     fp4_tensors = (ones(32, 8), ones(32, 1), ones(16, 8), ones(16, 1))
     tensors = fp4_tensors if fp4 else (ones(32, 16), ones(16, 16))
     # Its "Padding intermediate size" line would show these made-up sizes.
-    logger = align.__globals__.get("logger", ledger.logger)
+    logger = align.__globals__.get("logger", fix_log.logger)
     was_disabled, logger.disabled = logger.disabled, True
     try:
         return not align(*tensors, True, 32)[0][0, 32].all()
@@ -47,12 +47,12 @@ def _pair_halves(
 ) -> None:
     """Move the up rows of each leading tensor in `padded` to the start of its second half."""
     live, allocated = sources[0].shape[1] // 2, padded[0].shape[1] // 2
-    if live == allocated or not ledger.decide(FIX.id, _shifts_up_rows, align, fp4):
+    if live == allocated or not fix_log.decide(FIX.id, _shifts_up_rows, align, fp4):
         return
     for target, source in zip(padded, sources, strict=False):
         target[:, live:allocated].zero_()
         target[:, allocated : allocated + live] = source[:, live:]
-    ledger.took_effect(
+    fix_log.took_effect(
         FIX.id,
         object(),  # these functions do not see the layer
         f"{'NVFP4' if fp4 else 'FP8'} gate and up rows are each padded from {live} to {allocated}",
@@ -93,7 +93,7 @@ def _wrap_prepare(original: Function) -> Function:
         if (
             given["backend"].name == "FLASHINFER_TRTLLM"
             and given["is_act_and_mul"]
-            and ledger.decide(FIX.id, _shifts_up_rows, inspect.unwrap(align), True)
+            and fix_log.decide(FIX.id, _shifts_up_rows, inspect.unwrap(align), True)
         ):
             names = ("w13", "w13_scale", "w2", "w2_scale")
             padded = align(*(given[name] for name in names), True, _TRTLLM_ALIGNMENT)

@@ -3,7 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 
 if TYPE_CHECKING:
@@ -34,10 +34,10 @@ def _wrap(original: Function) -> Function:
 
     def permute_scales(*args: Any, **kwargs: Any) -> Any:
         given = dict(signature.bind(*args, **kwargs).arguments)
-        size = ledger.decide(FIX.id, _true_size, original, given)
+        size = fix_log.decide(FIX.id, _true_size, original, given)
         if size is None:
             return original(*args, **kwargs)
-        ledger.took_effect(
+        fix_log.took_effect(
             FIX.id,
             object(),  # this function does not see the layer
             f"Marlin's scales are ordered for {size} input columns in groups of "

@@ -22,7 +22,7 @@ from moepad.load_fix.align_shards_plan import (
 )
 from moepad.load_fix.lora_columns import lora_patches
 from moepad.load_fix.own_columns import LAYER, LOADERS
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.alignment import (
     Align,
     aligned_width,
@@ -58,7 +58,7 @@ def _refuse(name: str, config: MoEConfig, plan: Plan | None, reason: str, obstac
 
 
 def _adopt(builder: Builder, plan: Plan) -> None:
-    plan = ledger.decide(ID, with_own_width, builder, plan) or plan
+    plan = fix_log.decide(ID, with_own_width, builder, plan) or plan
     builder.build(plan)
     layer = builder.layer
     config = layer.moe_config
@@ -99,16 +99,16 @@ def _wrap_layer(original: Function) -> Function:
 
 def _mend_built(builder: Builder) -> None:
     layer, config, name = builder.layer, builder.config, builder.layer.layer_name
-    if ledger.decide(ID, misfit.loses_zero_points_under_ep, layer):
+    if fix_log.decide(ID, misfit.loses_zero_points_under_ep, layer):
         arrival.refuse(
             layer,
             f"moepad: {ID}: {name}: vLLM's Triton fallback for AWQ and GPTQ would crash on the "
             "zero points while loading. Drop --enable-expert-parallel.",
         )
         return
-    reason, plan = ledger.decide(ID, fault, layer), None
+    reason, plan = fix_log.decide(ID, fault, layer), None
     if reason:
-        plan, obstacle = ledger.decide(ID, planned, builder, reason) or (
+        plan, obstacle = fix_log.decide(ID, planned, builder, reason) or (
             None,
             "this vLLM is not recognised",
         )
@@ -116,10 +116,10 @@ def _mend_built(builder: Builder) -> None:
             builder.build()
             arrival.refuse(layer, _refuse(name, config, plan, reason, obstacle))
             return
-    elif Settings.from_env().align is Align.FAST and ledger.decide(
+    elif Settings.from_env().align is Align.FAST and fix_log.decide(
         ID, misfit.is_on_slow_path, layer
     ):
-        plan = ledger.decide(ID, plan_for_speed, builder)
+        plan = fix_log.decide(ID, plan_for_speed, builder)
     else:
         return
     if plan:
@@ -129,12 +129,12 @@ def _mend_built(builder: Builder) -> None:
 
 
 def _mend_refused(builder: Builder, reason: str) -> None:
-    plan, obstacle = ledger.decide(ID, planned, builder, reason) or (None, "")
+    plan, obstacle = fix_log.decide(ID, planned, builder, reason) or (None, "")
     if plan is None:  # it was not about the size, so vLLM raises its own error again
         builder.build()
         return
     if obstacle:
-        raise ledger.RefusedError(
+        raise fix_log.RefusedError(
             _refuse(builder.layer.layer_name, builder.config, plan, reason, obstacle)
         )
     _adopt(builder, plan)
@@ -152,7 +152,7 @@ def _wrap_config(original: Function) -> Function:
             config.intermediate_size = round_up(asked, ranks)
 
     def post_init(config: MoEConfig, *args: Any, **kwargs: Any) -> None:
-        ledger.decide(ID, round_to_ranks, config)
+        fix_log.decide(ID, round_to_ranks, config)
         original(config, *args, **kwargs)
 
     return post_init

@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.padding import round_up
 from moepad.shared.state import LayerState, Share, remember, state_of
@@ -35,7 +35,7 @@ def _widened(tensor: "Tensor", dim: int, logical: int, size: int) -> "Tensor":
         shape[dim] = size // block - shape[dim]
         more = tensor.narrow(dim, -1, 1).expand(shape)
     else:
-        raise ledger.RefusedError(
+        raise fix_log.RefusedError(
             f"moepad: cannot widen a shared expert's tensor of shape {tuple(tensor.shape)} from "
             f"{logical} columns. Use a smaller --tensor-parallel-size."
         )
@@ -98,7 +98,7 @@ def _load_widened(fix_id: str, linear: Any, dim: int, logical: int, size: int, h
         f"a shared expert's {logical} columns over {linear.tp_size} ranks would cut FP8 blocks, "
         f"so each rank allocates {step}"
     )
-    took_effect = functools.partial(ledger.took_effect, fix_id, name, message)
+    took_effect = functools.partial(fix_log.took_effect, fix_id, name, message)
     widen = functools.partial(_widened, dim=dim, logical=logical, size=size)
     for parameter in linear.parameters(recurse=False):
         if parameter.ndim > dim and parameter.numel() > halves:
@@ -122,7 +122,7 @@ def _wrap_init(fix_id: str, argument: str, original: Function) -> Function:
             original(*call.args, **call.kwargs)
         except ValueError as refusal:
             error = refusal
-        size = ledger.decide(
+        size = fix_log.decide(
             fix_id, _size_for_down if is_down else _size_for_up, linear, given, error
         )
         if size is None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moepad.load_fix import misfit, saved_shards
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.alignment import (
     HIDDEN_TILE,
     TILE,
@@ -130,7 +130,7 @@ def _clear_of_one_group(layer: RoutedExperts, width: int) -> int:
     """Without `int4-w13-scales`, Marlin would misread the scales of a rank of one group."""
     weights = misfit.read_weights(layer)
     misread = weights.integers and width == weights.group
-    return 2 * width if misread and not ledger.is_installed("int4-w13-scales") else width
+    return 2 * width if misread and not fix_log.is_installed("int4-w13-scales") else width
 
 
 def _plan(builder: Builder, reason: str) -> Plan | None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from moepad.load_fix import saved_shards
 from moepad.load_fix.own_columns import load_own_columns
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Function
 from moepad.shared.layers import (
     copies_saved_tensors,
@@ -24,14 +24,14 @@ from moepad.shared.state import state_of
 def refuse(layer: RoutedExperts, message: str) -> None:
     """At once; or, if this start reads no weights for the layer, when the first real ones come."""
     if is_dummy_load():
-        ledger.logger.warning("%s", message)
+        fix_log.logger.warning("%s", message)
     elif not discards_language_model():
-        raise ledger.RefusedError(message)
+        raise fix_log.RefusedError(message)
 
     def refusing(loader: Function) -> Function:
         @functools.wraps(loader)
         def load(*args: Any, **kwargs: Any) -> NoReturn:
-            raise ledger.RefusedError(message)
+            raise fix_log.RefusedError(message)
 
         return load
 
@@ -64,12 +64,12 @@ class Arrival:
         subject = f"{self._fix_id}: {layer.layer_name}"
         if self._format == "dummy":
             if not first:
-                ledger.warn_or_refuse(
+                fix_log.warn_or_refuse(
                     f"{subject} was processed again, but not loaded through vLLM's MoE loader. "
                     "Weights that were sharded elsewhere do not match its columns."
                 )
         elif self._record is None:
-            raise ledger.RefusedError(
+            raise fix_log.RefusedError(
                 f"moepad: {subject} was not loaded through vLLM's MoE loader (the load format is "
                 f"{self._format or 'unknown'}), so its weights are sharded as stock vLLM would, "
                 "which is wrong here. Add --enable-expert-parallel, or use the default loader."
@@ -82,7 +82,7 @@ class Arrival:
         self._before_processing(layer)
         self._process(layer)
         if self._loaded:
-            ledger.took_effect(self._fix_id, id(self._config), self._effect)
+            fix_log.took_effect(self._fix_id, id(self._config), self._effect)
 
     def watch(self, layer: RoutedExperts) -> None:
         """The layer's state must already hold its share."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.own_columns import padded
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import is_gpt_oss, live_columns, logical_intermediate
 from moepad.shared.protocols import LoraLayer, MoEConfig, RoutedExperts
@@ -47,11 +47,11 @@ def _wrap(
         return not torch.equal(padded(original(layer, numbered), dim, right.shape[dim]), right)
 
     def slice_adapter(layer: LoraLayer, tensor: "Tensor") -> Any:
-        if not ledger.decide(fix_id, is_misplaced, layer, tensor):
+        if not fix_log.decide(fix_id, is_misplaced, layer, tensor):
             return original(layer, tensor)
         experts = layer.base_layer.routed_experts
         config, columns = experts.moe_config, live_columns(experts.moe_config, experts)
-        ledger.took_effect(
+        fix_log.took_effect(
             fix_id,
             id(config),
             f"LoRA adapters are sliced at columns {columns.start} to {columns.stop}, like the base "

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import FUSED_MOE, live_columns, logical_intermediate
 from moepad.shared.protocols import MoEConfig, RoutedExperts
@@ -40,7 +40,7 @@ def _cut(config: MoEConfig, group: int, tensor: "Tensor", dim: int) -> tuple["Te
     steps = (step for step in (*_PACKINGS, group) if -(-logical // step) == tensor.shape[dim])
     step = next(steps, None)
     if step is None or (columns and columns.start % step):
-        raise ledger.RefusedError(
+        raise fix_log.RefusedError(
             f"moepad: {state_of(config).resharded_by} cannot shard a tensor of shape "
             f"{tuple(tensor.shape)} for an intermediate size of {logical}. "
             "Use --enable-expert-parallel."

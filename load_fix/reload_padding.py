@@ -5,7 +5,7 @@ import inspect
 import sys
 from typing import TYPE_CHECKING, Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.dirty import dirty_allocator
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import layer_padding
@@ -27,7 +27,7 @@ def _leaves_garbage(materialize: Function) -> bool:
 
 
 def _has_fault(materialize: Function) -> bool:
-    return bool(ledger.decide(FIX.id, _leaves_garbage, inspect.unwrap(materialize)))
+    return bool(fix_log.decide(FIX.id, _leaves_garbage, inspect.unwrap(materialize)))
 
 
 def _wrap_tensor(original: Function) -> Function:
@@ -60,7 +60,7 @@ def _wrap_layer(original: Function) -> Function:
         materialize = sys.modules[_META].materialize_meta_tensor
         is_moe = hasattr(layer, "expert_map_manager")
         if on_meta and is_moe and _has_fault(materialize) and (sizes := _sizes(layer)):
-            ledger.took_effect(
+            fix_log.took_effect(
                 FIX.id, id(layer), f"reloaded experts keep their zero padding ({sizes})"
             )
         return result

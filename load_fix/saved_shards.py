@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from moepad.load_fix import misfit
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import logical_intermediate
 from moepad.shared.protocols import MoEConfig, RoutedExperts
@@ -71,13 +71,13 @@ def read_record() -> dict[str, Held]:
             raise ValueError(f"its schema is {record['schema']}, so it needs a newer vllm-moepad")
         return {layer: Held(**held) for layer, held in record["layers"].items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ledger.RefusedError(
+        raise fix_log.RefusedError(
             f"moepad: cannot read {name}, which says what the saved shards hold: {error}"
         ) from None
 
 
 def _refuse(fix_id: str, name: str, evidence: str) -> NoReturn:
-    raise ledger.RefusedError(
+    raise fix_log.RefusedError(
         f"moepad: {fix_id}: the saved shards do not hold the columns that {name} needs: "
         f"{evidence}. They were saved without the plugin, or with other settings of it, or their "
         "moepad-*.json files are missing. Save them again from the original checkpoint."

@@ -5,7 +5,7 @@ from typing import Any
 from moepad.load_fix import arrival, saved_shards
 from moepad.load_fix.lora_columns import lora_patches
 from moepad.load_fix.own_columns import LAYER, LOADERS
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.alignment import working_ranks
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import (
@@ -80,7 +80,7 @@ def _group_to_keep_whole(layer: RoutedExperts) -> int | None:
     if not splits_group(logical, config.tp_size, group) or not _stock_splits(layer, logical, group):
         return None
     if type(layer).weight_loader is not routed_experts.RoutedExperts.weight_loader:
-        ledger.unrecognised(
+        fix_log.unrecognised(
             _ID,
             f"{config.tp_size} equal shards of {logical} would split groups of {group}, and "
             f"{type(layer).__name__} has a loader of its own",
@@ -88,7 +88,7 @@ def _group_to_keep_whole(layer: RoutedExperts) -> int | None:
         return None
     if fits_whole_groups(logical, config.tp_size, group, config.intermediate_size_per_partition):
         return group
-    if ledger.is_installed("align-shards"):  # it makes the room, or refuses
+    if fix_log.is_installed("align-shards"):  # it makes the room, or refuses
         return None
     arrival.refuse(layer, _refusal(layer, logical, group))
     return None
@@ -111,7 +111,7 @@ def _reshard(layer: RoutedExperts, group: int) -> None:
 def _wrap_init(original: Function) -> Function:
     def init(layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
-        if group := ledger.decide(_ID, _group_to_keep_whole, layer):
+        if group := fix_log.decide(_ID, _group_to_keep_whole, layer):
             _reshard(layer, group)
 
     return init

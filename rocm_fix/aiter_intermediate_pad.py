@@ -5,7 +5,7 @@ from typing import Any
 
 from moepad.rocm_fix.declared import declared_pad, request_pad, requested_pad
 from moepad.rocm_fix.zero_fill import dirty_tensors
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.aiter_pad import (
     INTERMEDIATE_STEP,
     LayerKind,
@@ -53,11 +53,11 @@ def _lower_pad(experts: Experts, request: int, limit: int) -> int:
 def _report_zero_fill(found: ZeroFill) -> None:
     name, dirty = found.layer_name, found.dirty
     if found.reading is Reading.DUMMY:
-        ledger.note_zero_fill(name, "dummy")
+        fix_log.note_zero_fill(name, "dummy")
         return
-    ledger.note_zero_fill(name, f"dirty: {', '.join(dirty)}" if dirty else "clean")
+    fix_log.note_zero_fill(name, f"dirty: {', '.join(dirty)}" if dirty else "clean")
     if dirty:
-        ledger.warn_or_refuse(
+        fix_log.warn_or_refuse(
             f"{name}: the intermediate padding of {', '.join(dirty)} is not clean, and "
             f"{FIX.id} has AITER compute those columns, so the output may be wrong or NaN. "
             "Whatever loaded these weights must leave their padding zero."
@@ -100,14 +100,14 @@ def _mend(experts: Experts, request: int) -> None:
         pad = _lower_pad(experts, request, wanted) if wanted < stock or not wanted else stock
     except Exception as error:  # whatever an unknown vLLM raises, it must not stop the load
         request_pad(experts, request)
-        ledger.unrecognised(FIX.id, f"cannot follow the pad through AiterExperts ({error!r})")
+        fix_log.unrecognised(FIX.id, f"cannot follow the pad through AiterExperts ({error!r})")
         return
     if pad == stock:
         return
     if finding:
         _report_zero_fill(finding)
     hidden = hidden_live_rows(stock, extent)
-    ledger.took_effect(
+    fix_log.took_effect(
         FIX.id,
         id(config),
         f"{kind.scheme.value} experts ({extent.live} live of {extent.allocated} columns) declare "
@@ -120,7 +120,7 @@ def _mend(experts: Experts, request: int) -> None:
 def _wrap_init(original: Function) -> Function:
     def init(experts: Experts, *args: Any, **kwargs: Any) -> None:
         original(experts, *args, **kwargs)
-        if request := ledger.decide(FIX.id, _droppable_request, experts):
+        if request := fix_log.decide(FIX.id, _droppable_request, experts):
             _mend(experts, request)
 
     return init
@@ -150,7 +150,7 @@ def _wrap_convert(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def convert(*args: Any, **kwargs: Any) -> Any:
-        ledger.decide(FIX.id, _check_zero_fill, signature.bind(*args, **kwargs).arguments)
+        fix_log.decide(FIX.id, _check_zero_fill, signature.bind(*args, **kwargs).arguments)
         return original(*args, **kwargs)
 
     return convert

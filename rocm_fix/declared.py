@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.aiter_pad import declared_intermediate_pad
 from moepad.shared.protocols import Experts, MoEConfig
 
@@ -84,7 +84,7 @@ def declared_pad(experts: Experts) -> int:
     except ModuleNotFoundError as error:
         if error.name != "aiter":  # any other failed import is a vLLM that we do not know
             raise
-        ledger.warn_or_refuse(
+        fix_log.warn_or_refuse(
             "AITER is not installed, so the pad that vLLM declares to it cannot be measured. "
             "The largest that any release declares is assumed."
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 
 
@@ -87,9 +87,9 @@ class Installation(Hooks):
     """One fix in this process."""
 
     def __init__(self, fix: Fix) -> None:
-        super().__init__(fix.patches, functools.partial(ledger.unrecognised, fix.id))
+        super().__init__(fix.patches, functools.partial(fix_log.unrecognised, fix.id))
         self.fix = fix
 
     def start(self) -> None:
-        ledger.entries[self.fix.id].hook = "installed"
+        fix_log.entries[self.fix.id].hook = "installed"
         super().start()

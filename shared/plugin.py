@@ -7,7 +7,7 @@ from types import ModuleType
 
 import wrapt
 
-from moepad.shared import ledger, settings, worker_rpc
+from moepad.shared import fix_log, settings, worker_rpc
 from moepad.shared.patching import Installation
 from moepad.shared.registry import FIX_MODULES, load_fix
 
@@ -39,7 +39,7 @@ def register_package(package: str) -> None:
         raise StartupError(f"moepad: {error}") from None
     _install_common_hooks()
     for fix_id, module in FIX_MODULES.items():
-        entry = ledger.entries[fix_id]
+        entry = fix_log.entries[fix_id]
         if not module.startswith(package + ".") or entry.hook not in ("not-loaded", "disabled"):
             continue
         if fix_id in disabled:

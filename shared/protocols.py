@@ -1,5 +1,5 @@
 """What the fixes read on vLLM's objects, under vLLM's own names. Nothing checks these at run time:
-a field that a release has renamed is caught by `ledger.decide`.
+a field that a release has renamed is caught by `fix_log.decide`.
 """
 
 from collections.abc import Iterator

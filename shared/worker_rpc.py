@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from moepad.shared import ledger
+from moepad.shared import fix_log
 
 METHOD = "moepad_status"
 _workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -25,7 +25,7 @@ def offer(worker_base: ModuleType) -> None:
 
     base.__init__ = init
     setattr(base, METHOD, worker_status)
-    ledger.listeners.append(_publish_all)
+    fix_log.listeners.append(_publish_all)
 
 
 def _own_status(worker: Any) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def _own_status(worker: Any) -> dict[str, Any]:
     if parallel.distributed_executor_backend == "external_launcher":
         size //= engines  # there, the world's size and the worker's rank span all the engines
     place = {"rank": engine * size + worker.rank % size, "workers": engines * size}
-    return {**place, "engine": engine, **ledger.snapshot()}
+    return {**place, "engine": engine, **fix_log.snapshot()}
 
 
 def _shared_store() -> Any:
@@ -62,9 +62,9 @@ def _publish_all() -> None:
 
 
 def worker_status(worker: Any) -> dict[str, Any]:
-    """This worker's ledger and, under `peers`, what the other DP engines' workers last published.
+    """This worker's status and, under `peers`, what the other DP engines' workers last published.
 
-    vLLM returns only one DP engine's answer to a call. So the ledgers also go to the ranks' shared
+    vLLM returns only one DP engine's answer to a call. So the statuses also go to the ranks' shared
     store. Nothing waits for a peer, which may be in the middle of a step.
     """
     status, peers = _own_status(worker), []

@@ -3,7 +3,7 @@
 import wrapt
 
 from moepad.guard import engine, metrics, start
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.patching import Hooks
 
 
@@ -16,6 +16,6 @@ def install() -> None:
     ):
 
         def give_up(problem: str, name: str = name) -> None:
-            ledger.logger.warning("moepad: %s: %s", name, problem)
+            fix_log.logger.warning("moepad: %s: %s", name, problem)
 
         Hooks(patches, give_up).start()

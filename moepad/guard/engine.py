@@ -1,4 +1,4 @@
-"""The engine core keeps its workers' ledgers, so that a scrape seldom has to interrupt them."""
+"""The engine core keeps its workers' statuses, so that a scrape seldom has to interrupt them."""
 
 import time
 from types import ModuleType

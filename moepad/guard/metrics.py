@@ -1,4 +1,4 @@
-"""Adds the workers' ledgers to vLLM's own `/metrics`.
+"""Adds the workers' statuses to vLLM's own `/metrics`.
 
 A stat logger plugin would turn vLLM's statistics on, and run for every step. Instead each API
 server asks its engines when it is scraped, so that all of them give the same answer.
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from moepad.shared import gauges, ledger
+from moepad.shared import fix_log, gauges
 from moepad.shared.fix import Function, Patch
 from moepad.shared.worker_rpc import METHOD
 
@@ -29,7 +29,7 @@ class Collector:
         try:
             self._answers[engine] = await client._call_utility_async(METHOD, engine=engine)
         except Exception:
-            ledger.logger.debug("moepad: an engine gave no status", exc_info=True)
+            fix_log.logger.debug("moepad: an engine gave no status", exc_info=True)
             self._answers.pop(engine, None)
 
     async def refresh(self, llm: Any) -> None:
@@ -76,7 +76,7 @@ class Collector:
                 own = {"model_name": self._model_name, **labels}
                 families[name].add_sample(gauges.PREFIX + name, own, value)
         except Exception:  # say, from a worker with another wheel; vLLM's own metrics must go on
-            ledger.logger.debug("moepad: a worker's status is not understood", exc_info=True)
+            fix_log.logger.debug("moepad: a worker's status is not understood", exc_info=True)
             return
         yield from families.values()
 

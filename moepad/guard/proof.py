@@ -18,7 +18,7 @@ from typing import Any
 import moepad
 from moepad.guard.judgement import BROKEN, UNKNOWN, Judgement
 from moepad.guard.live_config import serve_flags
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.settings import GUARD, STRICT
 
 RIGHT = "right"
@@ -124,7 +124,7 @@ def read_result(stdout: str, stderr: str) -> Judgement:
 
 
 def _run(config: Any) -> Judgement:
-    ledger.logger.info("moepad: running `moepad prove` before the weights load")
+    fix_log.logger.info("moepad: running `moepad prove` before the weights load")
     done = subprocess.run(
         [sys.executable, "-m", "moepad", "prove", "--json", *_arguments(config)],
         stdin=subprocess.DEVNULL,

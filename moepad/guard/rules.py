@@ -21,7 +21,7 @@ from moepad.preflight.names import Backend, Kind
 from moepad.preflight.releases import resolve_release
 from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Choice, Deployment, Seen
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.errors import CommandError
 from moepad.shared.layers import kernel_of
 from moepad.shared.registry import FIX_IDS
@@ -71,7 +71,7 @@ def _seen(layers: Sequence[Any]) -> Seen | None:
 
 def _idle_fixes(config: Any, model: Any, layers: Sequence[Any]) -> list[str]:
     """Those that are off, and those that by now would have resharded a layer and have not."""
-    idle = [fix_id for fix_id in FIX_IDS if not ledger.is_installed(fix_id)]
+    idle = [fix_id for fix_id in FIX_IDS if not fix_log.is_installed(fix_id)]
     if not layers:
         return idle
     holders = (*model.modules(), *(layer.moe_config for layer in layers))
@@ -106,7 +106,10 @@ def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any
     if experts is None or experts.family is families.UNKNOWN:
         raise NotModelledError(f"the model type '{model_config.hf_config.model_type}' is not known")
     env = {**os.environ, DISABLE: ",".join(_idle_fixes(config, model, layers))}
-    for name in ("VLLM_PLUGINS", "VLLM_DP_SIZE"):  # the ledger and the config have the last word
+    for name in (
+        "VLLM_PLUGINS",
+        "VLLM_DP_SIZE",
+    ):  # the fixes' state and the config have the last word
         env.pop(name, None)
     serve = read_serve(serve_flags(config), env)
     return replace(deployment(experts, _gpu(), release, serve), seen=_seen(layers))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from moepad.guard.judgement import BROKEN, DENSE, OFF, UNKNOWN, Judgement
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import layer_padding, routed_layers
 from moepad.shared.settings import GUARD, STRICT, Guard, Settings
@@ -19,7 +19,7 @@ def _safely(question: Function, *args: Any) -> Judgement:
     try:
         judgement: Judgement = question(*args)
     except Exception as error:  # the guard's own failure must never stop a server
-        ledger.logger.debug("moepad: the guard failed", exc_info=True)
+        fix_log.logger.debug("moepad: the guard failed", exc_info=True)
         return Judgement(UNKNOWN, f"could not tell: {one_line(repr(error))[:300]}")
     return judgement
 
@@ -62,13 +62,13 @@ def _announce(rules: Judgement, proof: Judgement | None, is_draft: bool) -> None
     """A draft model adds a line only if it is broken."""
     if is_draft and rules.verdict != BROKEN:
         return
-    ledger.guard.update(verdict=rules.verdict, findings=list(rules.findings))
+    fix_log.guard.update(verdict=rules.verdict, findings=list(rules.findings))
     if proof:
-        ledger.guard["proof"] = proof.verdict
-    ledger.changed()
+        fix_log.guard["proof"] = proof.verdict
+    fix_log.changed()
     said = [each for each in (rules, proof) if each and each.words]
     if _speaks_for_the_engine():
-        verdicts, log = {each.verdict for each in said}, ledger.logger
+        verdicts, log = {each.verdict for each in said}, fix_log.logger
         level = (
             log.error if BROKEN in verdicts else log.warning if UNKNOWN in verdicts else log.info
         )
@@ -79,11 +79,11 @@ def _announce(rules: Judgement, proof: Judgement | None, is_draft: bool) -> None
 def _enforce(*judgements: Judgement | None) -> None:
     for each in filter(None, judgements):
         if each.fatal:
-            raise ledger.RefusedError(
+            raise fix_log.RefusedError(
                 f"moepad: guard: {each.words}. Refused, because {GUARD}=prove."
             )
         if each.verdict == BROKEN and Settings.from_env().strict:
-            raise ledger.RefusedError(f"moepad: guard: {each.words}. Refused, because {STRICT}=1.")
+            raise fix_log.RefusedError(f"moepad: guard: {each.words}. Refused, because {STRICT}=1.")
 
 
 def _wrap_initialize(original: Function) -> Function:
@@ -92,7 +92,7 @@ def _wrap_initialize(original: Function) -> Function:
 
     def guarded(config: Any, model_config: Any, build: Function) -> Any:
         speculative = getattr(config, "speculative_config", None)
-        is_draft = speculative is not None and ledger.guard["verdict"] != "not-run"
+        is_draft = speculative is not None and fix_log.guard["verdict"] != "not-run"
         wants_proof = Settings.from_env().guard is Guard.PROVE and not is_draft
         proof = _safely(_by_proof, config) if wants_proof else None  # while the GPU is still empty
         try:
@@ -126,8 +126,8 @@ def _count_padding(model: Any) -> None:
         hidden, width = padding.hidden, padding.intermediate
         used = hidden.live * width.live / (hidden.allocated * width.allocated)
         held = sum(each.nbytes for each in layer.parameters(recurse=False) if each.ndim > 2)
-        ledger.padding_bytes[f"{id(model)}/{layer.layer_name}"] = round(held * (1 - used))
-    ledger.changed()
+        fix_log.padding_bytes[f"{id(model)}/{layer.layer_name}"] = round(held * (1 - used))
+    fix_log.changed()
 
 
 def _wrap_process(original: Function) -> Function:

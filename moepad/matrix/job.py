@@ -85,5 +85,5 @@ class Observation:
     hidden_rows: int = 0
     """The live rows that those pads cover."""
     weights_digest: str = ""
-    ledger: dict[str, Any] = field(default_factory=dict)
+    status: dict[str, Any] = field(default_factory=dict)
     stand_ins: set[str] = field(default_factory=set)

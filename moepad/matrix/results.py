@@ -36,9 +36,9 @@ class Outcome:
     log: str = ""
     """The end of the failing rank's log."""
 
-    def add_ledger(self, ledger: dict[str, Any]) -> None:
+    def add_status(self, status: dict[str, Any]) -> None:
         """Take in what the fixes did on one rank."""
-        for fix in ledger["fixes"]:
+        for fix in status["fixes"]:
             self.hooks[fix["id"]] = fix["hook"]
             if fix["problem"]:
                 self.problems[fix["id"]] = fix["problem"]

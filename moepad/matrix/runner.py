@@ -80,7 +80,7 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
         found.pads = sorted({*found.pads, *seen.pads})
         found.hidden_rows = max(found.hidden_rows, seen.hidden_rows)
         found.weights_digest += seen.weights_digest
-        found.add_ledger(seen.ledger)
+        found.add_status(seen.status)
     return found
 
 

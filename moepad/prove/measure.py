@@ -19,7 +19,7 @@ from moepad.prove.results import UNKNOWN, Measurement
 from moepad.prove.routed import RoutedExperts
 from moepad.prove.shared_expert import SharedExpert
 from moepad.prove.survey import Block
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.errors import UndeterminedError
 
 Subject = RoutedExperts | SharedExpert
@@ -189,7 +189,7 @@ def measure(
     gc.collect()
     workspace.reset_workspace_manager()
     workspace.init_workspace_manager(device)
-    ledger.forget_effects()
+    fix_log.forget_effects()
     trial = start(layout)
     try:
         subject = trial.build()
@@ -214,5 +214,5 @@ def measure(
         found.detail = str(error) if unknown else describe_error(error)
         found.log = traceback.format_exc()[-6000:]
     found.stage, found.seconds = trial.stage, round(time.monotonic() - began, 1)
-    found.add_ledger(ledger.snapshot())
+    found.add_status(fix_log.snapshot())
     return found

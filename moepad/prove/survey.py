@@ -34,7 +34,7 @@ class Block:
 
 
 @dataclass
-class _Sighting:
+class _Found:
     experts: Module
     module: Module
     holders: list[type[Module]]
@@ -92,7 +92,7 @@ def _block_under_construction(
     )
 
 
-def _build(config: Any, model_config: Any, seen: list[_Sighting]) -> Module:
+def _build(config: Any, model_config: Any, seen: list[_Found]) -> Module:
     from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -103,7 +103,7 @@ def _build(config: Any, model_config: Any, seen: list[_Sighting]) -> Module:
         experts: Module, layer_name: str, dtype: Any, moe: Any, *args: Any, **kwargs: Any
     ) -> None:
         block = _block_under_construction(experts)
-        seen.append(_Sighting(experts, *block, layer_name, moe.hidden_dim, moe.intermediate_size))
+        seen.append(_Found(experts, *block, layer_name, moe.hidden_dim, moe.intermediate_size))
         original(experts, layer_name, dtype, moe, *args, **kwargs)
 
     def with_data(*args: Any, **kwargs: Any) -> None:
@@ -142,7 +142,7 @@ class _Model:
     """A part that cannot be built here, such as attention without its library, is left out."""
 
     def __init__(self, config: Any, model_config: Any) -> None:
-        self.seen: list[_Sighting] = []
+        self.seen: list[_Found] = []
         self.whole: Module | None = None
         self.cause = ""
         self._left_out: list[type[Module]] = []
@@ -168,13 +168,13 @@ class _Model:
         if len({id(each.module) for each in self.seen}) < len(self.seen):
             raise UndeterminedError("this model has no MoE block that can be built by itself")
 
-    def rebuild(self, sighting: _Sighting) -> Module:
+    def rebuild(self, found: _Found) -> Module:
         """Some models keep attention in the same block. Any other part's failure is a result."""
         with ExitStack() as patches:
             for kind in self._left_out:
                 if "Attention" in kind.__name__:
                     _leave_out(kind, patches)
-            return sighting.build()
+            return found.build()
 
 
 def _kind(*modules: Module) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.declared import declared_pad
-from moepad.shared import ledger
+from moepad.shared import fix_log
 
 
 def call_during_a_measurement(rank, folder, job):
@@ -38,4 +38,4 @@ def load_without_module(rank, folder, job, name):
     with started(job, rank, folder) as (config, device):
         rocm_aiter_moe.rocm_aiter_fused_experts = fail
         Layer(job.case.experts, config, device).process()
-        return ledger.entries["aiter-intermediate-pad"].hook
+        return fix_log.entries["aiter-intermediate-pad"].hook

@@ -9,7 +9,7 @@ from moepad.matrix.encodings import CHECKPOINTS, FP8_BLOCK
 from moepad.matrix.oracle import tensors, weights
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.layers import live_columns
 
 
@@ -37,10 +37,10 @@ def widths_of_two_layers(rank, folder, job):
 
 
 def effects_by_step(rank, folder, job, load, load_format="auto"):
-    """How many layers the ledger counts once built, and once processed."""
+    """How many layers count as mended once built, and once processed."""
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = load_format
-        layer, entry = Layer(job.case.experts, config, device), ledger.entries["align-shards"]
+        layer, entry = Layer(job.case.experts, config, device), fix_log.entries["align-shards"]
         built = len(entry.layers)
         if load:
             layer.load()

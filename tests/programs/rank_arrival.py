@@ -7,13 +7,13 @@ import torch
 from moepad.matrix import compat
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.layers import live_columns
 from moepad.shared.state import state_of
 
 
 def _mended():
-    return sum(len(ledger.entries[name].layers) for name in ("split-quant-group", "align-shards"))
+    return sum(len(fix_log.entries[name].layers) for name in ("split-quant-group", "align-shards"))
 
 
 def _two_layers(job, config, device):
@@ -66,9 +66,9 @@ def dummy_then_real(rank, folder, job):
         get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
         with contextlib.suppress(AssertionError):  # stock's own, at a size that it cannot convert
             layer.process()
-        seen = [(_mended(), *ledger.zero_fill.values())]
+        seen = [(_mended(), *fix_log.zero_fill.values())]
         layer.reload()
-        return [*seen, (_mended(), *ledger.zero_fill.values())]
+        return [*seen, (_mended(), *fix_log.zero_fill.values())]
 
 
 def encoder_only(rank, folder, job, load):
@@ -107,7 +107,7 @@ def sizes_that_make_no_sense(rank, folder, job):
         layer.load()
         layer.process()
         layer.reload()
-        return ledger.entries["reload-padding"].effects
+        return fix_log.entries["reload-padding"].effects
 
 
 def subclass_with_its_own_apply(rank, folder, job):
@@ -127,5 +127,5 @@ def subclass_with_its_own_apply(rank, folder, job):
         layer.load()
         with torch.no_grad():
             layer.process()
-        entry = ledger.entries["aiter-intermediate-pad"]
+        entry = fix_log.entries["aiter-intermediate-pad"]
         return entry.hook, len(entry.layers), layer.experts.moe_config.intermediate_pad

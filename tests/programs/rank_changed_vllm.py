@@ -3,11 +3,11 @@
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.declared import declared_pad
-from moepad.shared import ledger
+from moepad.shared import fix_log
 
 
 def load_everything(rank, folder, job):
-    """The converted weights' digest and the ledger, once any adapter is set too."""
+    """The converted weights' digest and the fixes' state, once any adapter is set too."""
     from moepad.matrix.worker.read_back import read_back
 
     with started(job, rank, folder) as (config, device):
@@ -15,7 +15,7 @@ def load_everything(rank, folder, job):
         layer.load()
         layer.process()
         read_back(job.case, layer)
-        return layer.weights_digest(), ledger.entries
+        return layer.weights_digest(), fix_log.entries
 
 
 def pad_of_a_nameless_layer(rank, folder, job):
@@ -47,6 +47,6 @@ def register_on_changed_vllm(rank, folder, job, change):
     with started(job, rank, folder) as (config, device):
         layer = Layer(job.case.experts, config, device)
         layer.process()
-        return ledger.snapshot()["fixes"][0], "apply" in vars(
+        return fix_log.snapshot()["fixes"][0], "apply" in vars(
             layer.experts.quant_method.moe_kernel.impl
         )

@@ -7,7 +7,7 @@ import time
 
 from moepad.matrix.oracle import checkpoint
 from moepad.matrix.worker.observe import started
-from moepad.shared import ledger, worker_rpc
+from moepad.shared import fix_log, worker_rpc
 from moepad.shared.layers import routed_layers
 from moepad.shared.settings import GUARD
 
@@ -40,8 +40,8 @@ def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
 
         handler = logging.Handler()
         handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
-        ledger.logger.addHandler(handler)
-        ledger.logger.setLevel(logging.INFO)
+        fix_log.logger.addHandler(handler)
+        fix_log.logger.setLevel(logging.INFO)
         os.environ[GUARD], by_rules = guard, start._by_rules
 
         def timed(*args):
@@ -66,7 +66,7 @@ def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
         start._by_rules = timed
         initialize_model(config)
     said = [line for line in lines if "guard:" in line]
-    return ledger.guard, said, "moepad.guard.rules" in sys.modules, sum(spent)
+    return fix_log.guard, said, "moepad.guard.rules" in sys.modules, sum(spent)
 
 
 def proofs(rank, folder, job, verdict, cache, settings):
@@ -125,7 +125,7 @@ def status_under(rank, folder, job, launcher):
             world.tcp_store_group = StatelessProcessGroup(rank, job.case.ranks, store)
             dist.distributed_c10d._get_default_store = dist.HashStore
         worker = WorkerBase(config, own, own, "")
-        ledger.note_zero_fill(f"layer of {rank}", "clean")
+        fix_log.note_zero_fill(f"layer of {rank}", "clean")
         world.barrier()
         status = worker_rpc.worker_status(worker)
         world.barrier()

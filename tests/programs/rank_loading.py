@@ -12,14 +12,14 @@ from moepad.matrix.worker import modes
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import run_batches, started
 from moepad.rocm_fix.declared import declared_pad
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.layers import layer_padding, live_columns
 
 
 def _show_log():
-    ledger.logger.addHandler(logging.StreamHandler(sys.stdout))
-    ledger.logger.setLevel(logging.INFO)
-    ledger.logger.propagate = False
+    fix_log.logger.addHandler(logging.StreamHandler(sys.stdout))
+    fix_log.logger.setLevel(logging.INFO)
+    fix_log.logger.propagate = False
 
 
 def _bytes(layer):
@@ -51,7 +51,7 @@ def dirty_load(rank, folder, job, tensor=None, index=None, value=1, dummy=False)
         if tensor:
             getattr(layer.experts, tensor).data[index] = value
         layer.process()
-        return ledger.snapshot() | {"untouched": all(untouched)}
+        return fix_log.snapshot() | {"untouched": all(untouched)}
 
 
 def load_twice(rank, folder, job, layers=1):
@@ -74,7 +74,7 @@ def load_twice(rank, folder, job, layers=1):
         if job.case.vendor == "amd":
             pad = declared_pad(layer.experts.quant_method.moe_kernel.fused_experts)
         same = outputs[0].values.tobytes() == outputs[1].values.tobytes()
-        return ledger.snapshot() | {"pad": pad, "same": same}
+        return fix_log.snapshot() | {"pad": pad, "same": same}
 
 
 def streamed_load(rank, folder, job):
@@ -89,7 +89,7 @@ def streamed_load(rank, folder, job):
             name = f"{names[projection]}_{kinds[kind]}"
             layer.model.load_weights((f"{prefix}.{e}.{name}", t) for e, t in enumerate(stack))
         layer.process()
-        return ledger.zero_fill, live_columns(layer.experts.moe_config)
+        return fix_log.zero_fill, live_columns(layer.experts.moe_config)
 
 
 def loaded_columns(rank, folder, job):

@@ -78,7 +78,7 @@ def _death(rank: int, process: Any) -> RankResult:
 
 
 def run_group(group: Group) -> list[RankResult]:
-    """Every rank's result, in the order of arrival: the first error is the likely cause."""
+    """Every rank's result, in the order that they came: the first error is the likely cause."""
     context = multiprocessing.get_context("fork")
     results: list[RankResult] = []
     with tempfile.TemporaryDirectory() as name:

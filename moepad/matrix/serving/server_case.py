@@ -118,7 +118,7 @@ def _ask(servers: list[Server], case: Case, rounds: int) -> tuple[list[Completio
         server.wait_until_ready()
         workers = live.worker_statuses(live.over_http(server.url))
         for worker in workers:
-            found.add_ledger(worker)
+            found.add_status(worker)
         for _ in range(rounds):
             completions += [_complete(server, p, rank) for rank in range(case.dp) for p in PROMPTS]
         logged = sum(each.log.count(f"moepad: {case.fix} took effect") for each in servers)

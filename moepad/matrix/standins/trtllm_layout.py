@@ -13,7 +13,7 @@ decoded: dict[int, torch.Tensor] = {}
 
 
 def unshuffle_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """The kernel wants each 32 rows dealt out in four piles of eight."""
+    """The kernel wants each 32 rows reordered as four runs of eight."""
     return tensor.reshape(-1, 4, 8, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 

@@ -18,7 +18,7 @@ from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.lora import with_adapter
 from moepad.matrix.worker.modes import MODES, Call
 from moepad.matrix.worker.turns import OwnRank, Ranks, Turns
-from moepad.shared import ledger
+from moepad.shared import fix_log
 from moepad.shared.aiter_pad import INTERMEDIATE_STEP, hidden_live_rows
 from moepad.shared.dirty import dirty_allocator
 from moepad.shared.layers import layer_padding
@@ -127,7 +127,7 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
     except Exception as error:
         raise RankError(seen) from error
     finally:
-        seen.ledger = ledger.snapshot()
+        seen.status = fix_log.snapshot()
         if not job.lane.real:
             from moepad.matrix.standins.usage import used
 

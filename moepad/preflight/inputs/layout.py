@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
     @property
     def ep(self) -> int:
-        """The ways that the experts are dealt out."""
+        """The ways that the experts are split."""
         return self.ranks if self.expert_parallel else 1
 
     @property
@@ -75,5 +75,7 @@ def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> 
     if eplb and layout.ep == 1:
         return "--enable-eplb needs expert parallelism over several GPUs"
     if eplb and (model.experts + redundant) % layout.ep:
-        return f"EPLB cannot deal {model.experts + redundant} experts evenly to {layout.ep} ranks"
+        return (
+            f"EPLB cannot split {model.experts + redundant} experts evenly over {layout.ep} ranks"
+        )
     return None
