@@ -22,12 +22,9 @@ from vllm.config import (
     EPLBConfig,
     LoadConfig,
     LoRAConfig,
-    ModelConfig,
-    ParallelConfig,
     VllmConfig,
     set_current_vllm_config,
 )
-from vllm.config.quantization import QuantizationConfigArgs, resolve_quantization_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -37,12 +34,12 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
     UnquantizedLinearMethod,
 )
-from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
-from moepad.preflight.findings.aligned import FIX
+from moepad.matrix.worker import configure
 from moepad.preflight.inputs.serve import Serve
 from moepad.shared.fix_log import RefusedError
+from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.state import state_of
 
 # The class that builds a model's MoE layer, and the file that has it.
@@ -66,23 +63,14 @@ ASSERTED = re.compile(r"(?i)^mori|group_size|strategy == .group|% tp_size")
 REPACKS = re.compile(r"FLASHINFER_[A-Z]+(_BATCHED)?|VLLM_CUTLASS|MARLIN|CUTLASS_MXFP4_MXFP4")
 
 _repacked: dict[object, dict[str, Any]] = {}
-registry._run_in_subprocess = lambda inspect_model: inspect_model()
 
 
 class RealModel:
     def __init__(self, folder: Path, variant: Variant, dense_too: bool) -> None:
-        quantization_config = variant.quantization_config
-        model = ModelConfig(
-            model=str(folder),
-            skip_tokenizer_init=True,
-            max_model_len=128,
-            dtype="bfloat16" if variant.dtype == "auto" else variant.dtype,
-            quantization=variant.quantization or None,
-            quantization_config=resolve_quantization_config(
-                variant.quantization or None,
-                quantization_config and QuantizationConfigArgs(**quantization_config),
-            ),
-        )
+        dtype = "bfloat16" if variant.dtype == "auto" else variant.dtype
+        asked = (variant.quantization, variant.quantization_config)
+        model = configure.model_config(folder, *asked, dtype=dtype, max_model_len=128)
+        # Bare, since each point of the grid sets the rest anew, and a whole one is slow to make.
         self.config = VllmConfig()
         self.config.model_config = model
         self.config.quant_config = VllmConfig._get_quantization_config(model, LoadConfig())
@@ -117,7 +105,7 @@ class RealModel:
             return (
                 {"tokens_fit": _tokens_fit(layer)}
                 | _describe(layer)
-                | {"aligned": state_of(layer.moe_config).resharded_by == FIX}
+                | {"aligned": state_of(layer.moe_config).resharded_by == ALIGN_SHARDS}
                 | {"shared_refused": bool(dense_refusals)}
             )
 
@@ -127,16 +115,11 @@ class RealModel:
         all2all = (
             {} if serve.all2all_backend == "auto" else {"all2all_backend": serve.all2all_backend}
         )
-        config.parallel_config = ParallelConfig(
-            tensor_parallel_size=layout.tp,
-            data_parallel_size=layout.dp,
-            data_parallel_size_local=layout.dp,
-            prefill_context_parallel_size=layout.pcp,
-            enable_expert_parallel=layout.expert_parallel,
+        config.parallel_config = configure.parallel_config(
+            *(layout.tp, layout.dp, layout.expert_parallel, layout.pcp),
             enable_eplb=serve.eplb,
             eplb_config=EPLBConfig(num_redundant_experts=0),
             nnodes=serve.nodes,
-            distributed_executor_backend="mp",
             **all2all,
         )
         config.kernel_config.moe_backend = serve.moe_backend

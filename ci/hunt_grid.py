@@ -4,7 +4,8 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from moepad.matrix.encodings import CHECKPOINTS, MXFP8
+from moepad.matrix.encodings import CHECKPOINTS
+from moepad.shared.formats import MXFP8
 
 # The values of --moe-backend.
 BACKENDS = {

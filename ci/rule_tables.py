@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from moepad.preflight.findings.faults import FAULTS
 from moepad.preflight.findings.hazards import HAZARDS
-from moepad.preflight.findings.limits import LIMITS
+from moepad.preflight.findings.limits import OTHER_LIMITS
 from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION
 from moepad.preflight.rules.sizes import LOW_LATENCY_HIDDEN
+from moepad.shared.kernels import KERNELS
 from moepad.shared.registry import FIX_IDS
 
 
@@ -58,20 +59,25 @@ def lines() -> Iterator[str]:
     yield from _table(
         "### Faults", "Id | When", ((_id(name), doc) for name, doc in described.items())
     )
-    limits = (
+    tiles = (
         (
-            _id(limit.id),
-            limit.severity,
-            _names(limit.formats),
-            _names(limit.backends),
-            limit.when.words,
-            f"{limit.axis}: {limit.multiple}"
-            + (f", or a size of {_names(limit.spared)}" if limit.spared else ""),
+            _id(tile.finding),
+            "error" if tile.certain else "warning",
+            _names(tile.kinds),
+            kernel.name,
+            tile.only_if,
+            f"{tile.intermediate}" + f"; hidden: {tile.hidden}" * (tile.hidden > 1),
         )
-        for limit in LIMITS
+        for kernel in KERNELS
+        for tile in kernel.tiles
+    )
+    others = (
+        (_id(x.id), x.severity, _names(x.formats), _names(x.backends), x.when.words, x.multiple)
+        for x in OTHER_LIMITS
     )
     head = "Id | Severity | Formats | Backends | Only if | Needs a multiple of"
-    yield from _table("### Sizes that a kernel cannot take", head, limits)
+    yield from _table("### Sizes that a kernel cannot take", head, (*tiles, *others))
+    yield "\n`nvfp4-at-load` is an error: quantising to NVFP4 at load needs a multiple of 16."
 
 
 def _id(name: str) -> str:

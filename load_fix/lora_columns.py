@@ -4,16 +4,24 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from moepad.load_fix.own_columns import padded
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import is_gpt_oss, live_columns, logical_intermediate
-from moepad.shared.protocols import LoraLayer, MoEConfig, RoutedExperts
+from moepad.shared.protocols import LoraLayer, RoutedExperts
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _LORA = "vllm.lora.layers.fused_moe"
+FixOf = Callable[[LoraLayer], str]
+"""The fix that is to act on a layer, if any."""
+
+
+def padded(tensor: "Tensor", dim: int, size: int) -> "Tensor":
+    import torch
+
+    missing = size - tensor.shape[dim]
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - dim - 1) + (0, missing))
 
 
 def _shard(experts: RoutedExperts, tensor: "Tensor", dim: int, halves: int) -> "Tensor":
@@ -29,15 +37,11 @@ def _shard(experts: RoutedExperts, tensor: "Tensor", dim: int, halves: int) -> "
     return torch.cat([padded(part, dim, allocated) for part in parts], dim)
 
 
-def _wrap(
-    fix_id: str, wanted: Callable[[MoEConfig], bool], dim: int, halves: int, original: Function
-) -> Function:
+def _wrap(fix_of: FixOf, dim: int, halves: int, original: Function) -> Function:
     def is_misplaced(layer: LoraLayer, tensor: "Tensor") -> bool:
         import torch
 
         experts = layer.base_layer.routed_experts
-        if not wanted(experts.moe_config):
-            return False
         size = halves * logical_intermediate(experts.moe_config)
         # Warm-up adapters come at the padded size, and hold only zeros.
         if tensor.shape[dim] != size:
@@ -47,7 +51,8 @@ def _wrap(
         return not torch.equal(padded(original(layer, numbered), dim, right.shape[dim]), right)
 
     def slice_adapter(layer: LoraLayer, tensor: "Tensor") -> Any:
-        if not fix_log.decide(fix_id, is_misplaced, layer, tensor):
+        fix_id = fix_of(layer)
+        if not fix_id or not fix_log.decide(fix_id, is_misplaced, layer, tensor):
             return original(layer, tensor)
         experts = layer.base_layer.routed_experts
         config, columns = experts.moe_config, live_columns(experts.moe_config, experts)
@@ -62,14 +67,13 @@ def _wrap(
     return slice_adapter
 
 
-def lora_patches(fix_id: str, wanted: Callable[[MoEConfig], bool]) -> tuple[Patch, ...]:
-    """Patches that act for `fix_id` on the layers whose config `wanted` accepts."""
+def lora_patches(fix_of: FixOf) -> tuple[Patch, ...]:
     slicers = (
         ("FusedMoEWithLoRA._slice_w13_b", "w13_lora_b", 1, 1),
         ("FusedMoEWithLoRA._slice_w2_a", "w2_lora_a", 2, 1),
         ("FusedMoE3DWithLoRA._slice_w13_b", "w13_lora_b", 1, 2),
     )
     return tuple(
-        Patch(_LORA, name, functools.partial(_wrap, fix_id, wanted, dim, halves), ("self", tensor))
+        Patch(_LORA, name, functools.partial(_wrap, fix_of, dim, halves), ("self", tensor))
         for name, tensor, dim, halves in slicers
     )

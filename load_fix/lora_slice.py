@@ -12,5 +12,5 @@ FIX = Fix(
     "columns than the base weights",
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/lora/layers/fused_moe.py",
     retirement="vLLM slices and pads every adapter like its base weights, at every TP size",
-    patches=(*lora_patches(_ID, lambda config: True), TRACK_STREAMED_EXPERTS),
+    patches=(*lora_patches(lambda _: _ID), TRACK_STREAMED_EXPERTS),
 )

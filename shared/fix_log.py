@@ -25,6 +25,10 @@ class Entry:
     problem: str = ""
     layers: set[Hashable] = field(default_factory=set)
     effects: list[str] = field(default_factory=list)
+    patched: bool = False
+    """Whether its wrappers are at work, as they still are after one layer that it cannot read."""
+    committed: bool = False
+    """Whether it has lifted one of vLLM's checks or changed a size. Any doubt then stops vLLM."""
 
 
 entries = {fix_id: Entry() for fix_id in FIX_IDS}
@@ -62,11 +66,16 @@ def is_installed(fix_id: str) -> bool:
     return fix_id in entries and entries[fix_id].hook == "installed"
 
 
+def is_patched(fix_id: str) -> bool:
+    return fix_id in entries and entries[fix_id].patched
+
+
 def forget_effects() -> None:
     """For a process that builds one model after another, and reports on each by itself."""
     for entry in entries.values():
         entry.layers.clear()
         entry.effects.clear()
+        entry.committed = False
     zero_fill.clear()
     padding_bytes.clear()
 
@@ -82,6 +91,11 @@ def unrecognised(fix_id: str, problem: str) -> None:
     repeated = entry.problem == problem
     entry.hook, entry.problem = "unrecognised", problem
     changed()
+    if entry.committed:
+        raise RefusedError(
+            f"moepad: {fix_id} has changed this model's sizes and cannot follow that through: "
+            f"{problem}. Use a layout that stock vLLM takes, such as --enable-expert-parallel."
+        )
     if not repeated or Settings.from_env().strict:
         warn_or_refuse(f"{fix_id} is NOT applied: {problem}. Run `moepad status`.")
 
@@ -90,7 +104,7 @@ def decide(fix_id: str, question: Callable[..., T], *args: Any) -> T | None:
     """The answer to a question that reads vLLM's objects, or None and `unrecognised`.
 
     A vLLM may keep the functions that a fix wraps and rename the fields that it reads. That must
-    not stop a model from loading. The question must leave nothing half-changed when it raises.
+    not stop a model that the fix has left alone. The question must leave nothing half-changed.
     """
     try:
         return question(*args)

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from enum import Enum
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 from moepad.shared.fix import Function, Patch
+from moepad.shared.formats import Encoding, read_encoding, weight_and_scale
 from moepad.shared.padding import Extent, Padding, Sharding, shard
 from moepad.shared.protocols import MoEConfig, RoutedExperts
 from moepad.shared.state import Share, remember, state_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 
@@ -37,22 +43,31 @@ def has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
     )
 
 
-def kernel_of(layer: RoutedExperts) -> str:
-    """Its class's name. Some methods have no kernel class, and then it is theirs."""
-    method = layer.quant_method
-    names = [
-        kind.__name__ for kind in (getattr(method, "experts_cls", None) or type(method)).__mro__
-    ]
-    return "AiterExperts" if "AiterExperts" in names else names[0]  # it has one for each format
+def backend_of(layer: RoutedExperts) -> str:
+    """Empty for a method that has one kernel, and so names no backend."""
+    values = (value for value in vars(layer.quant_method).values() if isinstance(value, Enum))
+    return next((each.name for each in values if type(each).__name__.endswith("Backend")), "")
 
 
-def orders_activations(method: object) -> bool:
-    """Then a group's columns lie all over the matrix, and no cut keeps them together."""
-    holders = (getattr(method, name, None) for name in ("scheme", "weight_quant", "quant_config"))
-    return any(
-        getattr(holder, "actorder", None) == "group" or getattr(holder, "desc_act", False)
-        for holder in (*holders, method)
-    )
+def matrix_tensors(layer: RoutedExperts, stem: str) -> dict[str, "Tensor"]:
+    """Those of `w13` or `w2`, by the end of their names."""
+    parts = ((*name.partition("_"), t) for name, t in layer.named_parameters(recurse=False))
+    return {end: tensor for start, _, end, tensor in parts if start == stem}
+
+
+def loaded_sizes(layer: RoutedExperts) -> tuple[object, int, int]:
+    """The method whose tensors take the checkpoint, and their hidden size and width."""
+    config = layer.moe_config
+    if source := getattr(layer.quant_method, "requantization_source", None):
+        return source, config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded
+    return layer.quant_method, config.hidden_dim, config.intermediate_size_per_partition
+
+
+def encoding_of(layer: RoutedExperts) -> Encoding:
+    """The checkpoint's. The layer must not have been converted for its kernel yet."""
+    (method, hidden, width), tensors = loaded_sizes(layer), matrix_tensors(layer, "w13")
+    rows = len(weight_and_scale(tensors)[0]) * width * (1 + layer.moe_config.is_act_and_mul)
+    return read_encoding(tensors, method, rows, hidden)
 
 
 def live_columns(config: MoEConfig, layer: RoutedExperts | None = None) -> range:
@@ -84,61 +99,21 @@ def layer_padding(config: MoEConfig, layer: RoutedExperts | None = None) -> Padd
     )
 
 
-def load_format() -> str:
+def engine_setting(path: str, default: Any = None) -> Any:
+    """An attribute of the current VllmConfig, such as `load_config.load_format`."""
     from vllm.config import get_current_vllm_config_or_none
 
-    config = get_current_vllm_config_or_none()
-    return "" if config is None else str(config.load_config.load_format)
+    with suppress(AttributeError):
+        return attrgetter(path)(get_current_vllm_config_or_none())
+    return default
+
+
+def load_format() -> str:
+    return str(engine_setting("load_config.load_format", ""))
 
 
 def is_dummy_load() -> bool:
     return load_format() == "dummy"
-
-
-def copies_saved_tensors() -> bool:
-    """Whether the loader copies each rank's tensors whole, as some engine once held them."""
-    return any(word in load_format() for word in ("sharded", "tensorizer"))
-
-
-def model_type() -> str:
-    from vllm.config import get_current_vllm_config_or_none
-
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    return str(getattr(getattr(model, "hf_config", None), "model_type", ""))
-
-
-def discards_language_model() -> bool:
-    """`--mm-encoder-only` builds it, and drops it before any weight is loaded."""
-    from vllm.config import get_current_vllm_config_or_none
-
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    return bool(getattr(getattr(model, "multimodal_config", None), "mm_encoder_only", False))
-
-
-def _track_widened_experts(original: Function) -> Function:
-    def post_init(config: MoEConfig, *args: Any, **kwargs: Any) -> None:
-        from vllm.config import get_current_vllm_config_or_none
-
-        with suppress(AttributeError, TypeError):  # no model, or one without these fields
-            engine = get_current_vllm_config_or_none()
-            text, tp = (
-                engine.model_config.hf_text_config,
-                engine.parallel_config.tensor_parallel_size,
-            )
-            floor = getattr(text, "min_moe_intermediate_per_partition", 256)
-            size = text.moe_intermediate_size
-            if text.model_type.startswith("kimi") and size < config.intermediate_size == floor * tp:
-                remember(config, state_of(config)._replace(checkpoint_size=size))
-        original(config, *args, **kwargs)
-
-    return post_init
-
-
-# Kimi-K3 asks for at least 256 columns a TP rank. Through 0.34 it tells the layer its true size
-# only once that is built, and then forgets DP.
-TRACK_WIDENED_EXPERTS = Patch(
-    f"{FUSED_MOE}.config", "FusedMoEConfig.__post_init__", _track_widened_experts
-)
 
 
 def _track_streamed_experts(original: Function) -> Function:

@@ -33,6 +33,10 @@ def rebind(name: str, old: Function, new: Function) -> None:
             setattr(module, name, new)
 
 
+_users: dict[Patch, list["Hooks"]] = {}
+"""Fixes may share a patch. It is applied once, and works until the last of them gives up."""
+
+
 class Hooks:
     """Patches that act together. If one target is not as expected, `give_up` is told why."""
 
@@ -70,12 +74,17 @@ class Hooks:
             )
         if self.abandoned or patch.wrap is None:
             return
+        users = _users.setdefault(patch, [])
+        users.append(self)
+        if len(users) > 1:
+            return
         wrapper = patch.wrap(original)
 
         # Modules load one by one, so a later target may yet turn out to be unrecognised.
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return (original if self.abandoned else wrapper)(*args, **kwargs)
+            abandoned = all(user.abandoned for user in users)
+            return (original if abandoned else wrapper)(*args, **kwargs)
 
         if class_name:
             setattr(owner, name, staticmethod(patched) if static else patched)
@@ -87,9 +96,14 @@ class Installation(Hooks):
     """One fix in this process."""
 
     def __init__(self, fix: Fix) -> None:
-        super().__init__(fix.patches, functools.partial(fix_log.unrecognised, fix.id))
+        super().__init__(fix.patches, self._stand_down)
         self.fix = fix
 
+    def _stand_down(self, problem: str) -> None:
+        fix_log.entries[self.fix.id].patched = False
+        fix_log.unrecognised(self.fix.id, problem)
+
     def start(self) -> None:
-        fix_log.entries[self.fix.id].hook = "installed"
+        entry = fix_log.entries[self.fix.id]
+        entry.hook, entry.patched = "installed", True
         super().start()

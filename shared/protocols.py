@@ -35,12 +35,6 @@ class CheckpointConfig(Protocol):
     def get_name(self) -> str: ...
 
 
-class Loadable(Protocol):
-    """A parameter, with the loader that vLLM hangs on it."""
-
-    weight_loader: Function
-
-
 class QuantMethod(Protocol):
     """FusedMoEMethodBase: creates one layer's weights, and converts them for the kernel."""
 
@@ -54,12 +48,8 @@ class RoutedExperts(Protocol):
     layer_name: str
     quant_config: CheckpointConfig | None
     quant_method: QuantMethod
-    w13_qzeros: "Loadable"
-    """Of GPTQ and AWQ only."""
-    _load_w13: Function
+    weight_loader: Function
     _load_w2: Function
-
-    def weight_loader(self, *args: object, **kwargs: object) -> object: ...
 
     def parameters(self, recurse: bool = True) -> Iterator["Tensor"]: ...
 
@@ -100,3 +90,4 @@ class LoraLayer(Protocol):
     """FusedMoEWithLoRA."""
 
     base_layer: Runner
+    moe_config: MoEConfig

@@ -6,7 +6,6 @@ from enum import Enum
 from typing import NamedTuple, TypeVar
 
 from moepad.shared.aiter_pad import Scope
-from moepad.shared.alignment import Align, Widths
 from moepad.shared.errors import BadInputError
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS
 
@@ -20,6 +19,22 @@ VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN, WIDTHS, GUARD)
 
 E = TypeVar("E", bound=Enum)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
+
+
+class Align(Enum):
+    """The values of VLLM_MOEPAD_ALIGN."""
+
+    NEEDED = "needed"
+    FAST = "fast"
+
+
+class Widths(Enum):
+    """The values of VLLM_MOEPAD_WIDTHS."""
+
+    AUTO = "auto"
+    """`own`, but for saved tensors whatever they were saved with."""
+    OWN = "own"
+    EQUAL = "equal"
 
 
 class Guard(Enum):

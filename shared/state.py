@@ -40,7 +40,7 @@ class LayerState(NamedTuple):
     own_width: bool = False
     """Whether the ranks differ in width, and take the fuller shares in turn."""
     checkpoint_size: int | None = None
-    """The intermediate size in the checkpoint, where the model asks for a wider layer."""
+    """The intermediate size in the checkpoint, where vLLM is asked for a wider layer."""
     converted: bool = False
     """Whether weights have been converted for the kernel before. Only the first can be dummies."""
     stock_pad: int | None = None

@@ -38,7 +38,7 @@ def _own_status(worker: Any) -> dict[str, Any]:
     return {**place, "engine": engine, **fix_log.snapshot()}
 
 
-def _shared_store() -> Any:
+def ranks_store() -> Any:
     from torch.distributed.distributed_c10d import _get_default_store
     from vllm.distributed import get_world_group
 
@@ -48,7 +48,7 @@ def _shared_store() -> Any:
 
 
 def _publish(status: dict[str, Any]) -> Any:
-    store = _shared_store()
+    store = ranks_store()
     store.set(f"moepad/{status['rank']}", json.dumps(status))
     return store
 

@@ -17,8 +17,8 @@ from moepad.matrix.worker import modes
 from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 from moepad.matrix.worker.turns import Turns
-from moepad.shared.alignment import aligned_width
 from moepad.shared.patching import rebind
+from moepad.shared.plan import columns_of, padded_width
 from moepad.shared.settings import ALIGN
 from moepad.shared.state import state_of
 
@@ -30,9 +30,9 @@ def _first_rank(job: Job, config: Any, device: torch.device, variant: str) -> La
     """Every expert has the same weights, which a kernel cannot tell."""
     spec, tp = job.case.experts, job.case.tp
     if variant == "widened":
-        spec = replace(
-            spec, intermediate=tp * aligned_width(spec.intermediate, tp, spec.encoding.group)
-        )
+        group = spec.encoding.unit
+        width = padded_width(columns_of(spec.intermediate, tp, 0, group), group)
+        spec = replace(spec, intermediate=tp * width)
     os.environ[ALIGN] = "fast" if variant == "fast" else "needed"
     config.parallel_config.enable_expert_parallel = variant == "ep"
     config.compilation_config.static_forward_context.clear()

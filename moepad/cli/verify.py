@@ -15,6 +15,7 @@ from moepad.matrix import cases, formats, lanes
 from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
 from moepad.matrix.verify import Plan, report_so_far, verify
 from moepad.shared.errors import BadInputError, Exit, UndeterminedError
+from moepad.shared.registry import FIX_IDS
 from moepad.shared.text import one_line
 
 _ROW = "{:>5} {:<26} {:<15} {:<9} {:<36} {}"
@@ -61,6 +62,8 @@ def _print_case(position: str, result: CaseResult, file: TextIO) -> None:
     else:
         sides = {"stock": result.stock, "fixed": result.fixed}
         notes = [f"{n}: {s.detail}" for n, s in sides.items() if s and s.kind == "error"]
+    if result.fixed and result.fixed.answer:
+        notes.append(f"fixed: {result.fixed.answer}")
     for note in notes:
         text = textwrap.shorten(formats.printable(note), 600)
         print(output.wrapped(text, " " * 8, 10), file=file, flush=True)
@@ -122,9 +125,9 @@ def _run(plan: Plan, files: ReportFiles, file: TextIO) -> tuple[LaneReport, Exit
 def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
     if args.list:
-        listed = [
-            {"id": c.id, "fix": c.fix, "ranks": c.ranks} for c in cases.select(args.names, True)
-        ]
+        ids = [c.id for c in cases.CASES if c.trained and c.fix in (args.names or FIX_IDS)]
+        chosen = cases.select([*(args.names or FIX_IDS), *ids], True)
+        listed = [{"id": c.id, "fix": c.fix, "ranks": c.ranks} for c in chosen]
         if args.json:
             output.print_json({"schema": 1, "cases": listed})
         else:

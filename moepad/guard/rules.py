@@ -4,11 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import Enum
 from typing import Any
 
 from moepad.guard.judgement import UNKNOWN, Judgement
 from moepad.guard.live_config import serve_flags
+from moepad.load_fix.reshard.built import read_layer
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives
 from moepad.preflight.findings.assess import Assessment, Verdict, assess
@@ -16,20 +16,23 @@ from moepad.preflight.findings.report import Report
 from moepad.preflight.inputs import families
 from moepad.preflight.inputs.gpus import Gpu, resolve_gpu
 from moepad.preflight.inputs.model import read_model
+from moepad.preflight.inputs.quant import BF16, Quant
 from moepad.preflight.inputs.serve import read_serve
 from moepad.preflight.names import Backend, Kind
-from moepad.preflight.releases import resolve_release
+from moepad.preflight.releases import is_patch_of, resolve_release
 from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Choice, Deployment, Seen
+from moepad.preflight.rules.sizes import to_plan
 from moepad.shared import fix_log
 from moepad.shared.errors import CommandError
-from moepad.shared.layers import kernel_of
+from moepad.shared.formats import is_a
+from moepad.shared.kernels import kernel_of
+from moepad.shared.layers import backend_of
+from moepad.shared.plan import ALIGN_SHARDS, SPLIT_QUANT_GROUP, Layer
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import DISABLE
 from moepad.shared.state import state_of
 
-_ALIGN = "align-shards"
-_RESHARDING = ("split-quant-group", _ALIGN)
 _TAKES_PADS = (Backend.AITER, Backend.AITER_MXFP4_BF16, Backend.AITER_MXFP4_MXFP4)
 
 
@@ -49,22 +52,24 @@ def _gpu() -> Gpu:
 
 def _choice(layer: Any) -> Choice | None:
     """None for a method that has one kernel, and so names no backend."""
-    method = layer.quant_method
-    values = (value for value in vars(method).values() if isinstance(value, Enum))
-    name = next((each.name for each in values if type(each).__name__.endswith("Backend")), None)
-    if name is None:
+    method, name = layer.quant_method, backend_of(layer)
+    if not (known := kernel_of(method, name)).known:
+        raise NotModelledError(f"the sizes that the {known.name} kernel takes are unknown")
+    if not name:
         return None
     if name not in Backend.__members__:
         raise NotModelledError(f"vLLM chose the backend {name}, which is not modelled")
     kernel = getattr(method, "experts_cls", None)
-    if kernel_of(layer) == "AiterExperts" or (kernel is None and Backend[name] in _TAKES_PADS):
+    if is_a(kernel, "AiterExperts") if kernel else Backend[name] in _TAKES_PADS:
         return Choice(Backend[name], Kind.AITER)
     monolithic = kernel is not None and kernel.is_monolithic()
     return Choice(Backend[name], Kind.MONOLITHIC if monolithic else Kind.MODULAR)
 
 
 def _seen(layers: Sequence[Any]) -> Seen | None:
-    found = Counter((_choice(x), state_of(x.moe_config).resharded_by == _ALIGN) for x in layers)
+    found = Counter(
+        (_choice(x), state_of(x.moe_config).resharded_by == ALIGN_SHARDS) for x in layers
+    )
     choice, aligned = found.most_common(1)[0][0] if found else (None, False)
     return Seen(choice, aligned) if choice else None
 
@@ -79,7 +84,7 @@ def _idle_fixes(config: Any, model: Any, layers: Sequence[Any]) -> list[str]:
     on_meta = all(each.is_meta for each in layers[0].parameters())
     if on_meta and config.load_config.load_format == "ipc_cache":  # the daemon has sharded them
         acted.clear()
-    return [*idle, *(fix_id for fix_id in _RESHARDING if fix_id not in acted)]
+    return [*idle, *(fix_id for fix_id in (SPLIT_QUANT_GROUP, ALIGN_SHARDS) if fix_id not in acted)]
 
 
 def _words(result: Assessment) -> str:
@@ -96,23 +101,45 @@ def _words(result: Assessment) -> str:
     return f"BROKEN, and no enabled fix mends {'; '.join(left)}. {cure}"
 
 
+def _as_built(d: Deployment, model: Any, layers: Sequence[Any]) -> Deployment:
+    """In the formats that the layers have. A draft has its target's config."""
+
+    def format_of(layer: Layer) -> object:
+        return layer.encoding, layer.quantised_to
+
+    quants: list[Quant] = []
+    for held, _ in Counter(format_of(read_layer(layer)) for layer in layers).most_common():
+        for named in (d.model.quants, d.model.draft_quants or (), (BF16,)):
+            if found := [q for q in named if format_of(to_plan(replace(d, quant=q))) == held]:
+                break
+        else:
+            raise NotModelledError("the experts are in another format than the config names")
+        quants += found
+    experts = d.model._replace(quants=tuple(quants))
+    if not any(state_of(module).share for module in model.modules()):
+        experts = experts._replace(shared_block=1)  # or vLLM would have refused the shared expert
+    serve = d.serve if quants[0] in d.model.quants else d.serve._replace(quantization="")
+    return replace(d, model=experts, quant=quants[0], serve=serve)
+
+
 def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> Deployment:
     import vllm
 
-    release, assumed = resolve_release(vllm.__version__)
-    if assumed:
+    release = resolve_release(vllm.__version__)[0]
+    if not is_patch_of(release, vllm.__version__):
         raise NotModelledError(f"vLLM {vllm.__version__} is not a known release")
-    experts = read_model(model_config.hf_config.to_dict())
+    experts = read_model(model_config.hf_config.to_dict(), with_draft=True)
     if experts is None or experts.family is families.UNKNOWN:
         raise NotModelledError(f"the model type '{model_config.hf_config.model_type}' is not known")
     env = {**os.environ, DISABLE: ",".join(_idle_fixes(config, model, layers))}
     for name in (
         "VLLM_PLUGINS",
         "VLLM_DP_SIZE",
-    ):  # the fixes' state and the config have the last word
+    ):  # what is at work has the last word
         env.pop(name, None)
     serve = read_serve(serve_flags(config), env)
-    return replace(deployment(experts, _gpu(), release, serve), seen=_seen(layers))
+    d = replace(deployment(experts, _gpu(), release, serve), seen=_seen(layers))
+    return _as_built(d, model, layers) if layers else d
 
 
 def judge(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> Judgement:

@@ -189,6 +189,8 @@ CASES = (
           full_size=None), server=True),
     align("serve-int4-384-tp2", experts=replace(CUT_INT4, top_k=4, full_size=None), tp=2,
           server=True),
+    align("serve-granite-dp3", experts=Experts("bf16", 1024, 512, count=32, top_k=8), dp=3,
+          backend="triton", server=True, trained="ibm-granite/granite-3.1-1b-a400m-instruct"),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}
@@ -197,8 +199,8 @@ BY_ID = {case.id: case for case in CASES}
 def select(names: Sequence[str] = (), servers: bool = False) -> list[Case]:
     """The cases with these ids, or of these fixes. No name selects them all.
 
-    A server case is left out unless it is named, or `servers` is set. A retired fix's cases run
-    only by name: they show whether a vLLM still needs it.
+    A server case is left out unless it is named, or `servers` is set. One that downloads runs only
+    by name, as do a retired fix's, which show whether a vLLM still needs it.
     """
     known = {name: None for case in CASES for name in (case.fix, case.id)}
     for name in names:
@@ -208,5 +210,6 @@ def select(names: Sequence[str] = (), servers: bool = False) -> list[Case]:
     return [
         case
         for case in CASES
-        if case.id in names or (case.fix in fixes and (servers or not case.server))
+        if case.id in names
+        or (case.fix in fixes and (servers or not case.server) and not case.trained)
     ]

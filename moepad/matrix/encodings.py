@@ -1,52 +1,17 @@
-"""How checkpoints store a matrix, and the `quantization_config` that announces each way."""
+"""The checkpoint formats of the cases, and the `quantization_config` that announces each."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP
-
-Packing = Literal["plain", "gptq", "awq", "compressed-tensors"]
-
-
-@dataclass(frozen=True)
-class Encoding:
-    values: Literal["float", "fp8", "fp4", "int"]
-    group: int = 0
-    """The columns that share a scale. 0: a whole row."""
-    rows: int = 1
-    """The rows that share a scale. 0: the whole matrix."""
-    bits: int = 4
-    """Of integers, as are `zeros` and `packing`."""
-    zeros: bool = False
-    packing: Packing = "plain"
-
-    def __str__(self) -> str:
-        if self.values == "float":
-            return "unquantised"
-        if self.values == "fp4":
-            return "NVFP4" if self.group == NVFP4_GROUP else "MXFP4"
-        if self.group and self.rows > 1:
-            scales = f"in blocks of {self.group}"
-        else:
-            scales = (
-                f"in groups of {self.group}"
-                if self.group
-                else "per channel"
-                if self.rows
-                else "per tensor"
-            )
-        if self.values == "fp8":
-            return "MXFP8" if self == MXFP8 else f"FP8 {scales}"
-        packing = {"gptq": "GPTQ ", "awq": "AWQ "}.get(self.packing, "")
-        return f"{packing}int{self.bits} {scales}" + ", asymmetric" * self.zeros
-
-
-FLOAT = Encoding("float")
-MXFP4 = Encoding("fp4", MXFP4_GROUP)
-NVFP4 = Encoding("fp4", NVFP4_GROUP)
-MXFP8 = Encoding("fp8", MXFP4_GROUP)
-FP8_TENSOR = Encoding("fp8", rows=0)
-FP8_BLOCK = Encoding("fp8", 128, 128)
+from moepad.shared.formats import (
+    FLOAT,
+    FP8_BLOCK,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Encoding,
+    Packing,
+)
 
 
 class Checkpoint(NamedTuple):
@@ -104,6 +69,10 @@ _QUARK_W4A4 = {
         "input_tensors": {**_QUARK_FP4, "is_dynamic": True},
     },
 }
+_QUARK_UINT4 = {"dtype": "uint4", "qscheme": "per_group", "group_size": 128, "symmetric": False}
+_QUARK_INT4 = _QUARK_W4A4 | {
+    "global_quant_config": {"weight": {**_QUARK_UINT4, "is_dynamic": False}, "input_tensors": None}
+}
 _CHANNEL = {"num_bits": 8, "strategy": "channel"}
 _TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
 _GROUPS_OF_32 = {"strategy": "group", "group_size": 32}
@@ -129,6 +98,7 @@ CHECKPOINTS = {
     "gptq-int8": _integers("gptq", 8, 128),
     "awq-int4": _integers("awq", 4, 128, zeros=True),
     "awq-int4-g32": _integers("awq", 4, 32, zeros=True),
+    "quark-int4": Checkpoint(Encoding("int", 128, zeros=True, packing="quark"), _QUARK_INT4),
     "ct-int4": _integers("compressed-tensors", 4, 128),
     "ct-int4-g32": _integers("compressed-tensors", 4, 32),
     "ct-int4-asym": _integers("compressed-tensors", 4, 128, zeros=True),

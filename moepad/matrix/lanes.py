@@ -60,11 +60,9 @@ class Lane:
             return "not run", "the stand-in server runs on the CPU: see the cpu lane"
         if not self.real:
             no_stand_in = case.in_vllm and (case.server or case.backend == "triton")
-            return (
-                ("not applicable", "its kernel has no stand-in: see the native lane")
-                if no_stand_in
-                else None
-            )
+            if no_stand_in and not case.trained:
+                return "not applicable", "its kernel has no stand-in: see the native lane"
+            return None
         if case.vendor != self.vendor and case.backend != "triton":
             return "not applicable", "the other vendor's case"
         if self.name == "native" and not case.in_vllm:

@@ -128,7 +128,7 @@ def over_http(url: str, api_key: str | None = None) -> Rpc:
 
 
 def worker_statuses(rpc: Rpc) -> list[Worker]:
-    """Each worker's ledger, in rank order. `rpc` is `LLM.collective_rpc`, or `over_http(url)`."""
+    """Each worker's status, in rank order. `rpc` is `LLM.collective_rpc`, or `over_http(url)`."""
     rpc(METHOD)  # has the other DP engines publish what the second call then returns
     return gauges.merged(rpc(METHOD))
 

@@ -35,6 +35,8 @@ class Outcome:
     """Likewise, of the converted weights, in the cases that read them back."""
     log: str = ""
     """The end of the failing rank's log."""
+    answer: str = ""
+    """What a trained model wrote, and how close to Transformers it was."""
 
     def add_status(self, status: dict[str, Any]) -> None:
         """Take in what the fixes did on one rank."""

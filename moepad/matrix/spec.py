@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from moepad.matrix.encodings import CHECKPOINTS, Encoding
+from moepad.matrix.encodings import CHECKPOINTS
+from moepad.shared.formats import Encoding
 
 Vendor = Literal["nvidia", "amd"]
 Symptom = Literal["refusal", "error", "nan", "wrong"]
@@ -68,6 +69,8 @@ class Case:
     env: dict[str, str] = field(default_factory=dict)
     server: bool = False
     """A whole `vllm serve`, not one layer."""
+    trained: str = ""
+    """The Hub id of the model to serve. Such a case downloads, and so runs only by name."""
     probe: bool = False
     """Tiny, and what `moepad status` runs."""
 

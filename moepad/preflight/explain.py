@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 from moepad.preflight import log_scan
 from moepad.preflight.api import UNNAMED_GPU, USE_AITER, judge
 from moepad.preflight.findings import hazards
-from moepad.preflight.findings.aligned import ABOUT_THE_SIZE, FIX
+from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
 from moepad.preflight.findings.finding import NO_FIX, Finding
 from moepad.preflight.findings.limits import LIMITS, VLLM
 from moepad.preflight.findings.report import SCHEMA, Report
@@ -16,6 +16,7 @@ from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.place import Launch, Place
 from moepad.preflight.inputs.server_log import MARKS, Start
 from moepad.shared.errors import CommandError, Exit
+from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.registry import FIX_IDS, load_fix
 from moepad.shared.signs import Sign
 
@@ -59,7 +60,7 @@ def _records() -> Iterator[tuple[Sign, Explained]]:
 
     def record(finding_id: str, symptom: str, upstream: str, cure: str = "") -> Explained:
         by_size = finding_id in (*ABOUT_THE_SIZE, "shared-expert-split")
-        fix_id = finding_id if finding_id in FIX_IDS else FIX if by_size else ""
+        fix_id = finding_id if finding_id in FIX_IDS else ALIGN_SHARDS if by_size else ""
         handled = fix_id in FIX_IDS
         plugin = f"the plugin mends it with {fix_id}" if handled else NO_FIX
         other = cure or ("add --enable-expert-parallel" if by_size else "")
@@ -130,7 +131,7 @@ def explain(
     for finding in report.findings:
         seen = found.get(finding.id)
         risky = finding.severity == "error" or finding.id == "aiter-intermediate-pad"
-        by = FIX if FIX in finding.plugin else finding.id
+        by = ALIGN_SHARDS if ALIGN_SHARDS in finding.plugin else finding.id
         mended = finding.handled and by in start.took_effect
         if seen and seen.finding.plugin != "the plugin refused this layout":
             found[finding.id] = Explained(finding, seen.evidence, _cure(report, finding))

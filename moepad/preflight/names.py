@@ -216,8 +216,3 @@ class Oracle(Name):
     GPT_OSS = "gpt-oss"
     DEEPSEEK = "deepseek"
     FIXED = "fixed"
-
-
-class Axis(Name):
-    HIDDEN = "hidden"
-    INTERMEDIATE = "intermediate"

@@ -60,6 +60,11 @@ def release_of_image(image: str) -> tuple[int, str | None]:
     return NEWEST, f"{unknown}: assumed {KNOWN[NEWEST]} (--vllm names another)"
 
 
+def is_patch_of(release: int, version: str) -> bool:
+    """Whether `version` is that release or a patch of it, and no pre-release."""
+    return bool(re.fullmatch(rf"0\.{release}\.\d+(\.post\d+)?(\+.*)?", version))
+
+
 def resolve_release(asked: str | None) -> tuple[int, str | None]:
     """The release whose rules apply, and what was assumed if it is not the one named."""
     version = installed_version() if asked is None else asked.strip().lower()

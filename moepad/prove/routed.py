@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from moepad.matrix.encodings import MXFP4, Encoding
 from moepad.matrix.oracle import activations, checkpoint, reference, spotlight, weights
 from moepad.matrix.oracle.tensors import stored
 from moepad.matrix.worker import modes
 from moepad.matrix.worker.layer import kernel_name, load_tensor
 from moepad.matrix.worker.turns import Turns
-from moepad.prove.recognise import recognise, require_all
 from moepad.prove.survey import Block
+from moepad.prove.writable import require_all, writable
 from moepad.shared.errors import UndeterminedError
-from moepad.shared.layers import is_gpt_oss
+from moepad.shared.formats import MXFP4
+from moepad.shared.layers import encoding_of, is_gpt_oss, matrix_tensors
 
 
 @dataclass
@@ -79,17 +79,7 @@ class RoutedExperts:
         self.choices, self.logits_dtype = moe.num_logical_experts, moe.router_logits_dtype
         self.splits_tokens = moe.is_sequence_parallel
         self.method = first.quant_method
-        tensors = {
-            name.removeprefix("w13_"): tensor
-            for name, tensor in first.named_parameters(recurse=False)
-            if name.startswith("w13_")
-        }
-        rows = (
-            moe.num_local_experts
-            * moe.intermediate_size_per_partition
-            * (1 + self.activation.gated)
-        )
-        self.encoding: Encoding = recognise(tensors, self.method, rows, moe.hidden_dim)
+        self.encoding = writable(self.method, lambda: encoding_of(first))
         count = moe.num_experts + getattr(first.expert_map_manager, "num_fused_shared_experts", 0)
         shape = (block.hidden, block.intermediate)
         self._experts = [
@@ -103,7 +93,7 @@ class RoutedExperts:
             )
             for index in range(count)
         ]
-        require_all(tensors, set(stored(self._experts[0].up)), self.method)
+        require_all(matrix_tensors(first, "w13"), set(stored(self._experts[0].up)), self.method)
 
     @staticmethod
     def _call_of(runner: Any) -> Any:

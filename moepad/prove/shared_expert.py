@@ -10,9 +10,10 @@ from moepad.matrix.oracle import reference, spotlight, weights
 from moepad.matrix.oracle.activations import Activation
 from moepad.matrix.oracle.tensors import stored
 from moepad.matrix.worker.turns import Turns
-from moepad.prove.recognise import recognise, require_all
 from moepad.prove.routed import Rank
 from moepad.prove.survey import Block, shared_linears
+from moepad.prove.writable import require_all, writable
+from moepad.shared.formats import read_encoding
 from moepad.shared.state import state_of
 
 
@@ -44,7 +45,8 @@ class SharedExpert:
         )
         self.method = getattr(up, "scheme", up.quant_method)
         tensors = dict(up.named_parameters())
-        self.encoding = recognise(tensors, self.method, up.output_size_per_partition, self.hidden)
+        shape = (up.output_size_per_partition, self.hidden)
+        self.encoding = writable(self.method, lambda: read_encoding(tensors, self.method, *shape))
         widened = state_of(down).share
         size = widened.logical if widened else down.input_size
         seeded = weights.seeded_expert(self.encoding, self.hidden, size, -1)

@@ -5,11 +5,12 @@ import weakref
 
 import torch
 
-from moepad.matrix.encodings import CHECKPOINTS, FP8_BLOCK
+from moepad.matrix.encodings import CHECKPOINTS
 from moepad.matrix.oracle import tensors, weights
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log
+from moepad.shared.formats import FP8_BLOCK
 from moepad.shared.layers import live_columns
 
 

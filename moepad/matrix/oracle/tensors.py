@@ -2,8 +2,8 @@
 
 import torch
 
-from moepad.matrix.encodings import MXFP8, NVFP4
 from moepad.matrix.oracle.weights import Projection
+from moepad.shared.formats import MXFP8, NVFP4
 
 Tensors = dict[str, torch.Tensor]
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -44,8 +44,12 @@ def _integers(matrix: Projection) -> Tensors:
             "weight_zero_point": pack(zeros.T, bits).T,
             "weight_shape": torch.tensor(codes.shape, device="cpu"),
         }
-    if encoding.packing == "awq":
-        return {"qweight": _pack_awq(codes.T), "qzeros": _pack_awq(zeros.T), "scales": scales.T}
+    if encoding.packing in ("awq", "quark"):
+        names = "qweight qzeros scales"
+        names = "weight weight_zero_point weight_scale" if encoding.packing == "quark" else names
+        return dict(
+            zip(names.split(), (*map(_pack_awq, (codes.T, zeros.T)), scales.T), strict=True)
+        )
     columns = torch.arange(codes.shape[1], dtype=torch.int32, device="cpu")
     return {
         "qweight": pack(codes, bits).T,

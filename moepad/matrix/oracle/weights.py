@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moepad.matrix.encodings import Encoding
 from moepad.matrix.oracle import fp4
 from moepad.matrix.spec import Experts
+from moepad.shared.formats import Encoding
 from moepad.shared.padding import NVFP4_GROUP
 
 LORA_RANK = 8

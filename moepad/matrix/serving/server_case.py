@@ -15,13 +15,15 @@ from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host, lane_environment
 from moepad.matrix.results import FAILED, CaseResult, Outcome
+from moepad.matrix.serving import trained
+from moepad.matrix.serving.completions import complete
 from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error, free_port
 from moepad.matrix.spec import Case
 from moepad.shared.errors import UndeterminedError
+from moepad.shared.text import one_line
 
 # The longer prompt outgrows the sliding window.
 PROMPTS = [[(7 * i * i + 13 * seed) % 250 + 3 for i in range(n)] for seed, n in enumerate((140, 5))]
-NEW_TOKENS = 6
 # On the worst logprob. bfloat16 costs about 0.1; real AITER also quantises activations to FP8.
 TOLERANCE, FP8_TOLERANCE = 0.25, 0.6
 _REAL_MODEL_ROUNDS = 20
@@ -38,37 +40,12 @@ class RealModel:
     args: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Completion:
-    tokens: list[int]
-    logprobs: list[float]
-    """Of every token but the first."""
-
-
-def _complete(server: Server, prompt: list[int], dp_rank: int) -> Completion:
-    body = {
-        "model": "moepad",
-        "prompt": prompt,
-        "max_tokens": NEW_TOKENS,
-        "temperature": 0,
-        "ignore_eos": True,
-        "logprobs": 0,
-        "prompt_logprobs": 0,
-        "return_tokens_as_token_ids": True,
-    }
-    headers = {"X-data-parallel-rank": str(dp_rank)}
-    answer = live.post(f"{server.url}/v1/completions", body, server.time_left, **headers)
-    choice = answer["choices"][0]
-    scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
-    logprobs = [top[str(token)]["logprob"] for token, top in scored]
-    new = [int(token.removeprefix("token_id:")) for token in choice["logprobs"]["tokens"]]
-    return Completion([*prompt, *new], [*logprobs, *choice["logprobs"]["token_logprobs"]])
-
-
 def arguments(case: Case, model: str, generated: bool) -> list[str]:
     args = [model, "--served-model-name", "moepad", "--moe-backend", case.backend]
     args += ["--tensor-parallel-size", str(case.tp), "--data-parallel-size", str(case.dp)]
     args += ["--enable-expert-parallel"] * case.ep
+    if case.trained:
+        return [*args, *trained.FLAGS]
     args += _SMALL_ENGINE if case.in_vllm else ()
     return args + ["--skip-tokenizer-init", "--max-model-len", "256"] * generated
 
@@ -111,16 +88,19 @@ def _nodes(lane: Lane, case: Case) -> list[tuple[list[str], dict[str, str]]]:
     ]
 
 
-def _ask(servers: list[Server], case: Case, rounds: int) -> tuple[list[Completion], Outcome]:
+def _ask(servers: list[Server], case: Case, rounds: int) -> tuple[trained.Stages, Outcome]:
     """Completions from every DP rank, and the workers' own account of what the fixes did."""
-    found, completions, server = Outcome("ok", ""), [], servers[0]
+    found, stages, server = Outcome("ok", ""), {}, servers[0]
     try:
         server.wait_until_ready()
         workers = live.worker_statuses(live.over_http(server.url))
         for worker in workers:
             found.add_status(worker)
-        for _ in range(rounds):
-            completions += [_complete(server, p, rank) for rank in range(case.dp) for p in PROMPTS]
+        if case.trained:
+            stages = trained.ask(server, case.dp)
+        else:
+            asked = ((p, rank) for _ in range(rounds) for rank in range(case.dp) for p in PROMPTS)
+            stages = {"load": [complete(server, *each) for each in asked]}
         logged = sum(each.log.count(f"moepad: {case.fix} took effect") for each in servers)
         acted = [
             w for w in workers for fix in w["fixes"] if fix["id"] == case.fix and fix["layers"]
@@ -137,12 +117,13 @@ def _ask(servers: list[Server], case: Case, rounds: int) -> tuple[list[Completio
         # vLLM cannot write a NaN logprob as JSON, and says so instead.
         if "not JSON compliant" in found.detail + cause:
             found.kind, found.detail = "nan", "NaN logprobs"
-    return completions, found
+    return stages, found
 
 
 def _score(
-    host: Host, case: Case, folder: Path | None, texts: list[Completion], found: Outcome
+    host: Host, case: Case, folder: Path | None, stages: trained.Stages, found: Outcome
 ) -> None:
+    texts = [text for each in stages.values() for text in each]
     values = [value for text in texts for value in text.logprobs]
     # vLLM's API turns -inf into -9999.
     if not all(value is not None and math.isfinite(value) and value > -9999 for value in values):
@@ -151,13 +132,14 @@ def _score(
     if folder is None:
         found.detail = f"{len(values)} finite logprobs (no reference for a real model)"
         return
-    group = Group(
-        "moepad.matrix.serving.small_model:logprobs", (folder, [text.tokens for text in texts])
-    )
-    [reference] = host.run(group)
+    module = trained.UPDATES if case.trained else "moepad.matrix.serving.small_model"
+    [reference] = host.run(Group(f"{module}:logprobs", (folder, [text.tokens for text in texts])))
     if reference.error:
         found.kind, found.stage, found.log = "error", "reference", reference.log
         found.detail = f"reference: {reference.error}"
+        return
+    if case.trained:
+        trained.score(stages, reference.value, found)
         return
     expected = [value for row in reference.value for value in row]
     found.max_error = max(abs(a - b) for a, b in zip(values, expected, strict=True))
@@ -180,7 +162,7 @@ def lane_setup(
     from moepad.matrix.standins import cpu_server
 
     env |= cpu_server.environment(case.vendor, host.folder, env)
-    return list(cpu_server.ARGUMENTS), env, cpu_server.stand_ins(case.vendor)
+    return list(cpu_server.ARGUMENTS), env, cpu_server.stand_ins(case)
 
 
 def run_case(
@@ -197,10 +179,16 @@ def run_case(
     if skip := lane.skip(case):
         return CaseResult(case.id, case.fix, *skip)
     folder = None if model else host.folder / case.id
-    if folder:
+    if case.trained:
+        try:
+            folder = trained.download(case.trained)
+        except Exception as error:
+            why = f"{case.trained} could not be downloaded: {one_line(error)[:300]}"
+            return CaseResult(case.id, case.fix, "not run", why)
+    elif folder:
         group = Group("moepad.matrix.serving.small_model:write", (lane.sized(case).experts, folder))
-        if error := host.run(group)[0].error:
-            return CaseResult(case.id, case.fix, FAILED, f"no checkpoint: {error}")
+        if cause := host.run(group)[0].error:
+            return CaseResult(case.id, case.fix, FAILED, f"no checkpoint: {cause}")
     args = arguments(case, _from_here(model.name) if model else str(folder), generated=not model)
     args += map(_from_here, model.args if model else ())
     more, env, stand_ins = lane_setup(host, case, folder)

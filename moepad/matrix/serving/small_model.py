@@ -119,6 +119,10 @@ def logprobs(rank: int, scratch: Path, folder: Path, texts: list[list[int]]) -> 
         )
     else:
         model = _gpt_oss(folder)
+    return logprobs_of(model, texts)
+
+
+def logprobs_of(model: Any, texts: list[list[int]]) -> list[list[float]]:
     with torch.no_grad():
         rows = [model(torch.tensor([text])).logits[0].log_softmax(-1) for text in texts]
     return [

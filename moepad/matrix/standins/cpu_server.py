@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from moepad.matrix import compat
-from moepad.matrix.spec import Vendor
+from moepad.matrix.spec import Case, Vendor
 from moepad.matrix.standins import labels
 
 VENDOR = "MOEPAD_STAND_IN_VENDOR"
@@ -46,10 +46,10 @@ def environment(vendor: Vendor, folder: Path, base: Mapping[str, str]) -> dict[s
     return env
 
 
-def stand_ins(vendor: Vendor) -> list[str]:
+def stand_ins(case: Case) -> list[str]:
     kernels = {
         "nvidia": [labels.TRTLLM, labels.TRTLLM_INTERLEAVE],
         "amd": [labels.AITER, labels.AITER_SHUFFLES],
     }
     common = [labels.IDENTITY, labels.GLOO, labels.TOP_K, labels.CPU_OPS]
-    return sorted(kernels[vendor] + common)
+    return sorted(([labels.TRITON] if case.trained else kernels[case.vendor]) + common)

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -44,9 +45,24 @@ def attend(
         distance = past[length - scores.shape[1] :, None] - past
         unseen = (distance < 0) | (distance >= (window if window > 0 else length))
         scores = scores.masked_fill(unseen, -torch.inf)
-        sinks = s_aux.float()[:, None, None].expand(-1, scores.shape[1], 1)
+        sinks = torch.full((heads,), -torch.inf) if s_aux is None else s_aux.float()
+        sinks = sinks[:, None, None].expand(-1, scores.shape[1], 1)
         shares = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
         output[span] = torch.einsum("hqk,khd->qhd", shares, values)
+
+
+def gated_experts(
+    _: Any, output: Any, hidden_states: Any, w1: Any, w2: Any, topk_weights: Any, topk_ids: Any,
+    **__: Any,
+) -> None:  # fmt: skip
+    """Unquantised, with SiLU, and without expert parallelism."""
+    total = torch.zeros_like(hidden_states, dtype=torch.float32)
+    for expert in topk_ids.unique().tolist():
+        tokens, places = (topk_ids == expert).nonzero(as_tuple=True)
+        gate, up = (hidden_states[tokens].float() @ w1[expert].float().T).chunk(2, -1)
+        own = (torch.nn.functional.silu(gate) * up) @ w2[expert].float().T
+        total[tokens] += own * topk_weights[tokens, places, None]
+    output.copy_(total)
 
 
 class StandInWorker(CPUWorker):  # type: ignore[misc]
@@ -58,6 +74,7 @@ class StandInWorker(CPUWorker):  # type: ignore[misc]
             cpu_attention_with_kv_cache=attend,
         )
         cpu_batches.install()
+        TritonExperts.apply = gated_experts
         install("amd" if os.environ[VENDOR] == "amd" else "nvidia")
         super().__init__(*args, **kwargs)
         init_workspace_manager(torch.device("cpu"))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.encodings import Encoding
 from moepad.matrix.oracle.tensors import AWQ_ORDER
 from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import require, stand_in
+from moepad.shared.formats import Encoding
 
 
 @stand_in(labels.MARLIN)
@@ -56,7 +56,7 @@ def dense_integers(encoding: Encoding, experts: Any, stem: str, index: int) -> t
         experts.quant_method.get_fused_moe_quant_config(experts),
         {"w13": 1, "w2": 2}[stem],
     )
-    names = (f"{stem}_{name}" for name in ("qweight", "weight_packed"))
+    names = (f"{stem}_{name}" for name in ("qweight", "weight_packed", "weight"))
     words = next(getattr(experts, name) for name in names if hasattr(experts, name))[index]
     scales = getattr(given, f"w{number}_scale")[index]
     stored_zeros = getattr(given, f"w{number}_zp")[index] if encoding.zeros else None

@@ -12,54 +12,25 @@ from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane
 from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.spec import Case
-
-
-def register_models() -> None:
-    """By class, which spares every rank the subprocess that inspects a model by name."""
-    import logging
-
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
-    from vllm.model_executor.models.mixtral import MixtralForCausalLM
-
-    logging.disable(logging.WARNING)
-    for model in (GptOssForCausalLM, MixtralForCausalLM):
-        ModelRegistry.register_model(model.__name__, model)
-    logging.disable(logging.NOTSET)
+from moepad.matrix.worker import configure
 
 
 def _config(case: Case, rank: int, folder: Path) -> Any:
-    from vllm import config
+    from vllm.config import CompilationConfig
 
     table = checkpoint.model_config(case.experts)
     if table["num_attention_heads"] % case.tp:
         table |= {"num_attention_heads": case.tp, "num_key_value_heads": case.tp}
     checkpoint.write_config(folder, table)
-    model = config.ModelConfig(
-        model=str(folder), skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=True
+    settings = {"moe": {"activation": "mxfp8"}} if case.mxfp8 else None
+    model = configure.model_config(folder, settings=settings, dtype="bfloat16")
+    vllm_config = configure.vllm_config(
+        model,
+        configure.parallel_config(case.tp, case.dp, case.ep, data_parallel_rank=rank // case.tp),
+        case.backend,
+        weights.LORA_RANK * case.lora,
+        compilation_config=CompilationConfig(custom_ops=["none"]),
     )
-    if case.mxfp8:
-        from vllm.config.quantization import QuantizationConfigArgs
-
-        model.quantization_config = QuantizationConfigArgs(moe={"activation": "mxfp8"})
-    lora = config.LoRAConfig(max_lora_rank=weights.LORA_RANK) if case.lora else None
-    vllm_config = config.VllmConfig(
-        model_config=model,
-        lora_config=lora,
-        kernel_config=config.KernelConfig(moe_backend=case.backend),
-        compilation_config=config.CompilationConfig(custom_ops=["none"]),
-        parallel_config=config.ParallelConfig(
-            tensor_parallel_size=case.tp,
-            data_parallel_size=case.dp,
-            data_parallel_size_local=case.dp,
-            data_parallel_rank=rank // case.tp,
-            enable_expert_parallel=case.ep,
-            is_moe_model=True,
-            distributed_executor_backend="mp",  # or vLLM would count the GPUs
-        ),
-    )
-    # A GPU platform sets this itself; some releases' experts read it even in eager mode.
-    vllm_config.compilation_config.max_cudagraph_capture_size = 0
     if compat.A4W4_VARIABLE in case.env:
         model.hf_config.model_type = "deepseek_v41"  # vLLM allows the opt-in for no other
     return vllm_config
@@ -75,7 +46,6 @@ def worker(job: Job, rank: int, folder: Path) -> Iterator[tuple[Any, torch.devic
     from vllm.v1.worker.workspace import init_workspace_manager
 
     load_general_plugins()
-    register_models()
     case, device = job.case, lane_device(job.lane, rank)
     config = _config(case, rank, folder / f"model-{rank}")
     if not job.in_turn:

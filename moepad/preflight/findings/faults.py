@@ -6,11 +6,11 @@ A new fix needs one function here and its line in FAULTS. Docstrings go into doc
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from moepad.preflight.inputs.families import GPT_OSS, INKLING
+from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import GROUPS
 from moepad.preflight.names import Backend, Kind, Method, Request, Storage
 from moepad.preflight.rules.backend import overruns_refined_blocks
-from moepad.preflight.rules.integers import falls_back
+from moepad.preflight.rules.integers import misplaces_zero_points
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
 from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
@@ -88,8 +88,6 @@ def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
     if d.aligned or shards_by_group(d) or not splits_group(size, ranks, group):
         return None
     detail = f"{size} over {ranks} ranks is {size // ranks}, no whole number of groups of {group}"
-    if d.model.family is INKLING:
-        return Fault("error", detail, "Inkling slices its experts itself")
     if not fits_whole_groups(size, ranks, group, room):
         why = f"{room} columns have no room for whole groups, so it refuses before loading"
         return Fault("error", detail, why)
@@ -154,13 +152,14 @@ def align_shards(layer: StockLayer, _: Settings) -> Fault | None:
         return None
     if overruns_refined_blocks(d):
         return Fault("error", "vLLM refines the FP8 blocks, and cannot load the last, partial one")
-    if d.quant.zeros and falls_back(d) and d.layout.shards > d.layout.tp:
+    if misplaces_zero_points(d):
         return Fault(
             "error", "the zero points are cut by the TP rank alone, and the weights by DP too"
         )
     by_row = d.quant.storage is Storage.INTEGERS and not d.quant.group
-    if by_row and splits_group(d.model.intermediate, d.layout.shards, d.quant.unit):
-        return Fault("error", f"a shard of {d.shard} cuts words of {d.quant.unit} packed weights")
+    word = d.quant.encoding.unit
+    if by_row and splits_group(d.model.intermediate, d.layout.shards, word):
+        return Fault("error", f"a shard of {d.shard} cuts words of {word} packed weights")
     return None
 
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.limits import CT_MXFP4, VLLM
-from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS, INKLING
+from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
 from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
+from moepad.shared.formats import ModelLoader
 from moepad.shared.signs import Sign
 
 WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
@@ -139,13 +140,9 @@ def shard_overflow(layer: StockLayer) -> Hazard | None:
 
 
 def loader_ignores_padding(layer: StockLayer) -> Hazard | None:
-    """Error on NVIDIA: Inkling's loader cuts by the allocated size, so it takes no padding."""
-    d = layer.d
-    if (
-        d.model.family is not INKLING
-        or d.gpu.rocm
-        or layer.created == (d.model.hidden, d.unpadded_shard)
-    ):
+    """Error on NVIDIA: a model that cuts by the allocated size, as Inkling does, is padded."""
+    d, unpadded = layer.d, layer.created == (layer.d.model.hidden, layer.d.unpadded_shard)
+    if d.model.family.loader is not ModelLoader.AS_ALLOCATED or d.gpu.rocm or unpadded:
         return None
     return Hazard(
         "loader-ignores-padding",

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from moepad.preflight.names import Activation, Routing
+from moepad.shared.formats import MODEL_LOADERS, ModelLoader
 
 
 class Family(NamedTuple):
@@ -31,8 +32,7 @@ class Family(NamedTuple):
     """The key of a limit for each layer. A layer that has one takes the SWIGLUSTEP activation."""
     clamp_limits: str = ""
     """The key of a limit for each layer, which clamps it and leaves its activation alone."""
-    own_loader: bool = False
-    """It cuts each rank's columns itself, out of the plugin's reach."""
+    loader: ModelLoader = ModelLoader.COMMON
     own_layer: bool = False
     """Its experts have kernels of their own, for which there are no rules."""
 
@@ -44,7 +44,7 @@ GPT_OSS = Family(
     Activation.SWIGLUOAI,
     Routing.SOFTMAX,
     bias=True,
-    own_loader=True,
+    loader=MODEL_LOADERS["gpt_oss"],
 )
 DEEPSEEK_V4 = Family("DeepSeek-V4", routing=Routing.DEEPSEEK_V4, clamps=True)
 DEEPSEEK_V41 = DEEPSEEK_V4._replace(name="DeepSeek-V4.1", since=30)
@@ -57,9 +57,6 @@ MINIMAX_M3 = Family(
     router_bias="use_routing_bias",
     clamps=True,
     sequence_parallel=False,
-)
-INKLING = Family(
-    "Inkling", None, routing=Routing.OTHER, sequence_parallel=False, since=26, own_loader=True
 )
 
 _BY_TYPES = {
@@ -156,7 +153,9 @@ _BY_ARCHITECTURES = {
     "MistralLarge4": _plain("Mistral Large 4", Routing.SOFTMAX, 34),
     "HYV3": _plain("Hy3", Routing.GROUPED, size_key=None),
     "HYV4": _plain("Hy4", Routing.GROUPED, 29, size_key=None, clamps=True),
-    "Inkling": INKLING,
+    "Inkling": _plain(
+        "Inkling", Routing.OTHER, 26, size_key=None, loader=MODEL_LOADERS["inkling_model"]
+    ),
     "InternS1Pro": _plain("Intern-S1-Pro", Routing.OTHER, **_SHARES),
     "InternS2Mobius": _plain("Intern-S2", Routing.SOFTMAX, 28, activation=None, **_SHARES),
     "Jamba": _plain("Jamba", Routing.OTHER, size_key="intermediate_size", always_moe=False),

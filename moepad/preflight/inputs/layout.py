@@ -75,7 +75,5 @@ def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> 
     if eplb and layout.ep == 1:
         return "--enable-eplb needs expert parallelism over several GPUs"
     if eplb and (model.experts + redundant) % layout.ep:
-        return (
-            f"EPLB cannot split {model.experts + redundant} experts evenly over {layout.ep} ranks"
-        )
+        return f"EPLB cannot give {model.experts + redundant} experts evenly to {layout.ep} ranks"
     return None

@@ -11,7 +11,9 @@ from moepad.preflight.inputs.fields import items, number, section, whole, word
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.names import Format, Method, Storage
 from moepad.preflight.text import plain
+from moepad.shared import formats
 from moepad.shared.errors import BadInputError
+from moepad.shared.formats import Encoding
 from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP
 
 FP8_BLOCK = 128
@@ -32,6 +34,16 @@ MODELOPT = {
     "fp8_pb_wo": Format.FP8_BLOCK,
     "fp8_block_scales": Format.FP8_BLOCK,
 }
+_ENCODINGS: dict[Format | Storage, Encoding] = {
+    Format.FP8_BLOCK: formats.FP8_BLOCK,
+    Format.FP8_CHANNEL: Encoding("fp8"),
+    Storage.FP8: formats.FP8_TENSOR,
+    Storage.BF16: formats.FLOAT,
+    Storage.MXFP4: formats.MXFP4,
+    Storage.NVFP4: formats.NVFP4,
+    Storage.MXFP8: formats.MXFP8,
+    Storage.W8A8: Encoding("int", bits=8),
+}
 LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
 
 
@@ -47,14 +59,14 @@ class Quant(NamedTuple):
         return self.format.storage
 
     @property
-    def unit(self) -> int:
-        """The columns that must stay on one rank: those of a scale, or else of a packed word."""
-        if self.method is Method.AT_LOAD:
-            return 1
-        if self.storage is Storage.INTEGERS:
-            return self.group or (8 if self.format is Format.INT4 else 4)
-        whole = {Format.FP8_BLOCK: FP8_BLOCK, Format.MXFP8: MXFP4_GROUP}
-        return whole.get(self.format) or GROUPS.get(self.storage, 1)
+    def encoding(self) -> Encoding:
+        """Of the weights that the kernel gets."""
+        if self.storage is not Storage.INTEGERS:
+            return _ENCODINGS.get(self.format) or _ENCODINGS[self.storage]
+        packings: dict[Method, formats.Packing] = {Method.GPTQ: "gptq", Method.AWQ: "awq"}
+        packing = packings.get(self.method, "compressed-tensors")
+        bits = 4 if self.format is Format.INT4 else 8
+        return Encoding("int", self.group, 1, bits, self.zeros, packing)
 
     @property
     def bytes_per_weight(self) -> float:

@@ -21,7 +21,7 @@ from moepad.preflight.rules import integers, mega_moe
 from moepad.preflight.rules.deployment import Choice, Deployment
 from moepad.preflight.rules.kernels import BLACKWELL, KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
 from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
-from moepad.shared.alignment import refined_blocks_overrun
+from moepad.shared.plan import refined_blocks_overrun
 
 FINEST_BLOCK = 32
 NOT_ON_ROCM = ("nvfp4_per_token", "int8_per_channel_weight_only")

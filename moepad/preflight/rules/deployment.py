@@ -26,6 +26,7 @@ from moepad.preflight.names import (
     listed,
 )
 from moepad.preflight.text import plain
+from moepad.shared.plan import Sizes
 
 ALL2ALL = {
     "auto": All2All.AG_RS,
@@ -54,11 +55,6 @@ SEQUENCE_PARALLEL: Names[All2All] = (
 )
 ONE_SIDED_TOP_K = (0, 1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 GPUS_IN_A_NODE = 8
-
-
-class Sizes(NamedTuple):
-    hidden: int
-    intermediate: int
 
 
 class Choice(NamedTuple):

@@ -27,6 +27,10 @@ def falls_back(d: Deployment) -> bool:
     return d.quant.method in (Method.GPTQ, Method.AWQ) and (asked or not _marlin_takes(d))
 
 
+def misplaces_zero_points(d: Deployment) -> bool:
+    return d.quant.zeros and falls_back(d) and d.layout.shards > d.layout.tp
+
+
 def _require_groups(d: Deployment) -> None:
     group = d.quant.group
     if falls_back(d) and not group:

@@ -95,7 +95,7 @@ AT_CREATION = {
 _MARLIN_GATED = Rounding((Backend.MARLIN.since(25),), 1, 64, GATED)
 AFTER_LOADING = {
     Storage.INTEGERS: (_MARLIN_GATED,),
-    Storage.MXFP8: (_MARLIN_GATED,),
+    Storage.MXFP8: (_MARLIN_GATED, Rounding((Backend.FLASHINFER_TRTLLM.since(33),), 256, 128)),
     Storage.NVFP4: (
         Rounding(
             (Backend.FLASHINFER_TRTLLM, Backend.FLASHINFER_CUTEDSL.since(32)), 256, 128, UNGATED

@@ -1,16 +1,19 @@
 """How far vLLM pads a layer's experts, and which columns each rank really holds."""
 
+from math import gcd
 from typing import NamedTuple
 
 from moepad.preflight.errors import NoBackendError, SizeRefusedError
-from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, GROUPS
-from moepad.preflight.names import All2All, Backend, Format, Method, Storage
-from moepad.preflight.rules.backend import choose_backend, keeps_whole_blocks
-from moepad.preflight.rules.deployment import Choice, Deployment, Sizes
+from moepad.preflight.names import All2All, Backend, Chip, Format, Method, Storage
+from moepad.preflight.rules.backend import choose_backend, keeps_whole_blocks, refines_blocks
+from moepad.preflight.rules.deployment import Choice, Deployment
+from moepad.preflight.rules.integers import falls_back, misplaces_zero_points
 from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION, Rounding
-from moepad.shared.alignment import deal
+from moepad.shared.formats import FLOAT, ModelLoader
+from moepad.shared.kernels import BY_BACKEND
 from moepad.shared.padding import MXFP4_GROUP, Extent, Sharding, round_up, shard
+from moepad.shared.plan import OWN_LOADER, Built, Layer, Sizes
 
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 
@@ -37,6 +40,26 @@ class StockLayer(NamedTuple):
     def fullest(self) -> Extent:
         """The intermediate size on the rank with the least padding."""
         return Extent(self.d.model.intermediate, max(self.live), self.allocated.intermediate)
+
+    @property
+    def built(self) -> Built:
+        """As the planner takes it."""
+        d, name, unit = self.d, self.backend.name.value, self.d.quant.encoding.unit
+        finer = falls_back(d) or refines_blocks(d)
+        slow = finer and name == "TRITON"
+        if name == "TRITON" and d.quant.storage is Storage.MXFP4:
+            name = "TRITON_MXFP4"
+        elif name == "TRITON" and d.quant.storage is Storage.INTEGERS and d.release <= 26:
+            name = "TRITON_WNA16"
+        return Built(
+            BY_BACKEND[name],
+            self.created,
+            self.allocated,
+            unit // gcd(unit, d.shard, d.hidden) if finer else 1,
+            shards_by_group(d) or keeps_whole_blocks(d),
+            slow,
+            misplaces_zero_points(d),
+        )
 
     def gib(self, hidden: int, intermediate: int) -> float:
         """What experts of this size take on the GPU that has the most of them."""
@@ -101,21 +124,35 @@ def all2all_hidden(d: Deployment) -> int:
 
 def shards_by_group(d: Deployment) -> bool:
     """Whether gpt-oss's own loader, which cuts between MXFP4 groups, reads the weights."""
-    own_loader = d.model.family is GPT_OSS and d.quant.method in (Method.NATIVE, Method.QUARK)
     return (
-        own_loader
+        d.model.family.loader is ModelLoader.WHOLE_GROUPS
+        and d.quant.method in (Method.NATIVE, Method.QUARK)
         and d.quant.storage is Storage.MXFP4
-        and d.model.intermediate % GROUPS[Storage.MXFP4] == 0
+        and d.model.intermediate % MXFP4_GROUP == 0
     )
 
 
 def _live(d: Deployment) -> tuple[int, ...]:
     if d.aligned:
-        size, ranks = d.model.intermediate, d.layout.shards
-        return tuple(len(deal(size, ranks, rank, d.quant.unit)) for rank in range(ranks))
+        return ()  # the plan says
     if keeps_whole_blocks(d):
         return live_widths(d, Sharding.BLOCKWISE, FP8_BLOCK)
     return live_widths(d, Sharding.BLOCKWISE if shards_by_group(d) else Sharding.EVEN)
+
+
+def to_plan(d: Deployment) -> Layer:
+    """The deployment's experts, as the planner takes them."""
+    model, encoding, at_load = d.model, d.quant.encoding, d.quant.method is Method.AT_LOAD
+    return Layer(
+        FLOAT if at_load else encoding,
+        Sizes(model.hidden, model.intermediate),
+        d.layout.shards,
+        model.gated,
+        model.family.bias,
+        d.gpu.chip is Chip.GFX950,
+        encoding.kind if at_load else None,
+        OWN_LOADER * (model.family.loader is not ModelLoader.COMMON),
+    )
 
 
 def live_widths(

@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from moepad.load_fix import misfit
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
-from moepad.shared.layers import logical_intermediate
+from moepad.shared.formats import Encoding
+from moepad.shared.layers import load_format, logical_intermediate
 from moepad.shared.protocols import MoEConfig, RoutedExperts
+from moepad.shared.settings import Settings, Widths
 from moepad.shared.state import state_of
 
 LOADER = "vllm.model_executor.model_loader.sharded_state_loader"
@@ -76,6 +77,17 @@ def read_record() -> dict[str, Held]:
         ) from None
 
 
+def copies_saved_tensors() -> bool:
+    """Whether the loader copies each rank's tensors whole, as some engine once held them."""
+    return any(word in load_format() for word in ("sharded", "tensorizer"))
+
+
+def need_equal_widths() -> bool:
+    """Saved tensors must be loaded into layers like those that they were saved from."""
+    saved = Settings.from_env().widths is Widths.AUTO and copies_saved_tensors()
+    return saved and not any(each.own_width for each in read_record().values())
+
+
 def _refuse(fix_id: str, name: str, evidence: str) -> NoReturn:
     raise fix_log.RefusedError(
         f"moepad: {fix_id}: the saved shards do not hold the columns that {name} needs: "
@@ -95,7 +107,7 @@ def _columns_in_use(layer: RoutedExperts, group: int) -> float:
     return used / rows / (config.hidden_dim_unpadded // group)
 
 
-def require_match(layer: RoutedExperts, group: int, record: dict[str, Held]) -> None:
+def require_match(layer: RoutedExperts, encoding: Encoding, record: dict[str, Held]) -> None:
     """Without a record, only FP4 can have the shapes of stock's shards, which are all equal."""
     config, name = layer.moe_config, layer.layer_name
     fix_id, held = state_of(config).resharded_by, held_by(config)
@@ -103,14 +115,14 @@ def require_match(layer: RoutedExperts, group: int, record: dict[str, Held]) -> 
     if name in record:
         if (saved := record[name])[:3] != held[:3]:
             _refuse(fix_id, name, f"this rank saved columns {saved.start} to {saved.stop}")
-    elif live != even and misfit.is_fp4(misfit.read_weights(layer)):
-        found = _columns_in_use(layer, group)
+    elif live != even and encoding.values == "fp4":
+        found = _columns_in_use(layer, encoding.group)
         if found > live or found == even:
             _refuse(fix_id, name, f"this rank's has {found:g} columns, not {live}")
 
 
 def _resharded(model: Any) -> Iterator[Any]:
-    """Modules with experts' weights, and those of a shared expert, whose columns a fix dealt."""
+    """Modules with experts' weights, and those of a shared expert, whose columns a fix moved."""
     for module in model.modules():
         if state_of(module.moe_config if hasattr(module, "_load_w2") else module).resharded_by:
             yield module

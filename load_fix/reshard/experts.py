@@ -1,0 +1,224 @@
+"""Has vLLM build a layer's routed experts as the planner says.
+
+vLLM picks a layer's method and kernel from its size, and only a built layer shows what they need.
+So stock vLLM builds it first, and a layer that needs no plan stays exactly that. Any other is
+dropped while still empty, tried at other sizes without memory, and built again.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from moepad.load_fix.reshard import built, loads, ranks, saved_shards
+from moepad.shared import fix_log, plan
+from moepad.shared.fix import Function, Patch
+from moepad.shared.layers import FUSED_MOE, engine_setting, logical_intermediate
+from moepad.shared.padding import round_up
+from moepad.shared.plan import ALIGN_SHARDS, SPLIT_QUANT_GROUP, Built, Layer, Plan, Refusal, Sizes
+from moepad.shared.protocols import MoEConfig, RoutedExperts
+from moepad.shared.settings import DISABLE, Settings
+from moepad.shared.state import Share, remember, state_of
+
+_FIXES = (SPLIT_QUANT_GROUP, ALIGN_SHARDS)
+# How vLLM turns a size down. Anything else, such as running out of memory, is not about the size.
+_REFUSALS = (ValueError, AssertionError, NotImplementedError)
+_ANY_FORMATS_WIDTH = 256
+
+
+class _Builder:
+    """Builds one layer as often as needed, each time from the state in which it came."""
+
+    def __init__(
+        self, layer: RoutedExperts, config: MoEConfig, construct: Callable[[], None]
+    ) -> None:
+        self.layer, self.config, self._construct = layer, config, construct
+        self._as_given = [(each, dict(vars(each))) for each in (layer, config)]
+        self.tried = False
+
+    def build(self, sizes: Sizes | None = None) -> None:
+        for each, attributes in self._as_given:
+            vars(each).clear()  # which frees the weights of the last attempt
+            vars(each).update(attributes)
+        if sizes:
+            config, (hidden, width) = self.config, sizes
+            logical = logical_intermediate(config)
+            remember(config, state_of(config)._replace(checkpoint_size=logical))
+            # To vLLM it is a wider checkpoint, in which no column is padding that may be skipped.
+            config.intermediate_size, config.hidden_dim = width * config.tp_size, hidden
+            config.intermediate_size_per_partition = width
+            config.intermediate_size_per_partition_unpadded = width
+        self._construct()
+
+    def builds(self, sizes: Sizes) -> bool:
+        import torch
+
+        self.tried = True
+        try:
+            with torch.device("meta"):
+                self.build(sizes)
+        except _REFUSALS:
+            return False
+        return True
+
+
+def _decide(
+    builder: _Builder, name: str, refused: bool
+) -> tuple[Layer, Plan | Refusal | None] | None:
+    """None if vLLM refuses the layer at every size."""
+    layer = builder.layer
+    if refused:
+        given = builder.config.hidden_dim_unpadded
+        hiddens = dict.fromkeys((given, round_up(given, plan.HIDDEN_TILE)))
+        if not any(builder.builds(Sizes(hidden, _ANY_FORMATS_WIDTH)) for hidden in hiddens):
+            return None
+    spec = built.read_layer(layer)
+    if not refused and fix_log.is_patched(ALIGN_SHARDS) and built.loses_zero_points_under_ep(layer):
+        reason = "vLLM's Triton fallback for AWQ and GPTQ would crash on the zero points"
+        return spec, Refusal(ALIGN_SHARDS, reason, "")
+    stock = None if refused else built.read_built(layer, spec, stock=True)
+
+    def trial(sizes: Sizes) -> Built | None:
+        return built.read_built(layer, spec, stock=False) if builder.builds(sizes) else None
+
+    idle = {fix for fix in _FIXES if not fix_log.is_patched(fix)}
+    idle |= {fix for fix in ("int4-w13-scales",) if not fix_log.is_installed(fix)}
+    outcome = plan.plan(spec, stock, trial, Settings.from_env()._replace(disabled=frozenset(idle)))
+    if outcome is None and stock and (stock.slow or plan.missed_tile(spec, stock)):
+        ranks.tell_of_stock_columns(builder.config, name)  # another may have `fast`
+    return spec, outcome
+
+
+def _refusal(name: str, spec: Layer, refusal: Refusal, vllm_says: str) -> str:
+    fix_id, reason, obstacle = refusal
+    if not obstacle:
+        return f"moepad: {fix_id}: {name}: {reason}. Drop --enable-expert-parallel."
+    multiple = spec.encoding.unit
+    if fix_id == ALIGN_SHARDS:
+        multiple = plan.padded_width(range(1), multiple)
+    sizes = ", ".join(map(str, plan.working_ranks(spec.sizes.intermediate, multiple)))
+    cure = "Add --enable-expert-parallel" + f", or make TP x DP x PCP one of {sizes}" * bool(sizes)
+    return (
+        f"moepad: {fix_id}: {name}: {reason}{vllm_says}, and the columns cannot be moved, since "
+        f"{obstacle}. {cure if spec.ranks > 1 else 'Use another --moe-backend'}. "
+        f"({DISABLE}={fix_id} turns this check off.)"
+    )
+
+
+def _aligned_so_far() -> int:
+    layers = engine_setting("compilation_config.static_forward_context", {}).values()
+    configs = (each.moe_config for each in layers if hasattr(each, "routed_experts"))
+    return sum(state_of(config).resharded_by == ALIGN_SHARDS for config in configs)
+
+
+def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
+    fix_log.entries[chosen.fix_id].committed = True
+    config, logical, number = builder.config, spec.sizes.intermediate, builder.config.tp_rank
+    if chosen.own_widths and saved_shards.need_equal_widths():
+        chosen = chosen.with_equal_widths()
+    if chosen.own_widths:
+        sizes = (logical, spec.ranks, spec.encoding.unit)
+        number = plan.shard_in_layer(number, _aligned_so_far(), *sizes)
+    columns, width = chosen.columns[number], chosen.widths[number]
+    if chosen.fix_id == ALIGN_SHARDS:
+        builder.build(Sizes(chosen.hidden, width))
+    else:  # Kernels that are told the unpadded size would skip the rest of the last group.
+        config.intermediate_size_per_partition_unpadded = len(columns)
+    state = state_of(config)._replace(share=Share(logical, columns), resharded_by=chosen.fix_id)
+    remember(config, state._replace(own_width=chosen.own_widths))
+    held = f"columns {columns.start} to {columns.stop}" if columns else "none of the columns"
+    zeros = f", padded with zeros to a width of {width}" * (width > len(columns))
+    hidden = f"; the hidden size is padded to {chosen.hidden}" * (chosen.hidden != spec.sizes[0])
+    effect = f"{chosen.reason}, so this rank holds {held}{zeros}{hidden}"
+    loads.widen_loads(builder.layer, spec.encoding, effect)
+
+
+def _wrap_layer(original: Function) -> Function:
+    def init(
+        layer: RoutedExperts,
+        layer_name: str,
+        params_dtype: object,
+        moe_config: MoEConfig,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        construct = functools.partial(
+            original, layer, layer_name, params_dtype, moe_config, *args, **kwargs
+        )
+        builder, vllm_says = _Builder(layer, moe_config, construct), ""
+        try:
+            construct()
+        except _REFUSALS as error:  # not kept, since its frames would keep the weights alive
+            if not fix_log.is_patched(ALIGN_SHARDS):
+                raise
+            vllm_says = f" ({' '.join(str(error).split())[:160].rstrip('.') or repr(error)})"
+        try:
+            spec, outcome = _decide(builder, layer_name, bool(vllm_says)) or (None, None)
+        except fix_log.RefusedError:
+            raise
+        except Exception as error:
+            spec, outcome, problem = None, None, f"it cannot read this vLLM's MoE layer ({error!r})"
+            # Sizes are tried only for a layer that stock vLLM would not run well as it is.
+            if builder.tried and not vllm_says:
+                fix_log.entries[ALIGN_SHARDS].committed = True
+            for fix_id in filter(fix_log.is_patched, _FIXES):
+                fix_log.unrecognised(fix_id, problem)
+        if spec and isinstance(outcome, Plan):
+            _apply(builder, spec, outcome)
+            return
+        message = ""
+        if spec and isinstance(outcome, Refusal):
+            message = _refusal(layer_name, spec, outcome, vllm_says)
+            if vllm_says and outcome.obstacle != plan.NO_SIZE:
+                raise fix_log.RefusedError(message)
+        if builder.tried or vllm_says:
+            builder.build()  # If vLLM refused, it was not about the size, and it does so again.
+        if message:
+            loads.refuse(layer, message)
+
+    return init
+
+
+def _note_checkpoint_size(config: MoEConfig) -> None:
+    """Kimi-K3 asks for at least 256 columns a TP rank. Through 0.34 it tells the layer its true
+    size only once that is built, and then forgets DP."""
+    with suppress(AttributeError, TypeError):  # no model, or one without these fields
+        text = engine_setting("model_config.hf_text_config")
+        floor = getattr(text, "min_moe_intermediate_per_partition", 256)
+        asked = floor * engine_setting("parallel_config.tensor_parallel_size")
+        size = text.moe_intermediate_size
+        if text.model_type.startswith("kimi") and size < config.intermediate_size == asked:
+            remember(config, state_of(config)._replace(checkpoint_size=size))
+
+
+def _round_to_ranks(config: MoEConfig) -> None:
+    """vLLM asserts that the ranks divide the size, before there is a layer to plan for."""
+    asked, state = config.intermediate_size, state_of(config)
+    if asked % config.tp_size:
+        fix_log.entries[ALIGN_SHARDS].committed = True
+        remember(config, state._replace(checkpoint_size=state.checkpoint_size or asked))
+        config.intermediate_size = round_up(asked, config.tp_size)
+
+
+def _wrap_config(original: Function) -> Function:
+    def post_init(config: MoEConfig, *args: Any, **kwargs: Any) -> None:
+        _note_checkpoint_size(config)
+        if fix_log.is_patched(ALIGN_SHARDS):
+            fix_log.decide(ALIGN_SHARDS, _round_to_ranks, config)
+        original(config, *args, **kwargs)
+
+    return post_init
+
+
+_LAYER = f"{FUSED_MOE}.routed_experts"
+_LOADER = ("self", "param", "loaded_weight", "weight_name", "shard_id", "expert_id")
+PATCHES = (
+    Patch(_LAYER, "RoutedExperts.weight_loader", None, _LOADER),
+    Patch(
+        _LAYER,
+        "RoutedExperts.__init__",
+        _wrap_layer,
+        ("self", "layer_name", "params_dtype", "moe_config"),
+    ),
+    Patch(f"{FUSED_MOE}.config", "FusedMoEConfig.__post_init__", _wrap_config),
+)

@@ -1,0 +1,113 @@
+"""Turns a checkpoint's tensor into the one that a widened checkpoint would hold.
+
+No step here may be a `copy_`: a layerwise reload counts those, and a sparse update replaces them.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
+from types import MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from moepad.load_fix.lora_columns import padded
+from moepad.shared.fix import Function
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Axis(NamedTuple):
+    """One dimension of a matrix on one rank."""
+
+    logical: int
+    columns: range
+    """The checkpoint's, which come first. Zeros follow."""
+    width: int
+    ranks: int = 1
+    rank: int = 0
+
+
+def widened(
+    tensor: "Tensor", axes: Mapping[int, Axis], steps: Collection[int], every_shard: bool = True
+) -> "Tensor":
+    """Equal shards of each axis's width. An entry stands for one of `steps` columns: it is a
+    weight, a packed word or a group's scale. A zero scale makes any code a zero weight.
+
+    Every shard holds this rank's columns or, to spare the copies, only its own is written.
+    """
+    import torch
+
+    # As integers, since `pad` and `cat` lack the 8-bit and 4-bit floats.
+    bits = (torch.uint8, torch.int16, torch.int32, torch.int64)
+    result = tensor.view(bits[tensor.element_size().bit_length() - 1])
+    shards = []
+    for dim, axis in axes.items():
+        size = tensor.shape[dim]
+        step = next((step for step in steps if -(-axis.logical // step) == size), None)
+        if step is None and size == 1:  # one scale for the whole row
+            continue
+        if step is None or (axis.columns and axis.columns.start % step):
+            raise ValueError(f"its shape is {tuple(tensor.shape)}, for {axis.logical} columns")
+        result = result.narrow(dim, axis.columns.start // step, -(-len(axis.columns) // step))
+        if (width := -(-axis.width // step)) != result.shape[dim]:
+            result = padded(result, dim, width)
+        shards += [(dim, axis, width)] * (axis.ranks > 1)
+    for dim, axis, width in shards:
+        if every_shard:
+            result = torch.cat([result] * axis.ranks, dim)
+        else:
+            shape = (*result.shape[:dim], axis.ranks * width, *result.shape[dim + 1 :])
+            own, result = result, result.new_empty(shape)
+            torch.cat([own], dim, out=result.narrow(dim, axis.rank * width, width))
+    return result.view(tensor.dtype)
+
+
+_widened_already = ContextVar("widened", default=False)
+"""vLLM's loader calls itself for a fused shared expert that it quantises."""
+Before = Callable[[dict[str, Any]], "Tensor"]
+"""From a loader's arguments, by name, to the tensor that it is to get."""
+
+
+def preceded(loader: Function, layer: object, before: Before) -> Function:
+    """A method of `layer` stays one, or vLLM's record for reloads would keep the layer alive."""
+    function = getattr(loader, "__func__", loader) if is_method_of(layer, loader) else loader
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        if _widened_already.get():
+            return function(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        call.arguments["loaded_weight"] = before(call.arguments)
+        token = _widened_already.set(True)
+        try:
+            return function(*call.args, **call.kwargs)
+        finally:
+            _widened_already.reset(token)
+
+    return load if function is loader else MethodType(load, layer)
+
+
+def is_method_of(layer: object, loader: Function) -> bool:
+    return getattr(loader, "__self__", None) is layer
+
+
+def loaders_of(layer: Any) -> list[tuple[Any, Function]]:
+    """Each parameter's, without the wrapper that holds tensors back for quantising at load."""
+    from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
+
+    loadable = (each for each in layer.parameters(recurse=False) if hasattr(each, "weight_loader"))
+    return [(each, _get_original_loader(each)) for each in loadable]
+
+
+def precede_loaders(layer: Any, before: Before) -> None:
+    from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+
+    held_back = False
+    for parameter, loader in loaders_of(layer):
+        held_back |= loader is not parameter.weight_loader
+        parameter.weight_loader = preceded(loader, layer, before)
+        vars(parameter).pop("weight_loader_numel", None)  # the padding is now loaded too
+    if held_back:
+        initialize_online_processing(layer)

@@ -1,0 +1,47 @@
+"""The trained model's sparse update: in vLLM's workers, and in Transformers for the reference."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moepad.matrix.serving.small_model import logprobs_of
+from moepad.shared.patching import module_exists
+
+_SPARSE = "vllm.model_executor.model_loader.checkpoint_weight_patch"
+_SILENCED = (slice(140, 200), slice(310, 370))
+"""The columns of every expert that the update sets to zero. Each run spans two of three ranks."""
+
+
+class Updates:
+    """A worker extension."""
+
+    def patch_experts(self: Any) -> bool:
+        if not module_exists(_SPARSE):
+            return False
+        from vllm.model_executor.model_loader import checkpoint_weight_patch as sparse
+
+        config = self.vllm_config.model_config.hf_config
+        shape = (config.num_local_experts, config.hidden_size, config.intermediate_size)
+        places = torch.arange(torch.Size(shape).numel()).view(shape)
+        indices = torch.cat([places[..., columns] for columns in _SILENCED], -1).flatten()
+        zeros = torch.zeros(len(indices), dtype=torch.bfloat16)
+        for layer in range(config.num_hidden_layers):
+            name = f"model.layers.{layer}.block_sparse_moe.output_linear.weight"
+            patch = sparse.CheckpointWeightPatch(name, shape, zeros.dtype, zeros, indices)
+            sparse.load_checkpoint_weight_patches(self.get_model(), [patch])
+        return True
+
+
+def logprobs(
+    rank: int, scratch: Path, folder: Path, texts: list[list[int]]
+) -> dict[bool, list[list[float]]]:
+    """Transformers' own, in float32, by whether the update is applied."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    before = logprobs_of(model, texts)
+    for name, weight in model.named_parameters():
+        for columns in _SILENCED if name.endswith(("output_linear.weight", "down_proj")) else ():
+            weight.data[..., columns] = 0
+    return {False: before, True: logprobs_of(model, texts)}
