@@ -28,9 +28,10 @@ def module_exists(name: str) -> bool:
 
 def rebind(name: str, old: Function, new: Function) -> None:
     """Replace a function in its module, and in those that have imported it by name."""
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("vllm.") and getattr(module, "__dict__", {}).get(name) is old:
-            setattr(module, name, new)
+    for module_name in [each for each in list(sys.modules) if each.startswith("vllm.")]:
+        namespace = getattr(sys.modules.get(module_name), "__dict__", {})
+        if namespace.get(name) is old:
+            namespace[name] = new
 
 
 _users: dict[Patch, list["Hooks"]] = {}

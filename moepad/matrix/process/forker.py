@@ -44,6 +44,7 @@ def _preload_real(modules: tuple[str, ...]) -> None:
 def serve(listener: socket.socket, preload: str) -> None:
     # Without this, a client that is killed outright would leave ranks behind.
     threading.Thread(target=_end_with_client, daemon=True).start()
+    gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     if preload in _ON_A_GPU:
         _preload_real(_ON_A_GPU[preload])
     elif preload:
@@ -51,6 +52,7 @@ def serve(listener: socket.socket, preload: str) -> None:
 
         preload_vllm(preload == "gpu", _WORKER)
     gc.freeze()  # or each rank's collector would copy the pages that it shares
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         with Connection(listener.accept()[0].detach()) as client:

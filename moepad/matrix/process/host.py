@@ -28,7 +28,11 @@ LOOPBACK = {
 }
 # Not the empty string, which vLLM reads as "Ray will assign a GPU later".
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
-_STAND_IN = {"OMP_NUM_THREADS": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
+_STAND_IN = {
+    "OMP_NUM_THREADS": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # large tensors are otherwise paged in slowly
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+}
 _START_UP = 300
 
 

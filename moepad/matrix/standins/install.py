@@ -11,6 +11,7 @@ import wrapt
 from moepad.matrix.spec import Vendor
 from moepad.matrix.standins import labels
 from moepad.shared.layers import FUSED_MOE
+from moepad.shared.registry import FIX_MODULES
 
 _SLOW_IMPORTS = (
     "flashinfer",
@@ -20,6 +21,7 @@ _SLOW_IMPORTS = (
     "vllm.model_executor.model_loader",
     "vllm.model_executor.models.gpt_oss",
     "vllm.model_executor.models.mixtral",
+    "vllm.models.deepseek_v41",
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.lora.layers.fused_moe",
     "vllm.v1.executor.multiproc_executor",
@@ -51,9 +53,10 @@ def preload_vllm(gpu: bool, *more: str) -> None:
     if gpu:  # Importing FlashInfer touches the GPU, after which this process could not fork.
         sys.modules["flashinfer"] = None  # type: ignore[assignment]
     _import_moe_code()
-    for name in (*_SLOW_IMPORTS, *more):
+    for name in (*_SLOW_IMPORTS, *FIX_MODULES.values(), "moepad.guard", *more):
         with contextlib.suppress(ImportError):  # a case that needs it will say so
             import_module(name)
+    import_module("moepad.matrix.standins.ops").install(gpu)
     if gpu:
         del sys.modules["flashinfer"]
 

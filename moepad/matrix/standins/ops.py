@@ -1,5 +1,6 @@
 """vLLM's compiled and Triton ops around the experts, in plain torch."""
 
+import functools
 import sys
 from typing import Any
 
@@ -36,6 +37,7 @@ def keep_marlin_weights(layer: Any, *tensors: Any) -> tuple[Any, ...]:
     return tensors
 
 
+@functools.cache
 def install(gpu: bool) -> None:
     from vllm import _custom_ops
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
