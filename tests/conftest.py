@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
+from moepad.matrix.job import Job
 from moepad.matrix.lanes import CPU, LANES, find_lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host
@@ -132,6 +133,21 @@ def in_ranks(cpu_host):
         if not may_fail:
             assert not any(result.error for result in results), results[0].log
         return sorted(results, key=lambda result: result.rank)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def in_turn(cpu_host):
+    """Runs `module:function` in one process, which plays every rank of the case."""
+
+    def run(function, case, *args, env=None, may_fail=False):
+        job = Job(case, CPU, in_turn=True)
+        [result] = cpu_host.run(
+            Group(function, (job, *args), 1, runner.job_group(job, env or {}).env)
+        )
+        assert may_fail or not result.error, result.log
+        return result.error if may_fail else result.value
 
     return run
 

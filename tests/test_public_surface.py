@@ -13,7 +13,7 @@ import pytest
 from moepad.matrix import formats
 from moepad.matrix.cases import BY_ID
 from moepad.preflight import check
-from moepad.shared import ledger, registry, settings
+from moepad.shared import alignment, ledger, registry, settings
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored"
@@ -53,6 +53,12 @@ def test_ids_variables_entry_points_and_scripts():
     points = {f"{p.group} {p.name} {p.value}" for p in distribution("vllm-moepad").entry_points}
     assert set(SURFACE["entry_points"]) <= points
     assert all((TESTS.parent / script).exists() for script in SURFACE["scripts"])
+
+
+def test_the_released_arithmetic_of_align_shards():
+    assert [alignment.deal(384, 2, rank, 128) for rank in (0, 1)] == [range(256), range(256, 384)]
+    assert [alignment.aligned_width(512, 3, 1, seat=seat) for seat in (0, 2)] == [192, 192]
+    assert [alignment.seat_of(0, layer, 384, 2, 128) for layer in (0, 1)] == [0, 1]
 
 
 def test_the_fields_of_check_and_of_the_live_report():

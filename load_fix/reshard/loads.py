@@ -56,17 +56,25 @@ def _widening(layer: RoutedExperts, encoding: Encoding, loaded: set[object]) -> 
     config, (_, hidden_width, width) = layer.moe_config, loaded_sizes(layer)
     logical, size = logical_intermediate(config), config.hidden_dim_unpadded
     inner = Axis(logical, live_columns(config), width, config.tp_size, config.tp_rank)
-    hidden = Axis(size, range(size), hidden_width)
+    hidden, gated = Axis(size, range(size), hidden_width), config.is_act_and_mul
     steps = (*_PACKED_WORDS, encoding.group or 1, encoding.rows or 1)
     subject = f"{state_of(config).resharded_by}: {layer.layer_name}"
 
-    def before(given: dict[str, Any]) -> "Tensor":
+    def before(given: dict[str, Any]) -> "Tensor | None":
         parameter, name, owner = given["param"], given["weight_name"], given.get("self")
         tensor: Tensor = given["loaded_weight"]
         expert = given["expert_id"]
         if owner and owner._map_global_expert_id_to_local_expert_id(expert) == -1:
             return tensor  # another rank's, which is not even read
         loaded.add((parameter.shape, parameter.dtype))
+        if parameter.is_meta and gated and given["shard_id"] != "w2":
+            # A layerwise reload only counts here. Gate and up write some entries both, and counted
+            # twice, those would have it convert the layer before its last scales have come.
+            entry = (name.rpartition(".")[2], expert)
+            shared = parameter.ndim == 1 or name.endswith(("weight_shape", "g_idx"))
+            if shared and entry not in loaded:
+                loaded.add(entry)
+                return None
         if _is_per_expert(parameter) or not tensor.ndim:
             return tensor
         rows, columns = (hidden, inner) if given["shard_id"] == "w2" else (inner, hidden)

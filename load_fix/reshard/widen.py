@@ -65,8 +65,8 @@ def widened(
 
 _widened_already = ContextVar("widened", default=False)
 """vLLM's loader calls itself for a fused shared expert that it quantises."""
-Before = Callable[[dict[str, Any]], "Tensor"]
-"""From a loader's arguments, by name, to the tensor that it is to get."""
+Before = Callable[[dict[str, Any]], "Tensor | None"]
+"""From a loader's arguments, by name, to the tensor that it is to get. None skips the call."""
 
 
 def preceded(loader: Function, layer: object, before: Before) -> Function:
@@ -79,7 +79,9 @@ def preceded(loader: Function, layer: object, before: Before) -> Function:
         if _widened_already.get():
             return function(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
-        call.arguments["loaded_weight"] = before(call.arguments)
+        if (tensor := before(call.arguments)) is None:
+            return True
+        call.arguments["loaded_weight"] = tensor
         token = _widened_already.set(True)
         try:
             return function(*call.args, **call.kwargs)

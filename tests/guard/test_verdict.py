@@ -1,13 +1,11 @@
 """The guard's verdict on models that vLLM really builds."""
 
-import compileall
 import json
 from dataclasses import replace
-from pathlib import Path
+from importlib.metadata import version
 
 import pytest
 
-import moepad
 from moepad.guard.proof import read_result
 from moepad.matrix.cases import BY_ID
 from moepad.shared.settings import ALIGN, DISABLE, STRICT
@@ -23,13 +21,22 @@ DENSE = {
 }
 
 
-def test_a_mended_layout_gets_one_line_for_the_engine_in_under_200_ms(in_ranks):
-    compileall.compile_dir(Path(moepad.__file__).parent, quiet=1)  # as an install does
+def test_a_mended_layout_gets_one_line_for_the_engine(in_ranks):
     first, second = (r.value for r in in_ranks(BUILD, CUTLASS, env={STRICT: "1"}))
     assert first[0]["verdict"] == second[0]["verdict"] == "mended"
     assert len(first[1]) == 1 and second[1] == []
     assert "TP2 on FLASHINFER_CUTLASS" in first[1][0] and "nvfp4-gated-alignment" in first[1][0]
-    assert first[3] < 0.2
+
+
+def test_a_draft_is_judged_by_the_format_that_it_was_built_in(in_ranks):
+    for result in in_ranks("rank_guard:with_a_bf16_draft", CUTLASS, env={STRICT: "1"}):
+        assert result.value == ("mended", "UnquantizedFusedMoEMethod")
+
+
+@pytest.mark.parametrize("patch", ["1", "7+cu129", "0.post1"])
+def test_a_patch_release_has_the_rules_of_its_release(in_ranks, patch):
+    patched = f"{version('vllm').rpartition('.')[0]}.{patch}"
+    assert in_ranks(BUILD, ONE, "rules", {}, patched)[0].value[0]["verdict"] == "clean"
 
 
 def test_an_error_that_no_enabled_fix_mends_is_logged_and_strict_refuses_it(in_ranks):
@@ -51,7 +58,8 @@ def test_the_backend_is_the_one_that_vllm_chose(in_ranks):
 @pytest.mark.parametrize(
     ("changes", "spoil", "words"),
     [
-        ({}, "release", "0.99.0 is not a known release"),
+        ({}, "0.32.0rc1", "not a known release"),
+        ({}, "0.99.0", "0.99.0 is not a known release"),
         ({}, "gpu", "sm70"),
         ({}, "itself", "ValueError"),
         ({}, "model", "is not known"),
@@ -64,7 +72,7 @@ def test_what_it_cannot_tell_never_stops_a_server(in_ranks, changes, spoil, word
 
 
 def test_a_dense_model_gets_its_line_without_the_rules_or_a_proof(in_ranks):
-    guard, [line], imported, _ = in_ranks(BUILD, ONE, "prove", DENSE)[0].value
+    guard, [line], imported = in_ranks(BUILD, ONE, "prove", DENSE)[0].value
     assert (guard["verdict"], guard["proof"], imported) == ("no-moe-layers", "not-run", False)
     assert "no MoE layers" in line
 

@@ -38,7 +38,7 @@ def test_without_the_scales_fix_no_rank_is_left_with_one_group(cpu_host):
         cpu_host, layout("ct-int4", 128, 2, "marlin"), env={DISABLE: "int4-w13-scales"}
     )
     assert result.verdict == "mended"
-    assert "in 256" in result.fixed.effects["align-shards"][0]
+    assert "a width of 256" in result.fixed.effects["align-shards"][0]
 
 
 @pytest.mark.parametrize(

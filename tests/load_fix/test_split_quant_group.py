@@ -29,7 +29,7 @@ def test_a_refusal_names_the_sizes_and_the_layouts_that_work(in_ranks):
     error = in_ranks("rank_loading:build_only", case, "auto", may_fail=True)[0].error
     for words in (
         "1856",
-        "8 shards of 232",
+        "8 ranks are 232 each",
         "groups of 16",
         "--enable-expert-parallel",
         "1, 2, 4,",

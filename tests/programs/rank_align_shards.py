@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import torch
 
@@ -96,7 +97,7 @@ def shared_expert(rank, folder, job, size, fused):
     from vllm.model_executor.layers import linear
     from vllm.model_executor.layers.quantization import fp8
 
-    fp8.init_fp8_linear_kernel = lambda **_: None  # a GPU's; the weights are read back instead
+    fp8.init_fp8_linear_kernel = mock.MagicMock()  # a GPU's; the weights are read back instead
     hidden, expert = (
         job.case.experts.hidden,
         weights.seeded_expert(FP8_BLOCK, job.case.experts.hidden, size),

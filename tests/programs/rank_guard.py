@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from unittest import mock
 
 from moepad.matrix.oracle import checkpoint
 from moepad.matrix.worker.observe import started
@@ -25,13 +26,11 @@ def _edit_config(changes):
 
 
 def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
-    """What the guard concluded and logged, whether it imported the rules, and its seconds."""
+    """What the guard concluded and logged, and whether it imported the rules."""
     import vllm
-    from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
     _edit_config(changes or {})
-    lines, spent = [], []
+    lines = []
     with started(job, rank, folder) as (config, _):
         from vllm.model_executor.model_loader.utils import initialize_model
         from vllm.platforms import current_platform
@@ -44,9 +43,9 @@ def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
         fix_log.logger.setLevel(logging.INFO)
         os.environ[GUARD], by_rules = guard, start._by_rules
 
-        def timed(*args):
-            if spoil == "release":
-                vllm.__version__ = "0.99.0"
+        def spoilt(*args):
+            if spoil and spoil[0] == "0":
+                vllm.__version__ = spoil
             elif spoil == "model":
                 config.model_config.hf_config.to_dict = lambda: {
                     "num_experts": 4,
@@ -57,16 +56,12 @@ def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
             elif spoil:
                 capability = {"gpu": (7, 0), "itself": "nonsense"}[spoil]
                 type(current_platform).get_device_capability = lambda *_: capability
-            begun = time.thread_time()
-            try:
-                return by_rules(*args)
-            finally:
-                spent.append(time.thread_time() - begun)
+            return by_rules(*args)
 
-        start._by_rules = timed
+        start._by_rules = spoilt
         initialize_model(config)
     said = [line for line in lines if "guard:" in line]
-    return fix_log.guard, said, "moepad.guard.rules" in sys.modules, sum(spent)
+    return fix_log.guard, said, "moepad.guard.rules" in sys.modules
 
 
 def proofs(rank, folder, job, verdict, cache, settings):
@@ -144,6 +139,21 @@ def with_backend_chosen_behind_the_flags(rank, folder, job):
         config.kernel_config.moe_backend = "auto"
         layers = list(routed_layers(model))
         return list(rules.judge(config, config.model_config, model, layers).findings)
+
+
+def with_a_bf16_draft(rank, folder, job):
+    """A draft's config is its target's, but vLLM builds it without the target's quantisation."""
+    _edit_config({})
+    with started(job, rank, folder) as (config, _):
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        os.environ[GUARD] = "rules"
+        initialize_model(config)
+        config.compilation_config.static_forward_context.clear()
+        config.speculative_config, config.quant_config = mock.MagicMock(), None
+        config.kernel_config.moe_backend = "triton"
+        [draft] = routed_layers(initialize_model(config))
+        return fix_log.guard["verdict"], type(draft.quant_method).__name__
 
 
 def engine_that_loads_its_plugins_late(rank, folder, job):

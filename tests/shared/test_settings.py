@@ -1,7 +1,6 @@
 import pytest
 
 from moepad.shared.aiter_pad import Scope
-from moepad.shared.alignment import Align, Widths
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import (
     AITER_SCOPE,
@@ -10,9 +9,11 @@ from moepad.shared.settings import (
     GUARD,
     STRICT,
     WIDTHS,
+    Align,
     Guard,
     Settings,
     SettingsError,
+    Widths,
 )
 
 

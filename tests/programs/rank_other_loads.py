@@ -129,3 +129,19 @@ def subclass_with_its_own_apply(rank, folder, job):
             layer.process()
         entry = fix_log.entries["aiter-intermediate-pad"]
         return entry.hook, len(entry.layers), layer.experts.moe_config.intermediate_pad
+
+
+def stored_shards(rank, folder, job, path):
+    """Whether shards that an earlier release saved hold what a cold load gives today."""
+    from vllm.model_executor.model_loader import get_model_loader
+
+    with started(job, rank, folder) as (config, device):
+        cold = _two_layers(job, config, device)[1]
+        cold.load()
+        config.compilation_config.static_forward_context.clear()
+        config.load_config.load_format, config.model_config.model = "sharded_state", str(path)
+        layer = _two_layers(job, config, device)[1]
+        get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
+        same = layer.weights_digest() == cold.weights_digest()
+        layer.process()
+        return same, _mended()

@@ -1,11 +1,13 @@
 """Weights that come by another way than the first load from a checkpoint."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID
+from moepad.matrix.spec import Experts
 from moepad.shared.settings import STRICT, WIDTHS
 
 pytestmark = pytest.mark.fault("split-352-tp2")
@@ -14,14 +16,28 @@ NO_ROOM = BY_ID["split-nvfp4-1856-tp8"]  # which runs without align-shards
 NO_ROOM = replace(NO_ROOM, tp=2, experts=replace(NO_ROOM.experts, intermediate=464))
 
 
+STORED = Path(__file__).parents[1] / "stored/shards-a7f41f7"
+SAVED = {
+    "split-quant-group": replace(SPLIT, experts=Experts("mxfp4", 64, 160, 1, 1), backend="marlin"),
+    "own-widths": replace(CUT, experts=Experts("ct-int4-g32", 128, 160, 1, 1)),
+    "thirds": replace(CUT, experts=Experts("bf16", 32, 100, 1, 1), tp=3, backend="triton"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_shards_that_a_released_version_saved_load_whole(in_ranks, name):
+    results = in_ranks("rank_other_loads:stored_shards", SAVED[name], STORED / name)
+    assert [result.value for result in results] == [(True, 1)] * SAVED[name].tp
+
+
 @pytest.fixture
 def shards(in_ranks, tmp_path):
     def save_then_load(case, saved_with=None, record=True, loaded_with=None, may_fail=False):
-        saved = in_ranks("rank_arrival:save_shards", case, tmp_path, env=saved_with)
+        saved = in_ranks("rank_other_loads:save_shards", case, tmp_path, env=saved_with)
         for file in () if record else tmp_path.glob("moepad-*.json"):
             file.unlink()
         arguments = {"env": loaded_with, "may_fail": may_fail}
-        loaded = in_ranks("rank_arrival:load_shards", case, tmp_path, **arguments)
+        loaded = in_ranks("rank_other_loads:load_shards", case, tmp_path, **arguments)
         assert may_fail or [r.value for r in loaded] == [r.value for r in saved]
         return "".join(result.error for result in loaded)
 
@@ -50,35 +66,37 @@ def test_shards_with_other_columns_are_refused(shards, case, saved_with, words):
 def test_a_damaged_record_is_named(in_ranks, tmp_path):
     for rank in (0, 1):
         (tmp_path / f"moepad-pp-0-tp-{rank}.json").write_text('{"schema": 1')
-    results = in_ranks("rank_arrival:load_shards", CUT, tmp_path, may_fail=True)
+    results = in_ranks("rank_other_loads:load_shards", CUT, tmp_path, may_fail=True)
     assert any("cannot read moepad-pp-0-tp-" in result.error for result in results)
 
 
 @pytest.mark.parametrize("case", [SPLIT, CUT], ids=["split", "aligned"])
 def test_weights_from_the_preload_daemon_are_refused(in_ranks, case):
-    results = in_ranks("rank_arrival:from_the_daemon", case, may_fail=True)
+    results = in_ranks("rank_other_loads:from_the_daemon", case, may_fail=True)
     assert any("RefusedError" in r.error and "ipc_cache" in r.error for r in results)
 
 
 def test_a_dummy_start_takes_effect_and_is_read_only_with_real_weights(in_ranks):
-    found = in_ranks("rank_arrival:dummy_then_real", replace(BY_ID["split-704-tp4-aiter"], tp=4))
+    found = in_ranks(
+        "rank_other_loads:dummy_then_real", replace(BY_ID["split-704-tp4-aiter"], tp=4)
+    )
     assert found[-1].value == [(0, "dummy"), (1, "clean")]
 
 
 def test_a_layout_that_only_warned_for_dummies_refuses_real_weights(in_ranks):
-    results = in_ranks("rank_arrival:dummy_then_real", NO_ROOM, may_fail=True)
+    results = in_ranks("rank_other_loads:dummy_then_real", NO_ROOM, may_fail=True)
     assert any("RefusedError" in r.error and "no whole number" in r.error for r in results)
 
 
 def test_an_encoder_only_server_starts_but_its_experts_take_no_weights(in_ranks):
-    in_ranks("rank_arrival:encoder_only", NO_ROOM, False, env={STRICT: "1"})
-    results = in_ranks("rank_arrival:encoder_only", NO_ROOM, True, may_fail=True)
+    in_ranks("rank_other_loads:encoder_only", NO_ROOM, False, env={STRICT: "1"})
+    results = in_ranks("rank_other_loads:encoder_only", NO_ROOM, True, may_fail=True)
     assert any("no whole number" in result.error for result in results)
 
 
 def test_a_model_that_widens_its_experts_itself_gets_whole_groups(in_ranks):
     case = replace(SPLIT, tp=2, dp=2, experts=replace(SPLIT.experts, intermediate=192))
-    found = [result.value for result in in_ranks("rank_arrival:widened", case, 256)]
+    found = [result.value for result in in_ranks("rank_other_loads:widened", case, 256)]
     columns = (range(64), range(64, 128), range(128, 160), range(160, 192))
     assert found == [(len(each), each, "split-quant-group") for each in columns]
 
@@ -86,11 +104,11 @@ def test_a_model_that_widens_its_experts_itself_gets_whole_groups(in_ranks):
 @pytest.mark.fault("reload-trtllm")
 def test_a_log_line_never_aborts_a_reload(in_ranks):
     case = replace(BY_ID["split-352-tp2"], tp=1)
-    [effect] = in_ranks("rank_arrival:sizes_that_make_no_sense", case)[0].value
+    [effect] = in_ranks("rank_other_loads:sizes_that_make_no_sense", case)[0].value
     assert "does not tell" in effect
 
 
 @pytest.mark.fault("w4a4")
 def test_a_subclass_of_aiter_experts_with_its_own_apply(in_ranks):
-    found = in_ranks("rank_arrival:subclass_with_its_own_apply", "w4a4", env={STRICT: "1"})
+    found = in_ranks("rank_other_loads:subclass_with_its_own_apply", "w4a4", env={STRICT: "1"})
     assert found[0].value == ("installed", 1, 0)
