@@ -130,6 +130,7 @@ class RealModel:
         for name, size in sizes.items():
             ranks = SimpleNamespace(size=lambda size=size: size, rank=lambda: 0)
             group = SimpleNamespace(world_size=size, rank_in_group=0, device_group=ranks)
+            group.device = torch.device("cpu")
             setattr(parallel_state, f"_{name}", group)
         torch.set_default_dtype(config.model_config.dtype)
         with set_current_vllm_config(config):

@@ -6,6 +6,7 @@ and so must the sizes that `align-shards` then gives it. `compare_models` does e
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -244,6 +245,7 @@ def main() -> int:
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
+        gc.set_threshold(200_000)
         result = (
             compare_architectures(args.only)
             if args.vendor == MODELS

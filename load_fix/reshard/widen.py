@@ -96,11 +96,15 @@ def is_method_of(layer: object, loader: Function) -> bool:
 
 
 def loaders_of(layer: Any) -> list[tuple[Any, Function]]:
-    """Each parameter's, without the wrapper that holds tensors back for quantising at load."""
+    """Those of the layer's matrices, without the wrapper that holds tensors back to quantise."""
     from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
 
-    loadable = (each for each in layer.parameters(recurse=False) if hasattr(each, "weight_loader"))
-    return [(each, _get_original_loader(each)) for each in loadable]
+    return [
+        (parameter, loader)
+        for name, parameter in layer.named_parameters(recurse=False)
+        if hasattr(parameter, "weight_loader") and (loader := _get_original_loader(parameter))
+        if name.startswith(("w13_", "w2_")) or is_method_of(layer, loader)  # not a router's bias
+    ]
 
 
 def precede_loaders(layer: Any, before: Before) -> None:

@@ -55,6 +55,10 @@ def test_a_subclass_with_a_loader_of_its_own_is_refused_only_if_it_needs_a_plan(
     assert not errors("with_subclass", HALVES, overridden)
 
 
+def test_a_loader_of_the_routers_is_no_obstacle_and_is_left_alone(in_ranks):
+    assert in_ranks("rank_fail_closed:with_a_router_bias_that_has_a_loader", THIRDS)[0].value
+
+
 def test_scales_that_pass_the_loader_by_are_refused(errors):
     assert "not loaded through vLLM's MoE loader" in errors("with_scales_written_directly", SPLIT)
 

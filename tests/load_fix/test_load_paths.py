@@ -5,6 +5,7 @@ A path that the installed vLLM lacks is left out. `make sweep` runs this on the 
 
 import random
 from dataclasses import replace
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -65,7 +66,7 @@ LAYOUTS = [
 def holds(found):
     assert found["fixes"] in ({"align-shards"}, {"split-quant-group"})
     assert found["distance"] < 1e-3
-    assert found["wrong"] == set()
+    assert found["wrong"] == {}
     assert not found["held"]
 
 
@@ -107,6 +108,7 @@ def test_requantising_at_load(in_turn, tp, fixes):
     assert distance < 1e-3 and acted == fixes
 
 
+@pytest.mark.skipif(version("vllm") < "0.25", reason="it cannot read such a config")
 @pytest.mark.parametrize("case", [layout("mxfp8", 256, 1408, 8, "flashinfer_trtllm")])
 def test_mxfp8_gets_a_width_that_vllm_can_convert_for_trtllm(in_turn, case):
     pads_itself = has("layers/quantization/utils/flashinfer_utils.py", "align_mxfp8_moe_weights")

@@ -1,10 +1,12 @@
 """Run inside ranks by test_fail_closed.py."""
 
 import os
+from functools import partial
 
 import torch
 
 from moepad.load_fix.reshard import ranks
+from moepad.matrix import compat
 from moepad.matrix.oracle import checkpoint
 from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
@@ -69,6 +71,16 @@ def with_a_tensor_of_another_shape(rank, folder, job):
             load_tensor(experts, "w2_weight", "w2", 0, torch.zeros(spec.hidden, 171))
         finally:
             assert (experts.w2_weight == 7).all()
+
+
+def with_a_router_bias_that_has_a_loader(rank, folder, job):
+    bias, factory = torch.nn.Parameter(torch.zeros(4)), compat.layer_factory()
+    own = bias.weight_loader = lambda param, loaded_weight: None
+    compat.layer_factory = lambda: partial(factory, e_score_correction_bias=bias)
+    with started(job, rank, folder) as (config, device):
+        return Layer(job.case.experts, config, device).experts.e_score_correction_bias is bias and (
+            bias.weight_loader is own
+        )
 
 
 def with_kernel(rank, folder, job, known):

@@ -2,6 +2,8 @@
 
 import os
 import runpy
+import traceback
+from collections import ChainMap
 from dataclasses import replace
 from functools import partial
 
@@ -207,6 +209,15 @@ def states_for(spec):
     return weights.normal(3, spec.hidden, seed=0).float()
 
 
+def differs(path, cold):
+    try:
+        ended = _matrices(path())
+    except RuntimeError as error:
+        traceback.print_exc()
+        return repr(error)
+    return [name for name in cold if not ended[name].equal(cold[name])]
+
+
 def walk(job, config, device, build, tensors, paths):
     """How far the cold load is from the reference, the paths that end with other bytes than it, and
     whether a layerwise reload holds the layer's tensors until the end."""
@@ -219,8 +230,7 @@ def walk(job, config, device, build, tensors, paths):
         converted = spec.encoding.values == "int" and ways._process(model)
         share = share_of_the_output(spec, experts_of(model), states)
         cold = _matrices(converted or ways._process(model))
-        ended = {path: _matrices(getattr(ways, path)()) for path in paths}
-        wrong = {p for p, own in ended.items() if not all(own[n].equal(cold[n]) for n in cold)}
+        wrong = {path: how for path in paths if (how := differs(getattr(ways, path), cold))}
         fix = state_of(experts_of(model).moe_config).resharded_by
         return share, wrong, getattr(ways, "held_to_the_end", None), fix
 
@@ -228,7 +238,7 @@ def walk(job, config, device, build, tensors, paths):
         shares, wrong, held, fixes = zip(
             *Turns(config, device, case.tp).each(one_rank), strict=True
         )
-    found = {"distance": distance(spec, shares, states), "wrong": set().union(*wrong)}
+    found = {"distance": distance(spec, shares, states), "wrong": dict(ChainMap(*wrong))}
     return found | {"held": any(held), "fixes": set(fixes), "paths": paths}
 
 
@@ -243,9 +253,13 @@ def every_path(rank, folder, job, paths):
             return walk(sized, config, device, build, both.get, paths)
 
         found = on(spec, paths)
-        if found["held"]:  # as vLLM does with some formats at any size
-            unpadded = replace(spec, hidden=512, intermediate=256 * job.case.tp)
-            found["held"] = not on(unpadded, ["layerwise"])["held"]
+        crashed = {path: how for path, how in found["wrong"].items() if isinstance(how, str)}
+        if found["held"] or crashed:  # as stock vLLM does with some formats at any size
+            stock = on(replace(spec, hidden=512, intermediate=256 * job.case.tp), paths)
+            assert stock["fixes"] == {""}
+            found["held"] = found["held"] and not stock["held"]
+            for path, _ in crashed.items() & {(p, str(how)) for p, how in stock["wrong"].items()}:
+                del found["wrong"][path]
         return found
 
 
