@@ -1,16 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 UPSTREAM = .sweep/upstream
+FAST = .venv-fast
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: verify test lint wheel sweep hunt bench docs clean
+.PHONY: verify test test-fast lint wheel sweep hunt bench docs clean
 
 verify: $(VENV)/.ready
 	$(BIN)/moepad verify $(ARGS)
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+test-fast: $(FAST)/.ready
+	$(FAST)/bin/python -m pytest --numprocesses 2 tests/preflight --ignore tests/preflight/rules \
+		$(addprefix tests/shared/test_,padding.py plan.py settings.py) \
+		tests/audit/test_status_url.py tests/matrix/test_reports.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -30,6 +36,7 @@ hunt: $(VENV)/.ready
 	$(BIN)/python ci/hunt.py $(ARGS)
 
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
+	$(BIN)/python ci/bench_commands.py
 	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(ARGS)
 
 docs: $(VENV)/.ready
@@ -37,7 +44,7 @@ docs: $(VENV)/.ready
 	$(BIN)/python ci/rule_tables.py > docs/padding-rules.md
 
 clean:
-	rm -rf $(VENV) .sweep build dist reports *.egg-info
+	rm -rf $(VENV) $(FAST) .sweep build dist reports *.egg-info
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -46,6 +53,12 @@ $(BIN)/uv:
 $(VENV)/.ready: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing vLLM and the development tools into $(VENV) (about 8 GB)..."
 	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(FAST)/.ready: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FAST)
+	$(INSTALL) --python $(FAST)/bin/python --constraint constraints.txt pytest-xdist \
+		--editable ".[hub,test]"
 	touch $@
 
 $(UPSTREAM)/.ready: pyproject.toml | $(BIN)/uv

@@ -4,12 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from moepad.cli.main import main
 from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
 from moepad.matrix.job import Job
@@ -20,6 +22,12 @@ from moepad.shared.errors import Exit, UndeterminedError
 from moepad.shared.settings import VARIABLES
 
 TESTS = Path(__file__).parent
+_SHARE_RESULTS = (
+    "test_matrix.py",
+    "test_revert.py",
+    "audit/test_aiter_intermediate_pad.py",
+    "test_public_surface.py",
+)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -69,6 +77,19 @@ def pytest_configure(config):
     for name in (*VARIABLES, "VLLM_PLUGINS"):
         if name in os.environ:
             config.issue_config_time_warning(UserWarning(f"{name} applies to the tests too"), 2)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file stays in one process, and so do all those that use the matrix's results."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            file = super()._split_scope(nodeid)
+            return "results" if file.endswith(_SHARE_RESULTS) else file
+
+    return Scheduling(config, log)
 
 
 def _host(lane, *folders):
@@ -190,5 +211,32 @@ def moepad():
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
         assert "Traceback" not in done.stderr, done.stderr
         return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_cases():
+    """`runner.run_cases`, but a case that has run on a host is not run again."""
+    known, run = {}, runner.run_cases
+
+    def once(host, cases, repeat=None):
+        new = [case for case in cases if (host, case.id, repeat) not in known]
+        known.update({(host, result.id, repeat): result for result in run(host, new, repeat)})
+        return [known[host, case.id, repeat] for case in cases]
+
+    return once
+
+
+@pytest.fixture
+def audit(cpu_host, run_cases, monkeypatch, capsys):
+    """`status` or `revert-check` in this process, on the vLLM that is already loaded."""
+    monkeypatch.setattr(runner, "run_cases", run_cases)
+    for module in ("status", "revert"):
+        monkeypatch.setattr(f"moepad.audit.{module}.Host", lambda *_: nullcontext(cpu_host))
+
+    def run(*args):
+        code = main(list(map(str, args)))
+        return subprocess.CompletedProcess(args, code, *capsys.readouterr())
 
     return run

@@ -10,15 +10,19 @@ from pathlib import Path
 
 import pytest
 
+from moepad.guard.proof import read_result
 from moepad.matrix import formats
 from moepad.matrix.cases import BY_ID
 from moepad.preflight import check
+from moepad.prove.results import Contents, Measurement, Proof, Side
 from moepad.shared import alignment, ledger, registry, settings
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored"
 SURFACE = json.loads((STORED / "surface.json").read_text())
-VERIFY, REVERT = (STORED / f"{name}-schema-1.json" for name in ("verify", "revert-check"))
+VERIFY, REVERT, PROVE = (
+    STORED / f"{name}-schema-1.json" for name in ("verify", "revert-check", "prove")
+)
 
 
 def fields(value, path=""):
@@ -68,8 +72,8 @@ def test_the_fields_of_check_and_of_the_live_report():
     assert set(SURFACE["ledger"]) <= fields(ledger.snapshot())
 
 
-def test_the_fields_of_status(moepad):
-    assert set(SURFACE["status"]) <= fields(json.loads(moepad("status", "--json").stdout))
+def test_the_fields_of_status(audit):
+    assert set(SURFACE["status"]) <= fields(json.loads(audit("status", "--json").stdout))
 
 
 def test_a_stored_verify_report_opens_whole(moepad):
@@ -92,8 +96,21 @@ def test_a_stored_verify_report_opens_whole(moepad):
     )
 
 
+def test_a_stored_prove_report_opens_and_todays_has_its_fields(moepad):
+    stored = json.loads(PROVE.read_text())
+    [case] = stored["cases"]
+    done = moepad("report", PROVE)
+    assert done.returncode == 0 and f"| {case['id']} | align-shards | mended" in done.stdout
+    assert read_result(PROVE.read_text(), "").verdict == "right"
+    sides = (Side(Contents((case["id"],)), [Measurement(**case[s])]) for s in ("stock", "fixed"))
+    again = Proof(
+        *(stored[key] for key in ("source", "layout", "device", "versions")), *sides, [""]
+    )
+    assert fields(stored) <= fields(again.as_json())
+
+
 @pytest.mark.parametrize("baseline", [VERIFY, REVERT], ids=["verify", "revert-check"])
-def test_stored_reports_serve_as_a_baseline(moepad, baseline):
-    done = moepad("revert-check", "aiter-intermediate-pad", "--baseline", baseline, "--json")
+def test_stored_reports_serve_as_a_baseline(audit, baseline):
+    done = audit("revert-check", "aiter-intermediate-pad", "--baseline", baseline, "--json")
     assert "the baseline ran on a stand-in" in done.stdout, done.stderr
     assert fields(json.loads(REVERT.read_text())) <= fields(json.loads(done.stdout))

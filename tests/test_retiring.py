@@ -85,8 +85,10 @@ def test_the_other_commands_work_without_the_fix(tmp_path, fix_id):
 def test_the_commands_that_run_vllm_work_without_any_of_them(tmp_path, kept):
     run, ask = without([name for name in FIX_IDS if name not in kept], tmp_path)
     fixes = [case["fix"] for case in ask("verify", "--list")["cases"]]
-    status = ask("status")
+    commands = ("status --json", f"revert-check {min(kept, key=fixes.count)} --json")
+    program = ROOT / "tests/programs/commands.py"
+    *reports, bench = json.loads(run(program, *commands, "bench --lane cpu --counts-only"))
+    status, revert = map(json.loads, reports)
     assert tuple(fix["id"] for fix in status["fixes"]) == kept and status["protected"]
-    revert = ask("revert-check", min(kept, key=fixes.count))
     assert revert["fixes"][0]["verdict"] in ("keep", "redundant")
-    assert "vLLM" in run("-m", "moepad.bench", "--lane", "cpu", "--counts-only")
+    assert "vLLM" in bench

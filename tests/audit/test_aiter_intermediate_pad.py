@@ -9,7 +9,7 @@ from moepad.audit.aiter_intermediate_pad import probe as aiter_probe
 from moepad.audit.aiter_intermediate_pad import questions as aiter_revert
 from moepad.audit.checklist import Checklist, Item, Question
 from moepad.audit.status import FixStatus
-from moepad.matrix import environment, runner
+from moepad.matrix import environment
 from moepad.matrix.cases import BY_ID
 from moepad.shared.errors import BadInputError
 
@@ -17,9 +17,9 @@ FIX = aiter_revert.FIX_ID
 
 
 @pytest.fixture(scope="module")
-def results(cpu_host):
+def results(cpu_host, run_cases):
     cases = [BY_ID[name] for name in aiter_revert.CASE_IDS]
-    return {result.id: result for result in runner.run_cases(cpu_host, cases)}
+    return {result.id: result for result in run_cases(cpu_host, cases)}
 
 
 @pytest.fixture(scope="module")
@@ -152,16 +152,16 @@ def test_the_steps_keep_what_is_still_needed():
     assert "pip uninstall" in " ".join(revert.steps(going, needed[:1]))
 
 
-def test_a_report_serves_as_the_next_baseline(moepad, tmp_path):
-    done = moepad("revert-check", FIX, "--json")
+def test_a_report_serves_as_the_next_baseline(audit, tmp_path):
+    done = audit("revert-check", FIX, "--json")
     (tmp_path / "baseline.json").write_text(done.stdout)
     probe = aiter_probe.read_baseline(tmp_path / "baseline.json")
     assert asdict(probe) == json.loads(done.stdout)["probe"]
 
 
 @pytest.mark.fault("gpt-oss-aiter-tp1", "reload-trtllm")
-def test_markdown_ticks_only_passes(moepad):
-    done = moepad("revert-check", FIX, "--markdown")
+def test_markdown_ticks_only_passes(audit):
+    done = audit("revert-check", FIX, "--markdown")
     ticks = [line for line in done.stdout.splitlines() if line.startswith("- [")]
     assert all(line.startswith("- [x]") == ("**pass**" in line) for line in ticks)
     assert any("192 in gpt-oss-aiter-tp1" in line for line in ticks)

@@ -4,8 +4,9 @@ import pytest
 
 from moepad.matrix import environment, runner
 from moepad.matrix.cases import BY_ID, CASES, select
-from moepad.matrix.results import FAILED
-from moepad.matrix.serving import server_case
+from moepad.matrix.results import FAILED, Outcome
+from moepad.matrix.serving import server_case, trained
+from moepad.matrix.serving.completions import Completion
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS
 from moepad.shared.settings import DISABLE
 
@@ -15,7 +16,7 @@ RIGHT_ON_0_32 |= dict.fromkeys(("align-bf16-trtllm", "align-bf16-aiter"), "fixed
 
 
 @pytest.fixture(scope="module")
-def results(request, lane_host):
+def results(request, lane_host, run_cases):
     """The selected layer cases, run side by side."""
     cases = [
         item.callspec.params["case"]
@@ -23,7 +24,7 @@ def results(request, lane_host):
         if item.originalname == "test_case" and not item.callspec.params["case"].server
     ]
     repeat = request.config.getoption("--repeat")
-    return {result.id: result for result in runner.run_cases(lane_host, cases, repeat)}
+    return {result.id: result for result in run_cases(lane_host, cases, repeat)}
 
 
 @pytest.mark.parametrize("case", select(servers=True), ids=lambda case: case.id)
@@ -59,6 +60,23 @@ def test_a_case_fails_with_only_its_own_fix_off(case, cpu_host):
 @pytest.mark.parametrize("fix_id", FIX_IDS)
 def test_every_fix_has_a_probe_for_status(fix_id):
     assert any(case.probe and case.faults for case in CASES if case.fix == fix_id)
+
+
+def test_a_case_that_downloads_runs_only_by_name():
+    [case] = [case for case in CASES if case.trained]
+    assert case not in select([case.fix], servers=True) + select(servers=True)
+    assert select([case.id]) == [case]
+
+
+@pytest.mark.parametrize(
+    ("updated", "reloaded", "kind"),
+    [(-2.0, -1.0, "ok"), (-1.0, -1.0, "wrong"), (-2.0, -2.0, "wrong")],
+)
+def test_a_trained_model_is_wrong_if_its_update_or_reload_was_lost(updated, reloaded, kind):
+    logprobs = {"load": -1.0, trained.SPARSE: updated, "reload": reloaded}
+    stages = {stage: [Completion([1, 2], [value], "")] for stage, value in logprobs.items()}
+    trained.score(stages, {False: [[-1.02]] * 3, True: [[-2.02]] * 3}, found := Outcome("ok", ""))
+    assert found.kind == kind
 
 
 def test_case_ids_are_unique_and_name_real_fixes():

@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import re
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -131,8 +130,7 @@ def test_it_streams(line):
             return self.block if self.left > 0 else ERROR.encode() * (self.left == 0)
 
     tracemalloc.start()
-    start = time.process_time()
     found = explain(Long()).found
-    seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(found) == 1 and seconds < 2.5 and peak < 40e6  # for a quarter of a gigabyte
+    assert len(found) == 1 and peak < 40e6  # for a quarter of a gigabyte

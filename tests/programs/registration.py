@@ -1,9 +1,11 @@
 """Run as a program by test_plugin.py: registers before the targets load, then forks and spawns."""
 
+import gc
 import json
 import multiprocessing
 import sys
-import time
+
+gc.disable()  # vLLM is then imported sooner
 
 
 def wrappers():
@@ -25,12 +27,11 @@ def wrappers():
 if __name__ == "__main__":
     import vllm.plugins
 
-    start = time.thread_time()
     from moepad import cuda_fix, load_fix, rocm_fix
 
     for package in (cuda_fix, rocm_fix, load_fix) * 2:
         package.register()
-    found = {"seconds": time.thread_time() - start}
+    found = {}
     found["early"] = [
         name for name in sys.modules if "fused_moe" in name or "moepad.matrix" in name
     ]

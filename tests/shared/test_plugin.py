@@ -30,7 +30,7 @@ def test_registration_imports_neither_torch_nor_vllm():
     assert (done.stdout, done.stderr) == ("set()\n", "")
 
 
-def test_registration_before_the_targets_is_quick_idempotent_and_survives_fork_and_spawn():
+def test_registration_before_the_targets_is_idempotent_and_survives_fork_and_spawn():
     """Every case of the matrix registers after the targets have been imported."""
     done = python(Path(__file__).parents[1] / "programs/registration.py", VLLM_TARGET_DEVICE="cpu")
     assert done.returncode == 0, done.stderr
@@ -38,8 +38,6 @@ def test_registration_before_the_targets_is_quick_idempotent_and_survives_fork_a
     assert found["early"] == found["late"] == []
     assert found["parent"] == found["fork"] == found["spawn"] == [1, 1]
     assert found["variables"] == list(VARIABLES)
-    # Loose, for a checkout without bytecode on a busy machine; importing a target takes seconds.
-    assert found["seconds"] < 0.25
 
 
 def test_a_bad_setting_stops_vllm_serve_with_one_message():

@@ -51,9 +51,8 @@ def test_a_failing_rank_fails_its_group_and_no_other(cpu_host, how, first):
         return cpu_host.run(Group("rank_stand_ins:misbehave", (behaviour,), 2, deadline=deadline))
 
     assert sorted(result.value for result in run("nothing", 60)) == [0, 1]
-    start = time.monotonic()
     results = run(how, 2 if how == "hang" else 60)
-    assert time.monotonic() - start < 30
+    assert not any("hung for 60" in result.error for result in results)
     assert results[0].error == first
     assert how == "hang" or results[0].rank == 1
     assert all(result.error for result in results)
