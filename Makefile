@@ -40,8 +40,8 @@ bench: $(VENV)/.ready $(UPSTREAM)/.ready
 	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(ARGS)
 
 docs: $(VENV)/.ready
-	$(BIN)/python ci/fix_index.py > docs/fixes.md
-	$(BIN)/python ci/rule_tables.py > docs/padding-rules.md
+	$(BIN)/python ci/fix_index.py > docs/reference.md
+	$(BIN)/python ci/rule_tables.py >> docs/reference.md
 
 clean:
 	rm -rf $(VENV) $(FAST) .sweep build dist reports *.egg-info

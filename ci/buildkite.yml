@@ -1,4 +1,4 @@
-# Upload with `buildkite-agent pipeline upload ci/buildkite.yml`. Settings: docs/ci.md.
+# Upload with `buildkite-agent pipeline upload ci/buildkite.yml`. Settings: docs/developing.md.
 steps:
   - label: cpu lane
     key: cpu
@@ -61,5 +61,5 @@ steps:
     agents:
       queue: ${MOEPAD_CPU_QUEUE:-default}
     timeout_in_minutes: 180
-    artifact_paths: [.sweep/reports/*, docs/releases.md]
+    artifact_paths: [.sweep/reports/*, docs/revert.md]
     retry: *never

@@ -1,4 +1,4 @@
-"""Prints docs/fixes.md, from the fixes' own records."""
+"""Prints the first part of docs/reference.md, from the fixes' own records."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,13 @@ from moepad.shared.registry import FIX_IDS, load_fix, plugin_name
 
 
 def lines() -> Iterator[str]:
-    yield "# The fixes\n"
-    yield "`make docs` writes this page from each fix's record. [How they work](internals.md) has"
-    yield "details and limits, and [Releases](releases.md) says which vLLM needs which."
+    yield "# Reference\n"
+    yield "`make docs` writes this page from the fixes' records and the rules of `moepad check`.\n"
+    yield "## The fixes\n"
+    yield "See also [how they work](fixes.md) and [which vLLM needs which](revert.md)."
     for fix in map(load_fix, FIX_IDS):
         wrapped = dict.fromkeys(f"`{patch.name}`" for patch in fix.patches if patch.wrap)
-        yield f"\n## `{fix.id}`\n"
+        yield f"\n### `{fix.id}`\n"
         yield f"- **Symptom:** {fix.symptom}."
         yield f"- **Upstream:** <{fix.upstream}>"
         yield f"- **Can go when** {fix.retirement}."

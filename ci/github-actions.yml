@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. Settings: docs/ci.md.
+# Copy to .github/workflows/. Settings: docs/developing.md.
 # Nothing here retries: that would hide a NaN that comes and goes.
 name: moepad
 
@@ -122,4 +122,4 @@ jobs:
           include-hidden-files: true
           path: |
             .sweep/reports/
-            docs/releases.md
+            docs/revert.md

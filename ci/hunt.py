@@ -1,4 +1,4 @@
-"""Runs `moepad prove`'s measurement over a grid of layouts on this GPU, and writes docs/hunt.md.
+"""Runs `moepad prove`'s measurement over a grid of layouts on this GPU, for docs/cost.md.
 
 Results are kept as they come, so a run that is stopped goes on where it was.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import hunt_table
 from hunt_grid import Point, grid
+from pages import rewrite_last_section
 
 from moepad.cli import output
 from moepad.matrix.lanes import find_lane
@@ -117,7 +118,7 @@ def main() -> int:
     problems = list(hunt_table.problems(points, results))
     print(*problems, f"{len(points)} layouts, {len(problems)} problems.", sep="\n")
     if not args.only.pattern and all(len(results.get(point.id, ())) == 2 for point in points):
-        (ROOT / "docs/hunt.md").write_text("\n".join(hunt_table.page(points, results)) + "\n")
+        rewrite_last_section(ROOT / "docs/cost.md", hunt_table.page(points, results))
         hunt_table.keep(points, results, ROOT / "tests/stored/hunt.jsonl")
     return Exit.PROBLEM if problems else Exit.FINE
 

@@ -16,12 +16,11 @@ Row = dict[str, Any]
 Results = dict[str, dict[str, Row]]
 """By layout, then by side."""
 _HEAD = """\
-# The hunt
+## The hunt
 
-`make hunt` writes this page. It ran {count} seeded layouts on one {device},
-with vLLM {vllm}'s real kernels, as `moepad prove` runs a layer. [prove.md](prove.md) has the method
-and its limits. *Refused* stops before any weight is read, *crashed* stops later, and *wrong* gives
-no error at all.
+`make hunt` writes this section. It ran {count} seeded layouts on one {device},
+with vLLM {vllm}'s real kernels, by [`moepad prove`'s method](check.md#how-prove-measures).
+*Refused* stops before any weight is read, *crashed* stops later, and *wrong* gives no error at all.
 
 | Format | `--moe-backend` | Layouts | Stock | With the plugin | Largest error when right |
 |---|---|---|---|---|---|"""
@@ -102,7 +101,7 @@ def page(points: Sequence[Point], results: Results) -> Iterator[str]:
         errors = [row["plugin"]["max_error"] for row in rows if row["plugin"]["kind"] == "ok"]
         worst = f"{max(errors):.1%}" if errors else ""
         yield f"| {format} | {backend} | {len(rows)} | {' | '.join(cells)} | {worst} |"
-    yield "\n## What the plugin leaves\n"
+    yield "\n### What the plugin leaves\n"
     yield "| Finding of `moepad check` | Layouts | Such as |\n|---|---|---|"
     left: dict[str, list[str]] = {}
     for point in points:

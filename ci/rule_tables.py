@@ -1,4 +1,4 @@
-"""Prints docs/padding-rules.md, from the rules of `moepad check`."""
+"""Prints the second part of docs/reference.md, from the rules of `moepad check`."""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -23,8 +23,6 @@ def _names(names: Iterable[object]) -> str:
 
 
 def lines() -> Iterator[str]:
-    yield "# The rules behind `moepad check`\n"
-    yield "`make docs` writes this page from the rules. [check.md](check.md) says more."
     yield "\n## What each backend pads to\n"
     yield "Sizes are rounded up to these multiples, the intermediate size on each rank."
     yield "The first row that fits holds, and a backend with none does not pad. Before that:\n"

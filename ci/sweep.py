@@ -1,4 +1,4 @@
-"""Installs each official vLLM wheel in turn, runs the cpu lane, and writes docs/releases.md."""
+"""Installs each official vLLM wheel in turn, runs the cpu lane, and updates docs/revert.md."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,15 @@ RELEASES = tuple(KNOWN.values())
 NEWEST = "newest"
 COMMANDS = {
     "verify": ("-m", "moepad", "verify", "--lane", "cpu", "--json"),
-    "status": ("-m", "moepad", "status", "--json"),
     "preflight": (str(ROOT / "ci/compare_preflight.py"), "--json"),
+    "status": ("-m", "moepad", "status", "--json"),
+    "load-paths": (
+        *("-m", "pytest", "--quiet"),
+        *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in ("load_paths", "fail_closed")),
+    ),
 }
+# `make test` runs the load paths on the pinned release, which lies between these.
+LOAD_PATHS_ON = (RELEASES[0], RELEASES[-1], NEWEST)
 SERVERS = {
     "servers": (
         *COMMANDS["verify"],
@@ -42,32 +49,42 @@ def _install(uv: str, release: str, folder: Path) -> Path:
     env = {"UV_CACHE_DIR": str(cache), **os.environ}
     python = folder / "bin/python"
     wanted = "vllm" if release == NEWEST else f"vllm=={release}"
+    ours = ("--reinstall-package=vllm-moepad", ".[test]")
     for args in (
         ("venv", "--clear", "--python", sys.executable, str(folder)),
-        ("pip", "install", "--python", str(python), wanted, "--reinstall-package=vllm-moepad", "."),
+        ("pip", "install", "--python", str(python), wanted, *ours),
     ):
         subprocess.run([uv, "--quiet", *args], check=True, env=env, cwd=ROOT)
     return python
 
 
+def _run(python: Path, args: Sequence[str], log: Path) -> dict[str, Any]:
+    """The command's exit code, and its JSON if it prints that."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PYTHONDONT"))}
+    with log.open("w") as file:
+        output = subprocess.PIPE if "--json" in args else file
+        done = subprocess.run([python, *args], stdout=output, stderr=file, env=env, cwd=WORK)
+    return {**json.loads(done.stdout or "{}"), "exit": done.returncode}
+
+
 def sweep_one(uv: str, release: str, commands: Mapping[str, Sequence[str]]) -> None:
-    """Keeps each command's exit code and JSON. The environment goes, whatever happens."""
+    """Keeps each command's result. The environment goes, whatever happens."""
     folder, report = WORK / "env", REPORTS / f"{release}.json"
     in_part = not COMMANDS.keys() <= commands.keys()
     found = json.loads(report.read_text()) if in_part and report.exists() else {}
     report.unlink(missing_ok=True)
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PYTHONDONT"))}
     try:
         python = _install(uv, release, folder)
-        with open(REPORTS / f"{release}.log", "w") as log:
-            for name, args in commands.items():
-                done = subprocess.run(
-                    [python, *args], stdout=subprocess.PIPE, stderr=log, env=env, cwd=WORK
-                )
-                data: dict[str, Any] = json.loads(done.stdout or "{}")
-                found[name] = {**data, "exit": done.returncode}
+        with ThreadPoolExecutor(2) as pool:  # one fills the cores while the other imports or waits
+            running = {
+                name: pool.submit(_run, python, args, REPORTS / f"{release}-{name}.log")
+                for name, args in commands.items()
+                if name != "load-paths" or release in LOAD_PATHS_ON
+            }
+        found |= {name: future.result() for name, future in running.items()}
         report.write_text(json.dumps(found, indent=1))
-        print(release, *(f"{name}: exit {found[name]['exit']}" for name in found), sep="  ")
+        exits = (f"{name}: exit {found[name]['exit']}" for name in found)
+        print(release, *exits, sep="  ", flush=True)
     except subprocess.CalledProcessError:
         print(release, "could not be installed")
     finally:
@@ -91,7 +108,7 @@ def main() -> int:
     for release in chosen:
         sweep_one(os.path.abspath(uv), release, (commands | SERVERS) if args.serve else commands)
     names = dict.fromkeys([*RELEASES, *chosen])
-    table = [sys.executable, str(ROOT / "ci/sweep_table.py"), str(ROOT / "docs/releases.md")]
+    table = [sys.executable, str(ROOT / "ci/sweep_table.py"), str(ROOT / "docs/revert.md")]
     return subprocess.run([*table, *(str(REPORTS / f"{name}.json") for name in names)]).returncode
 
 

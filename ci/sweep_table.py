@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pages import rewrite_last_section
+
 Results = dict[str, dict[str, Any]]
 _HEAD = """\
-# Releases
+## Which release needs which fix
 
-`make sweep` writes this page. It installs each official wheel in turn and runs `moepad verify` on
-the cpu lane, `moepad status`, and the comparison of `moepad check` with the release's own code.
-Vendor kernels are stood in, so no cell is a B200's or an MI355X's result.
+`make sweep` writes this section. It installs each official wheel in turn and runs `moepad verify`
+on the cpu lane, `moepad status`, and the comparison of `moepad check` with the release's own code.
+On the oldest and the newest it also tests every load path. Vendor kernels are stood in, so no cell
+is a B200's or an MI355X's result.
 
 A cell counts the fix's cases that stock vLLM fails and the plugin mends. The last column
 has the layouts compared, those of them that `align-shards` acts on, the model architectures built,
@@ -82,7 +85,7 @@ def page(results: Results) -> Iterator[str]:
         counts = [check.get(key) for key in ("compared", "aligned", "architectures")]
         compared = ", ".join(map(str, (*counts, len(check.get("disagreements", [])))))
         yield f"| {name} | {' | '.join(_cell(result, fix) for fix in fixes)} | {compared} |"
-    yield "\n## Against upstream's own fixes\n"
+    yield "\n### Against upstream's own fixes\n"
     yield "The same inputs, in the cases that the plugin mends and the later release passes.\n"
     yield "| Ours | Upstream | Compared | Equal byte for byte |\n|---|---|---|---|"
     for what, equal, total in agreements(results):
@@ -94,7 +97,7 @@ def main(target: str, *files: str) -> int:
         print(f"No result for {', '.join(missing)}, so {target} stays as it is.")
         return 3
     results = {Path(file).stem: json.loads(Path(file).read_text()) for file in files}
-    Path(target).write_text("\n".join(page(results)) + "\n")
+    rewrite_last_section(Path(target), page(results))
     found = list(problems(results))
     print(*found, f"Wrote {target}: {len(found)} problems.", sep="\n")
     return 1 if found else 0

@@ -1,4 +1,4 @@
-"""Workers' statuses as Prometheus gauges, and back. docs/guard.md lists them."""
+"""Workers' statuses as Prometheus gauges, and back. docs/operating.md lists them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,6 +1,6 @@
 """The sizes of a padded MoE layer: logical, live on one rank, and allocated.
 
-Plain integers throughout. docs/padding.md explains the terms.
+Plain integers throughout. docs/fixes.md explains the terms.
 """
 
 from dataclasses import dataclass

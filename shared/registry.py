@@ -15,7 +15,7 @@ FIX_MODULES = {
     "align-shards": "moepad.load_fix.align_shards",
 }
 FIX_IDS = tuple(FIX_MODULES)
-# Ids of deleted fixes, which settings and commands go on accepting. docs/adding-a-fix.md has
+# Ids of deleted fixes, which settings and commands go on accepting. docs/developing.md has
 # the steps.
 RETIRED_IDS: tuple[str, ...] = ()
 

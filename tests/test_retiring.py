@@ -1,4 +1,4 @@
-"""Carries out docs/adding-a-fix.md's steps for each fix, on a copy, and then uses that copy."""
+"""Carries out docs/developing.md's steps for each fix, on a copy, and then uses that copy."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What a server does for itself: a verdict before it loads, and metrics. See docs/guard.md."""
+"""What a server does for itself: a verdict before it loads, and metrics. See docs/operating.md."""
 
 import wrapt
 

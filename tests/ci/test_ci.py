@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -102,11 +103,27 @@ def test_the_lane_script_and_the_summary_on_the_cpu_lane(checkout):
     assert run(checkout / "ci/summary.sh").returncode == 3
 
 
-@pytest.mark.parametrize(
-    ("script", "page"), [("fix_index.py", "fixes.md"), ("rule_tables.py", "padding-rules.md")]
-)
-def test_the_generated_pages_are_current(script, page):
-    assert run(sys.executable, ROOT / "ci" / script).stdout == (ROOT / "docs" / page).read_text()
+def test_the_reference_is_current():
+    parts = (run(sys.executable, ROOT / "ci" / name) for name in ("fix_index.py", "rule_tables.py"))
+    assert "".join(part.stdout for part in parts) == (ROOT / "docs/reference.md").read_text()
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / name if name else page).read_text().lower()
+            headings = (re.sub(r"[^\w -]", "", each) for each in re.findall(r"\n#+ (.*)", text))
+            assert anchor in ("", *(each.replace(" ", "-") for each in headings)), (page, anchor)
+
+
+def test_a_script_rewrites_only_its_own_section(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "ci")
+    from pages import rewrite_last_section
+
+    page = tmp_path / "page.md"
+    page.write_text("# Title\n\nProse.\n\n## Table\n\nold\n\n### More\n")
+    rewrite_last_section(page, ["## Table\n", "new"])
+    assert page.read_text() == "# Title\n\nProse.\n\n## Table\n\nnew\n"
 
 
 @pytest.mark.parametrize(

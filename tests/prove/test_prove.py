@@ -1,4 +1,4 @@
-"""prove's whole path, on the cpu lane's stand-ins. docs/prove.md says what ran on real kernels."""
+"""prove's whole path, on the cpu lane's stand-ins. docs/check.md says what ran on real kernels."""
 
 import json
 from pathlib import Path

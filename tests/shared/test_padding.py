@@ -111,6 +111,6 @@ def test_impossible_sizes_name_their_cause(call, cause):
 
 
 def test_the_example_in_the_docs():
-    page = Path(__file__).parents[2] / "docs/padding.md"
+    page = Path(__file__).parents[2] / "docs/developing.md"
     result = doctest.testfile(str(page), module_relative=False)
     assert result.attempted > 0 == result.failed

@@ -1,4 +1,4 @@
-"""`check` against what real kernels did, in every layout of docs/hunt.md."""
+"""`check` against what real kernels did, in every layout of the hunt."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def test_check_agrees_with_the_hardware_and_the_page_is_current(hunt):
     table, points, results = hunt
     assert len(points) >= 500
     assert list(table.problems(points, results)) == []
-    assert "\n".join(table.page(points, results)) + "\n" == (ROOT / "docs/hunt.md").read_text()
+    assert "\n".join(table.page(points, results)) in (ROOT / "docs/cost.md").read_text()
 
 
 @pytest.mark.parametrize(
