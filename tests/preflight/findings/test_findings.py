@@ -203,7 +203,7 @@ def test_a_mended_size_names_the_new_widths_and_still_describes_stock(model):
     assert (data["verdict"], data["intermediate"]["allocated"]) == ("mended", 352)
     assert (data["aligned"]["live"], data["aligned"]["allocated"]) == ([352, 352], 384)
     assert (
-        "352 columns in 384 on VLLM_CUTLASS; padding takes up to "
+        "2 ranks get 352 (padded with zeros to 384), on VLLM_CUTLASS; padding takes up to "
         f"{data['aligned']['padding_gib']:.2f} GiB" in finding.plugin
     )
 
