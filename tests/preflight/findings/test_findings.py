@@ -110,7 +110,7 @@ CASES = (
         "-tp 8 -dp 3 --moe-backend triton_unfused",
         "triton-mxfp4-alignment",
     ),
-    Case("qwen3-235b modelopt-mxfp8", "b200 0.32.0", "-tp 8", also="mxfp8-alignment"),
+    Case("qwen3-235b modelopt-mxfp8", "b200 0.32.0", "-tp 8", "mxfp8-alignment"),
     Case("qwen3-235b bf16", "h100 0.24.0", "-tp 8 -q fp8_per_block", "fp8-blocks-at-load", 1),
     Case("qwen3-235b bf16", "h100 0.32.0", "--moe-backend batched_triton", "no-token-batching", 1),
     Case("kimi-k3", "b200 0.32.0", "-tp 32", also="padding-waste"),
