@@ -33,7 +33,11 @@ VLLM_BINARIES = ("vllm._C", "vllm._moe_C", "vllm._qutlass_C", "vllm._rocm_C", "v
 LIBRARIES = ("quark", "deep_ep", "flashinfer.comm")
 ROCM_LIBRARIES = ("aiter", "amdsmi", "mori")
 CUDA_LIBRARIES = ("deep_gemm", "nixl_ep", "vllm.vllm_flash_attn")
-_READERS = ("moepad.", "vllm.model_executor.models.transformers.causal")
+_READERS = (
+    "moepad.",
+    "vllm.model_executor.models.transformers.causal",
+    "vllm.model_executor.layers.quantization.moe_wna16",
+)
 
 
 class _Library(ModuleType):

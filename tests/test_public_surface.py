@@ -100,7 +100,7 @@ def test_a_stored_prove_report_opens_and_todays_has_its_fields(moepad):
     stored = json.loads(PROVE.read_text())
     [case] = stored["cases"]
     done = moepad("report", PROVE)
-    assert done.returncode == 0 and f"| {case['id']} | {case['fix']} | mended" in done.stdout
+    assert done.returncode == 0 and f"| {case['id']} | {case['fix']} | **mended**" in done.stdout
     assert read_result(PROVE.read_text(), "").verdict == "right"
     sides = (Side(Contents((case["id"],)), [Measurement(**case[s])]) for s in ("stock", "fixed"))
     again = Proof(
