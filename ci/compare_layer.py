@@ -112,7 +112,7 @@ class RealModel:
     @contextlib.contextmanager
     def _serving(self, serve: Serve) -> Iterator[None]:
         layout, config = serve.layout, self.config
-        all2all = (
+        all2all: dict[str, Any] = (
             {} if serve.all2all_backend == "auto" else {"all2all_backend": serve.all2all_backend}
         )
         config.parallel_config = configure.parallel_config(
