@@ -47,11 +47,12 @@ def _install(uv: str, release: str, folder: Path) -> Path:
     if sum(file.lstat().st_size for file in cache.rglob("*")) > CACHE_LIMIT:
         shutil.rmtree(cache)
     env = {"UV_CACHE_DIR": str(cache), **os.environ}
+    shutil.rmtree(folder, ignore_errors=True)  # what an interrupted sweep left
     python = folder / "bin/python"
     wanted = "vllm" if release == NEWEST else f"vllm=={release}"
     ours = ("--reinstall-package=vllm-moepad", ".[test]")
     for args in (
-        ("venv", "--clear", "--python", sys.executable, str(folder)),
+        ("venv", "--python", sys.executable, str(folder)),
         ("pip", "install", "--python", str(python), wanted, *ours),
     ):
         subprocess.run([uv, "--quiet", *args], check=True, env=env, cwd=ROOT)
