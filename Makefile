@@ -14,7 +14,8 @@ test: $(VENV)/.ready
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 test-fast: $(FAST)/.ready
-	$(FAST)/bin/python -m pytest --numprocesses 2 tests/preflight --ignore tests/preflight/rules \
+	$(FAST)/bin/python -m pytest --numprocesses 2 -m "not fault and not needs_vllm" \
+		tests/preflight --ignore tests/preflight/rules \
 		$(addprefix tests/shared/test_,padding.py plan.py settings.py) \
 		tests/audit/test_status_url.py tests/matrix/test_reports.py $(ARGS)
 

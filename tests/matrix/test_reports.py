@@ -88,7 +88,12 @@ def test_junit_marks_failures_skips_and_a_run_of_only_skips():
         (["verify", "--repeat", "0"], {}, "1 or more"),
         (["verify", "--timeout", "nan"], {}, "seconds"),
         (["verify", "--model", "m"], {}, "--model needs --serve"),
-        (["verify", "--serve", "--model", "m", "--lane", "cpu"], {}, "b200 or mi355x"),
+        pytest.param(
+            ["verify", "--serve", "--model", "m", "--lane", "cpu"],
+            {},
+            "b200 or mi355x",
+            marks=pytest.mark.needs_vllm,
+        ),
         (["verify", "--junit", "/no/such/folder/r.xml"], {}, "cannot write"),
         (["verify"], {STRICT: "maybe"}, "valid: 1"),
         (["status"], {STRICT: "maybe"}, "valid: 1"),

@@ -59,6 +59,7 @@ def test_where_the_model_may_stand(text):
     assert parse_command_line(text.split()).flags["model"] == "m"
 
 
+@pytest.mark.needs_vllm
 def test_every_flag_of_the_installed_vllm_is_read_or_ignored():
     source = distribution("vllm").locate_file("vllm/engine/arg_utils.py").read_text()
     flags = set(re.findall(r'"(--[a-z0-9-]+)"', source))
@@ -161,6 +162,7 @@ def test_releases(version, release, assumed):
     assert not assumed or f"assumed {releases.KNOWN[release]}" in note
 
 
+@pytest.mark.needs_vllm
 def test_the_release_defaults_to_the_installed_one():
     assert releases.resolve_release(None) == releases.resolve_release(distribution("vllm").version)
 
