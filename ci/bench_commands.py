@@ -17,10 +17,6 @@ from moepad.matrix.cases import BY_ID
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import CPU
 from moepad.matrix.process.host import Host
-from moepad.preflight.explain import explain
-from moepad.preflight.fleet import check_all
-from moepad.preflight.inputs.manifests import read_manifest
-from moepad.preflight.inputs.place import Place
 
 HERE = Path(__file__).resolve().parent
 _REGISTER = """
@@ -66,6 +62,11 @@ def guard() -> float:
 
 
 def fleet() -> float:
+    # Not at the top, where the rank that times the guard's imports would already have them.
+    from moepad.preflight.fleet import check_all
+    from moepad.preflight.inputs.manifests import read_manifest
+    from moepad.preflight.inputs.place import Place
+
     model = str(HERE.parent / "tests/preflight/models/gemma-4.json")
     containers = (
         {"image": "vllm/vllm-openai:v0.32.0", "args": [model, "-tp", str(2 ** (n % 4))]}
@@ -77,6 +78,8 @@ def fleet() -> float:
 
 
 def log() -> float:
+    from moepad.preflight.explain import explain
+
     line = b"INFO [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s\n"
     data = io.BytesIO(line * (2**28 // len(line)))
     return _seconds(lambda: explain(data))
