@@ -132,10 +132,7 @@ def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any
     if experts is None or experts.family is families.UNKNOWN:
         raise NotModelledError(f"the model type '{model_config.hf_config.model_type}' is not known")
     env = {**os.environ, DISABLE: ",".join(_idle_fixes(config, model, layers))}
-    for name in (
-        "VLLM_PLUGINS",
-        "VLLM_DP_SIZE",
-    ):  # what is at work has the last word
+    for name in ("VLLM_PLUGINS", "VLLM_DP_SIZE"):  # what is at work has the last word
         env.pop(name, None)
     serve = read_serve(serve_flags(config), env)
     d = replace(deployment(experts, _gpu(), release, serve), seen=_seen(layers))

@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 import torch
+from layers import loaded_layer
 
 from moepad.load_fix.reshard import ranks
 from moepad.matrix import compat
@@ -12,20 +13,13 @@ from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 
 
-def _load(job, config, device):
-    layer = Layer(job.case.experts, config, device)
-    layer.load()
-    layer.process()
-    return layer
-
-
 def with_settings(rank, folder, job, settings):
     """Each rank has its own variables. Returns an entry for each use of the ranks' store."""
     os.environ.update(settings[rank])
     uses, store, ranks.PATIENCE = [], ranks.ranks_store, 1
     ranks.ranks_store = lambda: uses.append(rank) or store()
     with started(job, rank, folder) as (config, device):
-        _load(job, config, device)
+        loaded_layer(job, config, device)
         return uses
 
 
@@ -51,7 +45,7 @@ def with_subclass(rank, folder, job, overridden):
     own = {overridden: lambda *args, **kwargs: inherited(*args, **kwargs)}
     layer.RoutedExperts = type("Own", (routed_experts.RoutedExperts,), own)
     with started(job, rank, folder) as (config, device):
-        _load(job, config, device)
+        loaded_layer(job, config, device)
 
 
 def with_scales_written_directly(rank, folder, job):

@@ -5,24 +5,17 @@ import sys
 import weakref
 
 import torch
+from layers import loaded_layer
 
 from moepad.matrix.oracle import weights
 from moepad.matrix.worker import modes
-from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import run_batches, started
-
-
-def _ready(job, config, device):
-    layer = Layer(job.case.experts, config, device)
-    layer.load()
-    layer.process()
-    return layer
 
 
 def tolerant_copy(rank, folder, job, mode):
     """The tempting non-fix: keep the padded buffer, and fill as much of it as there is."""
     with started(job, rank, folder) as (config, device):
-        layer = _ready(job, config, device)
+        layer = loaded_layer(job, config, device)
         kernel = layer.experts.quant_method.moe_kernel.impl
         stock = kernel._finalize
 
@@ -37,7 +30,7 @@ def tolerant_copy(rank, folder, job, mode):
 def op_outputs(rank, folder, job):
     """The shape, stride and storage size of what `torch.ops.vllm.moe_forward` returns."""
     with started(job, rank, folder) as (config, device):
-        layer, seen = _ready(job, config, device), []
+        layer, seen = loaded_layer(job, config, device), []
         op = layer.runner._forward_entry
         assert op is torch.ops.vllm.moe_forward
 
@@ -54,7 +47,7 @@ def op_outputs(rank, folder, job):
 def our_frames_per_call(rank, folder, job):
     """The modules of the plugin whose code runs during one call of the layer."""
     with started(job, rank, folder) as (config, device):
-        layer, modules = _ready(job, config, device), set()
+        layer, modules = loaded_layer(job, config, device), set()
         inputs = weights.inputs(job.case.experts, 5, 0, 0)
         with modes.step(layer, (5,)):
             sys.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
@@ -67,7 +60,7 @@ def our_frames_per_call(rank, folder, job):
 def under_sync_watch(rank, folder, job, planted):
     """Calls the layer while torch raises on any wait for the GPU."""
     with started(job, rank, folder) as (config, device):
-        layer = _ready(job, config, device)
+        layer = loaded_layer(job, config, device)
         inputs = [part.to(device) for part in weights.inputs(job.case.experts, 5, 0, 0)]
         for watch in ("default", "error"):
             torch.cuda.set_sync_debug_mode(watch)
@@ -80,7 +73,7 @@ def under_sync_watch(rank, folder, job, planted):
 
 def replaced_kernel_is_freed(rank, folder, job):
     with started(job, rank, folder) as (config, device):
-        layer = _ready(job, config, device)
+        layer = loaded_layer(job, config, device)
         old = weakref.ref(layer.experts.quant_method.moe_kernel.impl)
         gc.disable()
         layer.reload()
