@@ -1,7 +1,7 @@
 """align-shards: give each rank whole groups, then zeros up to what its kernel takes."""
 
 from moepad.load_fix import reshard
-from moepad.load_fix.reshard import shared_expert
+from moepad.load_fix.reshard import dense
 from moepad.shared.fix import Fix
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.signs import IN_MOE, Sign
@@ -24,5 +24,5 @@ FIX = Fix(
         Sign("must match the size of tensor b", after=r"in _load_(w13|w2|model_weight_or_group)"),
         Sign("RefusedError: moepad: align-shards: "),
     ),
-    patches=(*reshard.PATCHES, *shared_expert.PATCHES),
+    patches=(*reshard.PATCHES, *dense.PATCHES),
 )

@@ -120,6 +120,12 @@ def _setting(method: object, *names: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def group_size(method: object) -> int:
+    """0 if it names none."""
+    size = _setting(method, "group_size")
+    return max(size, 0) if isinstance(size, int) else 0
+
+
 def orders_activations(method: object) -> bool:
     """Then a group's columns lie all over the matrix, and no cut keeps them together."""
     return bool(_setting(method, "actorder") == "group" or _setting(method, "desc_act"))

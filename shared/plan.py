@@ -15,6 +15,14 @@ from moepad.shared.padding import NVFP4_GROUP, Sharding, fits_whole_groups, roun
 from moepad.shared.settings import ALIGN, Align, Settings, Widths
 
 SPLIT_QUANT_GROUP, ALIGN_SHARDS = "split-quant-group", "align-shards"
+PAD_DENSE, PAD_VOCAB, REPLICATE_VISION = "pad-dense", "pad-vocab", "replicate-vision"
+PAD_HEADS, PAD_MAMBA_HEADS = "pad-heads", "pad-mamba-heads"
+WHOLE_MODEL = (PAD_DENSE, PAD_VOCAB, PAD_HEADS, PAD_MAMBA_HEADS, REPLICATE_VISION)
+"""The fixes for the layers around the routed experts."""
+DENSE_TILE = 128
+"""Every format's groups divide it, and every kernel for linear layers takes it."""
+VOCAB_TILE = 64
+"""What vLLM pads a vocabulary to, whatever the TP size."""
 TILE, HIDDEN_TILE = 64, 128
 """Every known kernel takes the first or twice it as a width, and the second as a hidden size."""
 MOST_GROWTH = 1.6
@@ -111,9 +119,17 @@ def shard_in_layer(rank: int, layer: int, logical: int, ranks: int, group: int) 
     return (rank - layer * (-(-logical // group) % ranks)) % ranks
 
 
-def shared_expert_width(logical: int, ranks: int, block: int) -> int:
-    """Whole FP8 blocks for every rank, with the zeros on the last ones."""
+def dense_width(logical: int, ranks: int, block: int = DENSE_TILE) -> int:
+    """Of a dense MLP or a shared expert: whole blocks for every rank, and the zeros on the last."""
     return round_up(logical, block * ranks) // ranks
+
+
+shared_expert_width = dense_width
+
+
+def vocab_multiple(ranks: int, tile: int = VOCAB_TILE) -> int:
+    """So that each rank's rows are as aligned as they are on one."""
+    return tile * ranks
 
 
 def working_ranks(logical: int, multiple: int) -> list[int]:

@@ -13,6 +13,11 @@ FIX_MODULES = {
     "lora-slice": "moepad.load_fix.lora_slice",
     "int4-w13-scales": "moepad.cuda_fix.int4_w13_scales",
     "align-shards": "moepad.load_fix.align_shards",
+    "pad-dense": "moepad.load_fix.pad_dense",
+    "pad-vocab": "moepad.load_fix.pad_vocab",
+    "pad-heads": "moepad.load_fix.pad_heads",
+    "pad-mamba-heads": "moepad.load_fix.pad_mamba_heads",
+    "replicate-vision": "moepad.load_fix.replicate_vision",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/developing.md has

@@ -50,7 +50,7 @@ class LayerState(NamedTuple):
 
 
 def state_of(config: object) -> LayerState:
-    """`config` is a layer's FusedMoEConfig, or one of a shared expert's linear layers."""
+    """`config` is a layer's FusedMoEConfig, a linear layer or an embedding."""
     state: LayerState = vars(config).get(_ATTRIBUTE, LayerState())
     return state
 

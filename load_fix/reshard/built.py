@@ -50,7 +50,7 @@ def _obstacle(layer: RoutedExperts) -> str:
         or any(getattr(type(layer), name) is not getattr(Common, name) for name in steps)
     ):
         return OWN_LOADER
-    wrapped = not all(is_method_of(layer, loader) for _, loader in loaders_of(layer))
+    wrapped = not all(is_method_of(layer, loader) for loader in loaders_of(layer).values())
     if wrapped and not by_class(formats.KNOWN_LOADERS, type(method)):
         return f"{type(method).__name__} loads its weights in a way of its own"
     if engine_setting("weight_transfer_config.backend") == "sharded_rdt":

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from moepad.load_fix.reshard import built, loads, ranks, saved_shards
+from moepad.load_fix.reshard.widen import REFUSALS
 from moepad.shared import fix_log, plan
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import FUSED_MOE, engine_setting, logical_intermediate
@@ -21,8 +22,6 @@ from moepad.shared.settings import DISABLE, Settings
 from moepad.shared.state import Share, remember, state_of
 
 _FIXES = (SPLIT_QUANT_GROUP, ALIGN_SHARDS)
-# How vLLM turns a size down. Anything else, such as running out of memory, is not about the size.
-_REFUSALS = (ValueError, AssertionError, NotImplementedError)
 _ANY_FORMATS_WIDTH = 256
 
 
@@ -57,7 +56,7 @@ class _Builder:
         try:
             with torch.device("meta"):
                 self.build(sizes)
-        except _REFUSALS:
+        except REFUSALS:
             return False
         return True
 
@@ -148,7 +147,7 @@ def _wrap_layer(original: Function) -> Function:
         builder, vllm_says = _Builder(layer, moe_config, construct), ""
         try:
             construct()
-        except _REFUSALS as error:  # not kept, since its frames would keep the weights alive
+        except REFUSALS as error:  # not kept, since its frames would keep the weights alive
             if not fix_log.is_patched(ALIGN_SHARDS):
                 raise
             vllm_says = f" ({' '.join(str(error).split())[:160].rstrip('.') or repr(error)})"

@@ -7,7 +7,7 @@ same columns, or are refused.
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from moepad.load_fix.reshard import ranks, saved_shards
-from moepad.load_fix.reshard.widen import Axis, Before, precede_loaders, preceded, widened
+from moepad.load_fix.reshard.widen import Axis, Before, loaders_of, precede_each, preceded, widened
 from moepad.shared import fix_log
 from moepad.shared.formats import Encoding, weight_and_scale
 from moepad.shared.layers import (
@@ -29,7 +29,7 @@ _PACKED_WORDS = (1, 2, 4, 8)
 
 
 def _precede(layer: RoutedExperts, before: Before) -> None:
-    precede_loaders(layer, before)
+    precede_each(layer, dict.fromkeys(loaders_of(layer), before))
     layer.weight_loader = preceded(layer.weight_loader, layer, before)  # some models call this
 
 

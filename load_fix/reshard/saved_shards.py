@@ -122,7 +122,7 @@ def require_match(layer: RoutedExperts, encoding: Encoding, record: dict[str, He
 
 
 def _resharded(model: Any) -> Iterator[Any]:
-    """Modules with experts' weights, and those of a shared expert, whose columns a fix moved."""
+    """The modules whose columns or rows a fix moved."""
     for module in model.modules():
         if state_of(module.moe_config if hasattr(module, "_load_w2") else module).resharded_by:
             yield module

@@ -16,6 +16,9 @@ from moepad.shared.fix import Function
 if TYPE_CHECKING:
     from torch import Tensor
 
+REFUSALS = (ValueError, AssertionError, NotImplementedError)
+"""How vLLM turns a size down. Anything else, such as running out of memory, is not about that."""
+
 
 class Axis(NamedTuple):
     """One dimension of a matrix on one rank."""
@@ -95,23 +98,32 @@ def is_method_of(layer: object, loader: Function) -> bool:
     return getattr(loader, "__self__", None) is layer
 
 
-def loaders_of(layer: Any) -> list[tuple[Any, Function]]:
-    """Those of the layer's matrices, without the wrapper that holds tensors back to quantise."""
+def loader_of(parameter: Any) -> Function | None:
+    """Without the wrapper that holds tensors back to quantise."""
     from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
 
-    return [
-        (parameter, loader)
+    return _get_original_loader(parameter) if getattr(parameter, "weight_loader", None) else None
+
+
+def loaders_of(layer: Any) -> dict[str, Function]:
+    """Those of the experts' matrices, by parameter."""
+    return {
+        name: loader
         for name, parameter in layer.named_parameters(recurse=False)
-        if hasattr(parameter, "weight_loader") and (loader := _get_original_loader(parameter))
+        if (loader := loader_of(parameter))
         if name.startswith(("w13_", "w2_")) or is_method_of(layer, loader)  # not a router's bias
-    ]
+    }
 
 
-def precede_loaders(layer: Any, before: Before) -> None:
+def precede_each(layer: Any, befores: Mapping[str, Before]) -> None:
+    """By the names of the layer's parameters."""
     from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
     held_back = False
-    for parameter, loader in loaders_of(layer):
+    for name, before in befores.items():
+        parameter = getattr(layer, name)
+        loader = loader_of(parameter)
+        assert loader is not None
         held_back |= loader is not parameter.weight_loader
         parameter.weight_loader = preceded(loader, layer, before)
         vars(parameter).pop("weight_loader_numel", None)  # the padding is now loaded too

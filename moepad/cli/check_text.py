@@ -96,6 +96,7 @@ def _heading(report: Report, result: Assessment) -> Iterator[str]:
 def _one_layout(report: Report, result: Assessment) -> list[list[str]]:
     blocks = [list(_sizes(result.layer)), list(_costs(result.layer))] if result.layer else []
     blocks += [list(finding_lines(finding)) for finding in result.findings]
+    blocks += [[_wrap(str(price), "Price    ")] for price in [report.price] if price]
     if report.alternatives:
         rows = [["  " + report.flags_for(other), _remark(other)] for other in report.alternatives]
         blocks.append(

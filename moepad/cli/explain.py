@@ -40,6 +40,8 @@ def _print(found: Explanation) -> None:
         print(output.wrapped(each.cure, f"{'':9}Cure: ", 15), end="\n\n")
     said = found.report.summary if found.report else f"did not run: {found.not_checked}"
     print(output.wrapped(said, "Check: ", 7))
+    if found.report and (price := found.report.price):
+        print(output.wrapped(str(price), "Price: ", 7))
     ids = ", ".join(each.finding.id for each in found.found)
     print("Result:", ids or "nothing in this log matches a known padding fault")
 

@@ -15,7 +15,7 @@ from moepad.preflight.findings.assess import Assessment, Verdict, assess
 from moepad.preflight.findings.report import Report
 from moepad.preflight.inputs import families
 from moepad.preflight.inputs.gpus import Gpu, resolve_gpu
-from moepad.preflight.inputs.model import read_model
+from moepad.preflight.inputs.model import read_model, text_config
 from moepad.preflight.inputs.quant import BF16, Quant
 from moepad.preflight.inputs.serve import read_serve
 from moepad.preflight.names import Backend, Kind
@@ -28,7 +28,8 @@ from moepad.shared.errors import CommandError
 from moepad.shared.formats import is_a
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import backend_of
-from moepad.shared.plan import ALIGN_SHARDS, SPLIT_QUANT_GROUP, Layer
+from moepad.shared.padded_heads import padded_heads
+from moepad.shared.plan import ALIGN_SHARDS, REPLICATE_VISION, SPLIT_QUANT_GROUP, WHOLE_MODEL, Layer
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import DISABLE
 from moepad.shared.state import state_of
@@ -92,7 +93,8 @@ def _words(result: Assessment) -> str:
     errors = [finding for finding in result.findings if finding.severity == "error"]
     if result.verdict is not Verdict.BROKEN:
         ids = ", ".join(dict.fromkeys(error.id for error in errors))
-        return report.summary + f" ({ids})" * bool(errors)
+        price = report.price
+        return report.summary + f" ({ids})" * bool(errors) + f"; {price}" * bool(price)
     left = [f"{f.id} ({f.detail}: {f.symptom})" for f in errors if not f.handled]
     flags = [f"`{report.flags_for(other)}`" for other in alternatives(result)]
     cure = (
@@ -116,10 +118,22 @@ def _as_built(d: Deployment, model: Any, layers: Sequence[Any]) -> Deployment:
             raise NotModelledError("the experts are in another format than the config names")
         quants += found
     experts = d.model._replace(quants=tuple(quants))
-    if not any(state_of(module).share for module in model.modules()):
+    acted = {state_of(module).resharded_by for module in model.modules()}
+    if ALIGN_SHARDS not in acted:
         experts = experts._replace(shared_block=1)  # or vLLM would have refused the shared expert
     serve = d.serve if quants[0] in d.model.quants else d.serve._replace(quantization="")
-    return replace(d, model=experts, quant=quants[0], serve=serve)
+    if fix_log.entries[REPLICATE_VISION].layers:
+        acted.add(REPLICATE_VISION)
+    around = frozenset(acted.intersection(WHOLE_MODEL))
+    return replace(d, model=experts, quant=quants[0], serve=serve, acted=around)
+
+
+def _checkpoints_config(model_config: Any) -> dict[str, Any]:
+    """With the heads that the checkpoint has."""
+    outer: dict[str, Any] = model_config.hf_config.to_dict()
+    text = text_config(outer)
+    text |= padded_heads(text).given
+    return outer
 
 
 def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any]) -> Deployment:
@@ -128,7 +142,7 @@ def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any
     release = resolve_release(vllm.__version__)[0]
     if not is_patch_of(release, vllm.__version__):
         raise NotModelledError(f"vLLM {vllm.__version__} is not a known release")
-    experts = read_model(model_config.hf_config.to_dict(), with_draft=True)
+    experts = read_model(_checkpoints_config(model_config), with_draft=True)
     if experts is None or experts.family is families.UNKNOWN:
         raise NotModelledError(f"the model type '{model_config.hf_config.model_type}' is not known")
     env = {**os.environ, DISABLE: ",".join(_idle_fixes(config, model, layers))}

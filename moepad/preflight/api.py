@@ -76,7 +76,8 @@ def judge(
     load: Callable[[str, str | None], Json] = load_config,
 ) -> Report:
     """`check`, for a command that has been read."""
-    line, serve, image = asked.line, asked.serve, asked.place.image
+    line, image = asked.line, asked.place.image
+    serve = asked.serve._replace(other_flags=line.others)
     check_backend_name(serve.moe_backend)
     release, assumed = (
         resolve_release(vllm) if vllm is not None or image is None else release_of_image(image)
@@ -117,10 +118,15 @@ def judge(
         ranking=tuple(ranking),
         impossible=impossible,
         assumptions=(*notes, *assumptions(d, result.layer.backend.name if result.layer else None)),
-        ignored_flags=line.ignored,
+        ignored_flags=tuple(flag for flag in line.ignored if not _is_named(flag, result)),
         release_assumed=assumed is not None,
         doubts=tuple(doubts),
     )
+
+
+def _is_named(flag: str, result: Assessment) -> bool:
+    """As what keeps a fix from acting."""
+    return any(flag in finding.plugin.split() for finding in result.findings if not finding.handled)
 
 
 def _ranks(serve: Serve, gpus: int) -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -47,6 +48,8 @@ def serve(listener: socket.socket, preload: str) -> None:
     gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     if preload in _ON_A_GPU:
         _preload_real(_ON_A_GPU[preload])
+    elif ":" in preload:
+        pkgutil.resolve_name(preload)()
     elif preload:
         from moepad.matrix.standins.install import preload_vllm
 

@@ -71,7 +71,8 @@ def stop_process_group(leader: "subprocess.Popen[bytes]", patience: float = 5) -
 class Host:
     """`run` may be called from many threads; the ranks alive at once are kept to `lane.slots`."""
 
-    def __init__(self, lane: Lane, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, lane: Lane, env: Mapping[str, str] | None = None, preload: str = "") -> None:
+        """`preload` is a `module:function` that does the shared imports in place of the lane's."""
         self.lane = lane
         self._busy, self._answered = 0, False
         self._turn = threading.Lock()
@@ -88,7 +89,7 @@ class Host:
             listener.bind(self._address)
             listener.listen(64)
             # On ROCm, vLLM reads at import the variables that each case sets for itself.
-            preload = {None: lane.name, "nvidia": "real", "amd": "libraries"}[lane.vendor]
+            preload = preload or {None: lane.name, "nvidia": "real", "amd": "libraries"}[lane.vendor]
             self._process = subprocess.Popen(
                 [
                     sys.executable,

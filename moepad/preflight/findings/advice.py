@@ -34,7 +34,7 @@ def survey(d: Deployment, ranks: int) -> tuple[list[Assessment], dict[Layout, st
 
 def alternatives(current: Assessment) -> list[Assessment]:
     """The nearest layouts that are clean on stock vLLM; failing those, other backends."""
-    d = replace(current.d, seen=None)
+    d = replace(current.d, seen=None, acted=None)
     wrong = current.verdict in (Verdict.BROKEN, Verdict.MENDED) or current.open_warnings
     if not wrong and not any(finding.id == "padding-waste" for finding in current.findings):
         return []

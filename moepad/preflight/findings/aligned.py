@@ -109,6 +109,6 @@ def with_alignment(
 def _shared_expert(d: Deployment, finding: Finding) -> Finding:
     if why_not := why_inactive(ALIGN_SHARDS, d.serve.env):
         return finding._replace(plugin=f"{ALIGN_SHARDS} does not mend it: {why_not}")
-    width = plan.shared_expert_width(d.model.shared_size, d.layout.tp, d.model.shared_block)
+    width = plan.dense_width(d.model.shared_size, d.layout.tp, d.model.shared_block)
     words = f"the plugin mends it with {ALIGN_SHARDS}: each rank allocates {width} columns"
     return finding._replace(handled=True, plugin=words)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefusedError
 from moepad.preflight.findings.aligned import with_alignment
+from moepad.preflight.findings.around import around_findings
 from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend, size_refused
 from moepad.preflight.names import Backend
 from moepad.preflight.rules.deployment import Deployment
@@ -75,7 +76,7 @@ def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
 def assess(d: Deployment) -> Assessment:
     """Sizes are those of the commonest kind of layer; findings cover every kind."""
     main = _assess_format(d)
-    findings, not_modelled = list(main.findings), main.not_modelled
+    findings, not_modelled = [*around_findings(d), *main.findings], main.not_modelled
     if d.serve.draft.endswith("mtp") and d.model.draft_quants is None:
         not_modelled = not_modelled or "the format of the MTP draft's experts is not modelled"
     for words, layers in _other_layers(d):

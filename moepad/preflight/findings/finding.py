@@ -60,7 +60,7 @@ def _given_its_fix(finding: Finding, env: Mapping[str, str], unmended: str = "")
     return finding._replace(handled=not why_not, plugin=plugin)
 
 
-def _record(fix_id: str) -> tuple[str, str]:
+def record_of(fix_id: str) -> tuple[str, str]:
     """The symptom and the upstream link. A retired fix's fault is still there in old releases."""
     if fix_id not in FIX_IDS:
         return "this vLLM has a fault that later ones do not", f"{VLLM}/releases"
@@ -73,7 +73,7 @@ def _with_a_fix(layer: StockLayer) -> Iterator[Finding]:
     settings = Settings.from_env(env)
     for fix_id, rule in FAULTS.items():
         if fault := rule(layer, settings):
-            finding = Finding(fix_id, fault.severity, fault.detail, *_record(fix_id))
+            finding = Finding(fix_id, fault.severity, fault.detail, *record_of(fix_id))
             yield _given_its_fix(finding, env, fault.unmended)
 
 

@@ -12,6 +12,7 @@ from moepad.preflight.findings.limits import CT_MXFP4, VLLM
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
 from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
+from moepad.preflight.rules.around import cuts_shared_expert
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
@@ -109,10 +110,8 @@ def shared_expert_split(layer: StockLayer) -> Hazard | None:
     A warning with AITER, which may fuse it into the routed ones.
     """
     d, model = layer.d, layer.d.model
-    deepseek_v4 = model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
-    # DeepSeek-V4's NVIDIA code pads it; sequence parallelism, which its AMD code lacks, spares it.
-    spared = not d.gpu.rocm if deepseek_v4 else d.sequence_parallel
-    if spared or d.layout.tp == 1 or model.shared_size % (d.layout.tp * model.shared_block) == 0:
+    own, rest = divmod(model.shared_size, d.layout.tp)
+    if not cuts_shared_expert(d) or d.layout.tp == 1 or rest or own % model.shared_block == 0:
         return None
     return Hazard(
         "shared-expert-split",

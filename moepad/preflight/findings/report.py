@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from moepad.preflight.findings.assess import Assessment, Verdict
 from moepad.preflight.findings.finding import Finding, why_inactive
+from moepad.preflight.findings.price import Price, price_of
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.releases import KNOWN
@@ -61,6 +62,10 @@ class Report:
     @property
     def not_modelled(self) -> str | None:
         return self.result.not_modelled if self.result else self.unreadable
+
+    @property
+    def price(self) -> Price | None:
+        return price_of(self.result) if self.result else None
 
     def flags_for(self, other: Assessment) -> str:
         """What to paste in place of the present layout flags."""
@@ -121,6 +126,7 @@ class Report:
                 "format": d.format_name,
             },
             **_layout_json(self.result),
+            "price": (price := self.price) and price.to_json(),
             "verdict": self.verdict.value,
             "not_modelled": self.not_modelled,
             "alternatives": [self._entry(other) for other in self.alternatives],

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
+from moepad.preflight.inputs.around import Around, read_around
 from moepad.preflight.inputs.families import FAMILIES, UNKNOWN, Family, family_of
 from moepad.preflight.inputs.fields import first_key, items, number, section, whole, word
 from moepad.preflight.inputs.files import Json
@@ -80,6 +81,7 @@ class Model(NamedTuple):
     """Of the experts in its own MTP layers. None if they are not modelled."""
     other_sizes: tuple[int, ...] = ()
     """Intermediate sizes that only some experts have."""
+    around: Around = Around()
 
     @property
     def gated(self) -> bool:
@@ -106,6 +108,7 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
     latent = number(text, "routed_expert_hidden_size", "moe_latent_size", default=0)
     intermediate = number(text, *size_keys)
     shared = number(text, "n_shared_experts", "num_shared_experts", default=0, least=0)
+    shared = number(text, *SHARED_SIZES, default=shared * intermediate, least=0)
     return Model(
         model_type=plain(types[0] or types[1] or "unnamed"),
         family=family,
@@ -123,7 +126,7 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         or any(items(text, family.clamp_limits)),
         rank_floor=number(text, "min_moe_intermediate_per_partition", default=256, least=0),
         quants=read_quants(outer, text, family, layers, moe_layers),
-        shared_size=number(text, *SHARED_SIZES, default=shared * intermediate, least=0),
+        shared_size=shared,
         shared_block=shared_expert_block(outer, text),
         quantised=is_quantised(outer, text),
         half=(word(text, "dtype", "torch_dtype") or word(outer, "dtype", "torch_dtype"))
@@ -131,6 +134,7 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         other_activations=(Activation.SWIGLUSTEP,) * any(items(text, family.step_limits)[:layers]),
         other_sizes=other_sizes,
         draft_quants=read_draft_quants(outer, text, family, layers) if with_draft else (),
+        around=read_around(outer, text, layers, moe_layers, shared),
     )
 
 

@@ -32,6 +32,8 @@ class Serve(NamedTuple):
     draft: str = ""
     """The method of speculative decoding, if there is any."""
     draft_backend: str = ""
+    other_flags: Mapping[str, object] = {}
+    """Those that have no bearing on the routed experts, by long name."""
 
     def switch(self, name: str) -> bool | None:
         """One of vLLM's on-or-off variables; None if it is unset."""

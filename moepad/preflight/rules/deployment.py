@@ -79,6 +79,8 @@ class Deployment:
     aligned: Sizes | None = None
     """What `align-shards` asks vLLM for, in place of the model's sizes."""
     seen: Seen | None = None
+    acted: frozenset[str] | None = None
+    """In a live engine that has built its model: the fixes for its other layers that did act."""
 
     def has(self, name: N, names: Names[N]) -> bool:
         """Whether `names` holds `name` in this release."""

@@ -1,0 +1,23 @@
+"""pad-dense: give a dense MLP or a shared expert zero columns, where TP cannot cut it."""
+
+from moepad.load_fix.reshard import dense, saved_shards
+from moepad.shared.fix import Fix
+from moepad.shared.plan import PAD_DENSE
+from moepad.shared.signs import Sign
+
+_IN_MLP = r"MLP|gate_up_proj|down_proj"
+
+FIX = Fix(
+    id=PAD_DENSE,
+    symptom="TP does not divide a MoE model's dense MLP or shared expert, or cuts its quantisation "
+    "groups: `Failed to find a kernel that can implement the WNA16 linear layer`, `not divisible "
+    "by`, or a crash in the first call",
+    upstream="https://github.com/vllm-project/vllm/issues/12256",
+    retirement="vLLM pads an MLP's linear layers to whole groups on every rank",
+    signs=(
+        Sign("assert all(output_size % self.tp_size == 0", after=_IN_MLP),
+        Sign("The input size is not aligned with the quantized weight shape", after=_IN_MLP),
+        Sign("RefusedError: moepad: pad-dense: "),
+    ),
+    patches=(*dense.PATCHES, *saved_shards.PATCHES),
+)

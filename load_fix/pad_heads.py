@@ -1,0 +1,27 @@
+"""pad-heads: add whole KV groups of zeros, until every TP rank has as many attention heads."""
+
+from moepad.load_fix.reshard import head_counts, heads, saved_shards
+from moepad.shared.fix import Fix
+from moepad.shared.plan import PAD_HEADS
+from moepad.shared.signs import Sign
+
+FIX = Fix(
+    id=PAD_HEADS,
+    symptom="TP does not fit a MoE model's attention heads: `Total number of attention heads must "
+    "be divisible by tensor parallel size`, or an assertion on its KV heads",
+    upstream="https://github.com/vllm-project/vllm/issues/5367",
+    retirement="vLLM takes a TP size that does not divide the heads",
+    signs=(
+        Sign("must be divisible by tensor parallel size", "Total number of attention heads"),
+        Sign("assert self.total_num_kv_heads % tp_size == 0"),
+        Sign("assert tp_size % self.total_num_kv_heads == 0"),
+        Sign("RefusedError: moepad: pad-heads: "),
+    ),
+    patches=(
+        *head_counts.PATCHES,
+        *head_counts.EXPLAINING,
+        *heads.PATCHES,
+        *heads.OF_MODELS,
+        *saved_shards.PATCHES,
+    ),
+)

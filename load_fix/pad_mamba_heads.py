@@ -1,0 +1,21 @@
+"""pad-mamba-heads: add whole groups of zero heads to Mamba and Gated DeltaNet layers."""
+
+from moepad.load_fix.reshard import head_counts, heads, saved_shards
+from moepad.shared.fix import Fix
+from moepad.shared.plan import PAD_MAMBA_HEADS
+from moepad.shared.signs import Sign
+
+FIX = Fix(
+    id=PAD_MAMBA_HEADS,
+    symptom="TP does not divide the heads or groups of a MoE model's Mamba or Gated DeltaNet "
+    "layers: `Tensor parallel world size must divide num heads`, or `is not divisible by`",
+    upstream="https://github.com/vllm-project/vllm/issues/5367",
+    retirement="vLLM takes a TP size that does not divide those heads and groups",
+    signs=(
+        Sign("Tensor parallel world size must divide num heads"),
+        Sign("If tensor parallel world size does not divide num_groups"),
+        Sign("is not divisible by", "AssertionError", r"mamba_utils\.py|gdn_linear_attn\.py"),
+        Sign("RefusedError: moepad: pad-mamba-heads: "),
+    ),
+    patches=(*head_counts.PATCHES, *heads.PATCHES, *saved_shards.PATCHES),
+)

@@ -1,0 +1,186 @@
+"""Pads a dense MLP or a shared expert with zero columns at its end, where TP cannot cut it.
+
+vLLM builds the two projections one by one, and only their finished parent shows that they are an
+MLP. So one that vLLM refuses is built wider for the time being. Then either both are padded, or it
+is built again as it was asked for, and vLLM raises its own error.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from moepad.load_fix.reshard import features, finished, ranks
+from moepad.load_fix.reshard.linears import LINEAR, is_cut, is_row_parallel, method_of, widen_linear
+from moepad.load_fix.reshard.mlp import why_no_mlp
+from moepad.load_fix.reshard.widen import REFUSALS, Axis
+from moepad.shared import fix_log
+from moepad.shared.fix import Function, Patch
+from moepad.shared.formats import group_size
+from moepad.shared.layers import engine_setting
+from moepad.shared.plan import ALIGN_SHARDS, DENSE_TILE, PAD_DENSE, dense_width
+from moepad.shared.state import state_of
+
+_CUT_BLOCK = re.compile(r"(?:divisible by weight quantization block_k =|FP8.* divisible by) (\d+)")
+
+
+class _Unsettled(NamedTuple):
+    """A linear layer whose share on a rank is no whole number of tiles."""
+
+    sizes: list[int]
+    build: Callable[[Any, int | None], None]
+    """Builds it again at a size, or as it was asked for."""
+    fault: str
+    """Why stock vLLM cannot run it, if so."""
+    refused: bool
+    attributes: frozenset[str]
+    """Those that its constructor set."""
+
+
+_unsettled: "WeakKeyDictionary[Any, _Unsettled]" = WeakKeyDictionary()
+
+
+def _silent_fault(linear: Any) -> str:
+    """Some methods round the number of groups down, and fail only in their first call, if then."""
+    own, group = linear.input_size_per_partition, group_size(method_of(linear))
+    for name, parameter in linear.named_parameters(recurse=False):
+        dim = getattr(parameter, "input_dim", None)
+        packed = dim is not None and dim == getattr(parameter, "packed_dim", None)
+        step = parameter.packed_factor if packed else group if "scale" in name else 0
+        if dim is not None and step and parameter.shape[dim] * step < own:
+            return f"{own} columns on a rank are no whole number of groups of {step}"
+    return ""
+
+
+def _rebuild(linear: Any, record: _Unsettled, size: int | None) -> None:
+    added = {name: value for name, value in vars(linear).items() if name not in record.attributes}
+    record.build(linear, size)
+    vars(linear).update(added)
+
+
+def _pad(pair: dict[Any, _Unsettled], name: str, fix_id: str, block: int, fault: str) -> None:
+    first, record = next(iter(pair.items()))
+    logical, count, rank = record.sizes[0], first.tp_size, first.tp_rank
+    width = dense_width(logical, count, block)
+    reason = f"TP{count} cannot cut the {logical} columns of a dense MLP or shared expert"
+    if fix_id == PAD_DENSE:
+        features.require_plain_server(fix_id, f"{reason} ({fault})")
+    fix_log.entries[fix_id].committed = True
+    axis = Axis(logical, range(logical)[rank * width :][:width], width, count, rank)
+    effect = f"{reason}, so it is padded with zeros to {width} columns on each rank"
+    note = ranks.when_loaded(fix_id, name, logical, axis.columns, effect)
+    for linear, record in pair.items():
+        _rebuild(linear, record, width * count)
+        widen_linear(linear, fix_id, [axis] * len(record.sizes), note)
+
+
+def _leave(records: dict[Any, _Unsettled], obstacle: str) -> None:
+    for linear, record in records.items():
+        if record.refused:
+            _rebuild(linear, record, None)
+        elif record.fault and obstacle:
+            raise fix_log.RefusedError(
+                f"moepad: {PAD_DENSE}: {linear.prefix}: {record.fault}, which vLLM would run "
+                f"wrongly, and it cannot be padded, since {obstacle}. Use a smaller "
+                "--tensor-parallel-size."
+            )
+
+
+def _settle(module: Any) -> None:
+    children = module.children() if _unsettled else ()
+    records = {child: _unsettled.pop(child) for child in children if child in _unsettled}
+    faults = [record.fault for record in records.values() if record.fault]
+    if not faults:
+        return
+    down = next(filter(is_row_parallel, records), None)
+    name = next(iter(records)).prefix.rpartition(".")[0]
+    block = down and _CUT_BLOCK.search(records[down].fault)
+    # A shared expert's FP8 blocks belong to align-shards, which pads only as far as they need.
+    fix_id, tile = (ALIGN_SHARDS, int(block[1])) if block and "share" in name else (PAD_DENSE, 0)
+    if not fix_log.is_patched(fix_id):
+        _leave(records, "")
+    elif obstacle := why_no_mlp(module, {each: records[each].sizes for each in records}):
+        _leave(records, obstacle)
+    else:
+        _pad(records, name, fix_id, tile or DENSE_TILE, faults[-1])
+
+
+def _wrap_init(argument: str, original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def init(linear: Any, *args: Any, **kwargs: Any) -> None:
+        as_given = dict(vars(linear))
+        # A layer that stacks matrices is seen in its own constructor, not in that of its base.
+        stacked = argument == "output_size" and "output_sizes" in as_given
+        if stacked or not engine_setting("model_config.is_moe"):
+            original(linear, *args, **kwargs)
+            return
+        call = signature.bind(None, *args, **kwargs)
+        asked = call.arguments[argument]
+        sizes = list(asked) if isinstance(asked, Sequence) else [asked]
+
+        def build(linear: Any, size: int | None) -> None:
+            vars(linear).clear()
+            vars(linear).update(as_given)
+            wider = [size] * len(sizes) if isinstance(asked, Sequence) else size
+            call.arguments[argument] = wider if size else asked
+            original(linear, *call.args[1:], **call.kwargs)
+
+        def is_doubtful() -> bool:
+            alike = is_cut(linear) and len(set(sizes)) == 1
+            return alike and sizes[0] % (DENSE_TILE * linear.tp_size) != 0
+
+        refusal = ""
+        try:
+            original(linear, *args, **kwargs)
+        except REFUSALS as error:
+            if not is_doubtful():
+                raise
+            refusal = " ".join(str(error).split())[:160].rstrip(".") or "vLLM refuses it"
+        if not is_doubtful():
+            return
+        if refusal:
+            try:
+                build(linear, dense_width(sizes[0], linear.tp_size) * linear.tp_size)
+            except REFUSALS:
+                build(linear, None)  # it was not about the size
+        fault = refusal
+        if not refusal and is_row_parallel(linear):
+            fault = fix_log.decide(_owner(), _silent_fault, linear) or ""
+        _unsettled[linear] = _Unsettled(sizes, build, fault, bool(refusal), frozenset(vars(linear)))
+        if fault:
+            finished.watch(_settle)
+
+    return init
+
+
+def _owner() -> str:
+    return PAD_DENSE if fix_log.is_patched(PAD_DENSE) else ALIGN_SHARDS
+
+
+def _wrap_initialize(original: Function) -> Function:
+    """A layer whose parent was never taken in by another must not stay wider than was asked."""
+
+    def initialize_model(*args: Any, **kwargs: Any) -> Any:
+        model = original(*args, **kwargs)
+        left = (each for each in model.modules() if each in _unsettled) if _unsettled else ()
+        records = {each: _unsettled.pop(each) for each in left if not state_of(each).share}
+        _leave(records, "it is in no module of its own" * fix_log.is_patched(PAD_DENSE))
+        return model
+
+    return initialize_model
+
+
+PATCHES = (
+    *(
+        Patch(LINEAR, f"{name}.__init__", functools.partial(_wrap_init, by[-1]), ("self", *by))
+        for name, *by in (
+            ("MergedColumnParallelLinear", "input_size", "output_sizes"),
+            ("ColumnParallelLinear", "input_size", "output_size"),
+            ("RowParallelLinear", "input_size"),
+        )
+    ),
+    Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),
+)

@@ -1,0 +1,41 @@
+"""Refuses to pad for a server that has a feature which cannot follow."""
+
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from moepad.shared import fix_log
+from moepad.shared.features import obstacle
+
+_FIELDS = {
+    "enable-lora": "lora_config",
+    "load-format": "load_config.load_format",
+    "quantization": "model_config.quantization",
+    "weight-transfer-config": "weight_transfer_config.backend",
+    "speculative-config": "speculative_config.draft_model_config",
+    "kv-transfer-config": "kv_transfer_config.kv_connector",
+    "kv-offloading-size": "cache_config.kv_offloading_size",
+    "calculate-kv-scales": "cache_config.calculate_kv_scales",
+    "decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
+}
+
+
+def refusal(fix_id: str, reason: str, feature: str) -> fix_log.RefusedError:
+    return fix_log.RefusedError(
+        f"moepad: {fix_id}: {reason}, and padding does not work with {feature}. Drop that, or use "
+        "a --tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them."
+    )
+
+
+def require_plain_server(fix_id: str, reason: str, config: Any = None) -> None:
+    """`config` is a VllmConfig, by default the current one."""
+    from vllm.config import get_current_vllm_config
+
+    config, flags = config or get_current_vllm_config(), {}
+    for name, path in _FIELDS.items():
+        with suppress(AttributeError):  # a feature that is off, or that this release lacks
+            flags[name] = attrgetter(path)(config)
+    if flags.get("speculative-config") is config.model_config:  # n-grams, and no model
+        del flags["speculative-config"]
+    if feature := obstacle(fix_id, flags):
+        raise refusal(fix_id, reason, feature)

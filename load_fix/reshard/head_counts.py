@@ -1,0 +1,122 @@
+"""Tells vLLM of more heads than the checkpoint has, before it sizes anything from its config."""
+
+import functools
+from typing import Any
+
+from moepad.load_fix.reshard import features, finished
+from moepad.shared import fix_log, padded_heads
+from moepad.shared.architectures import COUNTS, PADDED, read_heads
+from moepad.shared.fix import Function, Patch
+from moepad.shared.head_plan import HeadPlan, Heads, Mixer, plan_heads, working_sizes
+from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
+
+CONFIG = "vllm.config.vllm"
+
+
+def _kinds(model: Any) -> list[Heads]:
+    known, text = PADDED.get(model.architecture), model.hf_text_config.to_dict()
+    if known is None or text.get("index_topk"):  # sparse attention has heads of its own
+        return []
+    return read_heads(known, model.hf_config.to_dict(), text, model.quantization or "")
+
+
+def _write(text: Any, plans: list[HeadPlan], kinds: list[Heads]) -> None:
+    table, changes = text.to_dict(), {}
+    for each in plans:
+        changes |= dict(zip(COUNTS[each.mixer], each.padded, strict=True))
+    if plans[0].mixer is Mixer.ATTENTION:  # or it would be derived from the number of heads
+        changes["head_dim"] = kinds[0].columns
+    if own := table.get("per_layer_config"):  # Transformers' newer spelling of Gemma-4's layers
+        groups = {"num_key_value_heads": changes.pop("num_global_key_value_heads")}
+        changes["per_layer_config"] = {layer: own[layer] | groups for layer in own}
+    record = padded_heads.PaddedHeads(plans, {key: table.get(key) for key in changes})
+    for key, value in (changes | {padded_heads.KEY: record.as_json()}).items():
+        setattr(text, key, value)
+
+
+def _plans(model: Any, ranks: int) -> tuple[list[HeadPlan], list[Heads]]:
+    kinds = _kinds(model)
+    return [each for each in plan_heads(kinds, ranks) if fix_log.is_patched(each.mixer.fix_id)], kinds
+
+
+def _pad(config: Any) -> None:
+    model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
+    if done := padded_heads.padded_heads(vars(model.hf_text_config)).plans:
+        if done[0].ranks != ranks:
+            raise fix_log.RefusedError(
+                f"moepad: {done[0].mixer.fix_id}: this ModelConfig's heads are padded for "
+                f"TP{done[0].ranks}. Make a new one for TP{ranks}."
+            )
+        return
+    if ranks == 1 or not model.is_moe:
+        return
+    owner = PAD_HEADS if fix_log.is_patched(PAD_HEADS) else PAD_MAMBA_HEADS
+    plans, kinds = fix_log.decide(owner, _plans, model, ranks) or ([], [])
+    for each in plans:
+        features.require_plain_server(each.mixer.fix_id, each.reason, config)
+    if plans:
+        _write(model.hf_text_config, plans, kinds)
+        model.model_arch_config = model.get_model_arch_config()
+
+
+def _wrap_update(original: Function) -> Function:
+    def try_verify_and_update_config(config: Any) -> Any:
+        if config.model_config is not None:
+            _pad(config)
+        return original(config)
+
+    return try_verify_and_update_config
+
+
+def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
+    """For a MoE model whose heads do not fit, and are not padded."""
+    heads, groups = model.model_arch_config.total_num_attention_heads, model.get_total_num_kv_heads()
+    if not model.is_moe or not heads or ranks in working_sizes(heads, groups, ranks):
+        return None
+    reason = f"{heads} attention heads with {groups} key-value heads do not fit {ranks} TP ranks"
+    if model.runner_type == "draft":
+        return features.refusal(PAD_HEADS, reason, "--speculative-config")
+    return fix_log.RefusedError(
+        f"moepad: {PAD_HEADS}: {reason}, and padded heads have not been shown to be right for "
+        f"{model.architecture}. --tensor-parallel-size may be "
+        f"{', '.join(map(str, working_sizes(heads, groups)))}. To use {ranks} GPUs, try "
+        f"--data-parallel-size {ranks} or --pipeline-parallel-size {ranks} in its place."
+    )
+
+
+def _explaining(sizes: Function, original: Function) -> Function:
+    """Only once vLLM has refused, so that a model that copes with its heads is left alone."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except (ValueError, AssertionError) as error:
+            model, parallel = sizes(*args, **kwargs)
+            ranks = parallel.tensor_parallel_size
+            about_heads = isinstance(error, AssertionError) or "heads" in str(error)
+            if about_heads and (refusal := fix_log.decide(PAD_HEADS, _refusal, model, ranks)):
+                raise refusal from error
+            raise
+
+    return call
+
+
+def _of_engine(vllm_config: Any, *_: Any, model_config: Any = None, **__: Any) -> tuple[Any, Any]:
+    return model_config or vllm_config.model_config, vllm_config.parallel_config
+
+
+PATCHES = (Patch(CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)),)
+EXPLAINING = (
+    Patch(
+        "vllm.config.model",
+        "ModelConfig.verify_with_parallel_config",
+        functools.partial(_explaining, lambda model, parallel_config: (model, parallel_config)),
+        ("self", "parallel_config"),
+    ),
+    Patch(
+        finished.UTILS,
+        "initialize_model",
+        functools.partial(_explaining, _of_engine),
+        ("vllm_config",),
+    ),
+)

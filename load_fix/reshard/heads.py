@@ -1,0 +1,181 @@
+"""Widens the tensors of every layer whose heads the config has padded.
+
+Whatever TP cuts in such a layer is cut by slot, so its padded size tells the checkpoint's. Only
+keys and values differ, where several slots have the same KV head.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from moepad.load_fix.reshard import finished, ranks
+from moepad.load_fix.reshard.linears import (
+    cut_sizes,
+    is_cut,
+    is_row_parallel,
+    widen_linear,
+    widening_of_vector,
+)
+from moepad.load_fix.reshard.widen import Axis, Before, loader_of, precede_each
+from moepad.shared import fix_log
+from moepad.shared.fix import Function, Patch
+from moepad.shared.formats import is_a
+from moepad.shared.head_plan import HeadPlan, Mixer
+from moepad.shared.layers import engine_setting
+from moepad.shared.padded_heads import padded_heads
+from moepad.shared.state import state_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MODELS = "vllm.model_executor.models"
+
+
+def _plans(text: Any) -> dict[Mixer, HeadPlan]:
+    return {each.mixer: each for each in padded_heads(vars(text) if text else {}).plans}
+
+
+def _axis(plan: HeadPlan, rank: int, padded: int, keys: bool = False) -> Axis:
+    size = padded // plan.padded[0]
+    held, count = plan.held(rank), plan.groups * plan.parts
+    if keys:
+        held, count = plan.held_groups(rank), plan.groups
+    columns = range(held.start * size, held.stop * size)
+    return Axis(count * size, columns, plan.slots * size, plan.ranks, rank)
+
+
+def _plan_for(module: Any, output: Any) -> HeadPlan | None:
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    text = engine_setting("model_config.hf_text_config")
+    plans = _plans(text)
+    if is_a(type(module), "MambaBase"):
+        return next((each for each in plans.values() if each.mixer.has_state), None)
+    if not any(is_a(type(each), "AttentionLayerBase") for each in module.modules()):
+        return None
+    full = plans.get(Mixer.GLOBAL_ATTENTION)
+    if full and text.layer_types[extract_layer_index(output.prefix)] == "full_attention":
+        return full
+    return plans.get(Mixer.ATTENTION) or plans.get(Mixer.MLA)
+
+
+def _keeping_the_mean(norm: Any, plan: HeadPlan, widen: Before) -> Before:
+    """MiniMax-M2 normalises over all its heads, of which only `share` are now real."""
+    share = plan.groups * plan.parts / plan.padded[0]
+    norm.variance_epsilon *= share
+
+    def before(given: dict[str, Any]) -> "Tensor | None":
+        return widen(given | {"loaded_weight": given["loaded_weight"].float() * share**0.5})
+
+    return before
+
+
+def _widen_vectors(
+    module: Any, name: str, plan: HeadPlan, rank: int, note: Callable[[], None]
+) -> None:
+    """Sinks and decays, and the norms that span heads."""
+    norms = {
+        key: child
+        for key, child in module.named_children()
+        if is_a(type(child), "Mixer2RMSNormGated") or is_a(type(child), "MiniMaxText01RMSNormTP")
+    }
+    for key, owner in {"": module, **norms}.items():
+        befores = {}
+        for own, vector in owner.named_parameters(recurse=False):
+            axis = _axis(plan, rank, len(vector) * plan.ranks, keys=key == "k_norm")
+            before = widening_of_vector(f"{plan.mixer.fix_id}: {name}.{key or own}", axis, note)
+            if key and not plan.mixer.has_state:
+                before = _keeping_the_mean(owner, plan, before)
+            if loader_of(vector):  # gpt-oss's sinks have none
+                befores[own] = before
+        precede_each(owner, befores)
+
+
+def _settle(module: Any) -> None:
+    output = next((each for each in module.children() if is_row_parallel(each)), None)
+    if output is None or not is_cut(output) or state_of(output).share:
+        return
+    if (plan := _plan_for(module, output)) is None:
+        return
+    fix_id, rank, name = plan.mixer.fix_id, output.tp_rank, output.prefix.rpartition(".")[0]
+    fix_log.entries[fix_id].committed = True
+    held, each = plan.held(rank), plan.slot_heads
+    own = f"heads {held.start * each} to {held.stop * each}" if held else "none of the heads"
+    effect = (
+        f"{plan.reason}, so this rank holds {own} of each {plan.mixer.value} layer"
+        + f", padded with zeros to {plan.slots * each}" * (plan.slots > len(held))
+    )
+    note = ranks.when_loaded(fix_id, name, plan.groups * plan.parts, held, effect)
+    for key, linear in module.named_children():
+        if is_cut(linear) or key == "in_proj_ba":  # which Qwen3.5 replicates when quantised
+            sizes, qkv = cut_sizes(linear), is_a(type(linear), "QKVParallelLinear")
+            if key == "conv1d" and plan.mixer is Mixer.GATED_DELTA_NET:
+                sizes = [module.key_dim, module.key_dim, module.value_dim]
+            axes = [_axis(plan, rank, size, qkv and n > 0) for n, size in enumerate(sizes)]
+            widen_linear(linear, fix_id, axes, note)
+    _widen_vectors(module, name, plan, rank, note)
+
+
+def _wrap_watching(original: Function) -> Function:
+    def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if _plans(vllm_config.model_config.hf_text_config):
+            finished.watch(_settle)
+        return original(vllm_config, *args, **kwargs)
+
+    return initialize_model
+
+
+class _HeadCount(int):
+    """A padded number of heads, for a constructor that takes `hidden_size // heads` as their size."""
+
+    head_dim: int
+
+    def __rfloordiv__(self, _: int) -> int:
+        return self.head_dim
+
+
+def _wrap_deriving(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        plan = _plans(engine_setting("model_config.hf_text_config")).get(Mixer.ATTENTION)
+        if plan:
+            count = call.arguments["num_heads"] = _HeadCount(call.arguments["num_heads"])
+            count.head_dim = call.arguments["hidden_size"] // plan.heads
+        original(*call.args, **call.kwargs)
+        for module in args[0].modules() if plan else ():
+            own = vars(module)
+            own |= {key: int(value) for key, value in own.items() if type(value) is _HeadCount}
+
+    return init
+
+
+def _wrap_sinks(original: Function) -> Function:
+    """gpt-oss slices its sinks itself, with no loader."""
+
+    def load_weights(model: Any, weights: Iterable[tuple[str, "Tensor"]]) -> Any:
+        from vllm.distributed import get_tensor_model_parallel_rank
+
+        if not (plan := _plans(model.config).get(Mixer.ATTENTION)):
+            return original(model, weights)
+        axis = _axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
+        widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)
+
+        def widened() -> Iterator[tuple[str, Any]]:
+            for name, tensor in weights:
+                yield name, widen({"loaded_weight": tensor}) if name.endswith("sinks") else tensor
+
+        return original(model, widened())
+
+    return load_weights
+
+
+PATCHES = (Patch(finished.UTILS, "initialize_model", _wrap_watching, ("vllm_config",)),)
+_deriving = functools.partial(Patch, wrap=_wrap_deriving, optional=True)
+OF_MODELS = (
+    _deriving(f"{_MODELS}.granitemoe", "GraniteMoeAttention.__init__"),
+    _deriving(f"{_MODELS}.qwen2_moe", "Qwen2MoeAttention.__init__"),
+    Patch(f"{_MODELS}.gpt_oss", "GptOssModel.load_weights", _wrap_sinks, optional=True),
+)

@@ -1,0 +1,95 @@
+"""Widens the tensors that reach a linear layer, or a vector with an entry for each head."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from moepad.load_fix.reshard.widen import Axis, Before, precede_each, widened
+from moepad.shared import fix_log
+from moepad.shared.formats import is_a, orders_activations
+from moepad.shared.state import LayerState, Share, remember
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LINEAR = "vllm.model_executor.layers.linear"
+_QKV = {"q": 0, "k": 1, "v": 2}
+
+
+def is_row_parallel(module: object) -> bool:
+    return is_a(type(module), "RowParallelLinear")
+
+
+def is_cut(module: object) -> bool:
+    """Whether it is a linear layer of which each TP rank holds a part."""
+    parallel = is_row_parallel(module) or is_a(type(module), "ColumnParallelLinear")
+    return parallel and getattr(module, "tp_size", 1) > 1
+
+
+def method_of(linear: Any) -> object:
+    return getattr(linear, "scheme", None) or linear.quant_method
+
+
+def cut_sizes(linear: Any) -> list[int]:
+    """Of the dimension that TP cuts: one size for each matrix that the layer stacks."""
+    if is_row_parallel(linear):
+        return [linear.input_size]
+    return list(getattr(linear, "output_sizes", [linear.output_size]))
+
+
+def _widening(
+    subject: str, axes: Sequence[Axis], dim: int, step: int, whole: bool, note: Callable[[], None]
+) -> Before:
+    def before(given: dict[str, Any]) -> "Tensor":
+        import torch
+
+        tensor: Tensor = given["loaded_weight"]
+        if tensor.ndim <= dim:
+            return tensor
+        ids = given.get("loaded_shard_id")
+        ids = range(len(axes)) if ids is None else ids if isinstance(ids, tuple) else [ids]
+        own = [axes[_QKV.get(each, each)] for each in ids]
+        sizes = [-(-axis.logical // step) for axis in own]
+        if sum(sizes) != tensor.shape[dim]:
+            raise fix_log.RefusedError(
+                f"moepad: {subject} cannot shard a tensor of shape {tuple(tensor.shape)}: the "
+                f"config implies {sum(sizes)} entries in dimension {dim}."
+            )
+        note()
+        pairs = zip(tensor.split(sizes, dim), own, strict=True)
+        parts = [widened(part, {dim: axis}, (step,), whole) for part, axis in pairs]
+        if len(parts) == 1:
+            return parts[0]
+        bits = torch.uint8 if tensor.element_size() == 1 else tensor.dtype  # `cat` lacks FP8
+        return torch.cat([part.view(bits) for part in parts], dim).view(tensor.dtype)
+
+    return before
+
+
+def widen_linear(linear: Any, fix_id: str, axes: Sequence[Axis], note: Callable[[], None]) -> None:
+    """vLLM has built it at the axes' widths. `note` is called for each tensor that is widened."""
+    subject, row = f"{fix_id}: {linear.prefix}", is_row_parallel(linear)
+    if row and orders_activations(method_of(linear)):
+        raise fix_log.RefusedError(
+            f"moepad: {subject} has activation ordering, so its columns cannot be padded. Use a "
+            "--tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them."
+        )
+    whole = linear.tp_size == 1  # the model itself then picks out its rank's part
+    held = sum(axis.width * (axis.ranks if whole else 1) for axis in axes)
+    befores = {}
+    for name, parameter in linear.named_parameters(recurse=False):
+        dim = getattr(parameter, "input_dim" if row else "output_dim", None)
+        if dim is None:
+            continue
+        step, rest = divmod(held, parameter.shape[dim] or held + 1)
+        if rest or any(a.width % step or (a.columns and a.columns.start % step) for a in axes):
+            raise fix_log.RefusedError(
+                f"moepad: {subject} cannot be padded without cutting the groups of its {name}. Use "
+                "a --tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them."
+            )
+        befores[name] = _widening(f"{subject}.{name}", axes, dim, step, whole, note)
+    remember(linear, LayerState(Share(axes[0].logical, axes[0].columns), fix_id))
+    precede_each(linear, befores)
+
+
+def widening_of_vector(subject: str, axis: Axis, note: Callable[[], None]) -> Before:
+    return _widening(subject, [axis], 0, 1, True, note)

@@ -1,0 +1,50 @@
+"""The small models of the cases that are about a layer beside the routed experts.
+
+At TP3 every size divides, but for that of the case's own part.
+"""
+
+from typing import Any, Literal
+
+Part = Literal["dense MLP", "vocabulary", "attention", "Mamba", "vision tower"]
+
+_TEXT = {
+    "dtype": "bfloat16",
+    "vocab_size": 192,
+    "max_position_embeddings": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 192,
+    "num_experts_per_tok": 1,
+}
+_QWEN3 = _TEXT | {"num_experts": 4, "mlp_only_layers": [0], "norm_topk_prob": True}
+_MODEL = _QWEN3 | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 8, 8]}
+_TOWER = {"depth": 1, "hidden_size": 256, "intermediate_size": 192, "num_heads": 4}
+
+CONFIGS: dict[Part, dict[str, Any]] = {
+    "dense MLP": _MODEL | {"intermediate_size": 640},
+    "vocabulary": _MODEL | {"vocab_size": 250},
+    "attention": _MODEL | {"num_attention_heads": 8, "num_key_value_heads": 4},
+    "Mamba": _TEXT
+    | {
+        "architectures": ["NemotronHForCausalLM"],
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "ME",
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 192,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 64,
+        "n_groups": 4,
+        "ssm_state_size": 16,
+    },
+    "vision tower": {
+        "architectures": ["Qwen3VLMoeForConditionalGeneration"],
+        "model_type": "qwen3_vl_moe",
+        "text_config": _QWEN3 | {"rope_parameters": _ROPE},
+        "vision_config": _TOWER | {"out_hidden_size": 256, "deepstack_visual_indexes": []},
+    },
+}

@@ -1,0 +1,44 @@
+"""Findings in the layers around the routed experts."""
+
+from collections.abc import Iterator
+
+from moepad.preflight.findings.finding import Finding, record_of, why_inactive
+from moepad.preflight.rules.around import Misfit, misfits
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.text import plain
+from moepad.shared import plan
+from moepad.shared.features import obstacle
+
+WHEN = {
+    plan.PAD_DENSE: "Error: TP does not divide a dense MLP or a shared expert, or cuts its groups.",
+    plan.PAD_VOCAB: "Error: TP does not divide the vocabulary, once vLLM has padded it to 64.",
+    plan.PAD_HEADS: "Error: TP does not fit the attention heads, or cuts their projections' groups.",
+    plan.PAD_MAMBA_HEADS: "Error: TP does not divide the Mamba or Gated DeltaNet heads or groups.",
+    plan.REPLICATE_VISION: "Error: TP does not divide the vision tower's heads or MLP.",
+}
+
+
+def _as_built(d: Deployment, predicted: list[Misfit]) -> Iterator[Misfit]:
+    """A live engine outranks the rules: its model may cope with a size, or lack one."""
+    if d.acted is None:
+        yield from predicted
+        return
+    for each in predicted:
+        if each.fix_id in d.acted or (each.silent and why_inactive(each.fix_id, d.serve.env)):
+            yield each
+    for fix_id in sorted(d.acted - {each.fix_id for each in predicted}):
+        yield Misfit(fix_id, "TP cannot cut one of the layers that vLLM built", "it is padded")
+
+
+def around_findings(d: Deployment) -> Iterator[Finding]:
+    serve = d.serve
+    model_draft = serve.draft and not serve.draft.startswith(("ngram", "suffix"))
+    flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
+    for each in _as_built(d, list(misfits(d))):
+        feature = obstacle(each.fix_id, flags | {"quantization": serve.quantization})
+        why_not = why_inactive(each.fix_id, serve.env) or each.obstacle
+        why_not = why_not or f"padding does not work with {plain(feature, 80)}" * bool(feature)
+        words = f"the plugin does not mend it: {why_not}"
+        if not why_not:
+            words = f"the plugin mends it: {each.cure}"
+        yield Finding(each.fix_id, "error", each.reason, *record_of(each.fix_id), not why_not, words)

@@ -1,0 +1,100 @@
+"""The layers around a model's routed experts, from its config."""
+
+from typing import NamedTuple
+
+from moepad.preflight.inputs.fields import items, number, section, word
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.text import plain
+from moepad.shared.architectures import PADDED, SIZES, Architecture, read_heads
+from moepad.shared.head_plan import Heads, Mixer
+from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format
+
+_DENSE_SIZES = ("dense_intermediate_size", "intermediate_size_mlp", "ffn_hidden_size")
+
+
+class Mlp(NamedTuple):
+    size: int = 0
+    layers: int = 0
+    format: LinearFormat = UNQUANTISED
+
+
+class Around(NamedTuple):
+    """A size is 0 where the config does not say."""
+
+    architecture: str = ""
+    padded: Architecture | None = None
+    """If its heads may be padded."""
+    hidden: int = 0
+    vocab: int = 0
+    tied: bool = False
+    heads: tuple[tuple[Heads, int], ...] = ()
+    """Each kind, and how many layers have it."""
+    latent: tuple[int, int, int] = (0, 0, 0)
+    """MLA's ranks for the queries and for the keys and values, and its rotary size."""
+    dense: Mlp = Mlp()
+    shared: Mlp = Mlp()
+    tower: tuple[str, tuple[tuple[str, int], ...]] = ("", ())
+    """The model type, and the sizes of its vision tower."""
+
+
+def _architecture(outer: Json, text: Json) -> tuple[str, Architecture | None]:
+    types = (word(outer, "model_type"), word(text, "model_type"))
+    by_type = (name for name, each in PADDED.items() if types[0] in each.model_types.split())
+    name = str(next(iter(items(outer, "architectures")), None) or next(by_type, types[0]))
+    return plain(name), None if text.get("index_topk") else PADDED.get(name)
+
+
+def _layer_counts(text: Json, layers: int) -> dict[str, int]:
+    """Of a model whose layers are not all alike."""
+    pattern, kinds = word(text, "hybrid_override_pattern"), items(text, "layers_block_type")
+    if pattern or kinds:
+        marks = {"state": ("m", "mamba"), "full": ("*", "attention"), "dense": ("-", "mlp")}
+        return {name: pattern.count(a) or kinds.count(b) for name, (a, b) in marks.items()}
+    every = number(text, "full_attention_interval", default=4)
+    full = items(text, "layer_types").count("full_attention") or layers // every
+    return {"state": layers - full, "full": full}
+
+
+def _heads(
+    known: Architecture | None, outer: Json, text: Json, layers: int
+) -> tuple[tuple[Heads, int], ...]:
+    for key in SIZES:
+        number(text, key, default=0, least=int(known is not None))
+    known = known or Architecture("", "", mla=bool(text.get("kv_lora_rank")))
+    try:
+        kinds = read_heads(known, outer, text)
+    except (LookupError, TypeError, AttributeError, ArithmeticError):
+        return ()
+    counts = _layer_counts(text, layers)
+    if len(kinds) == 1:
+        return ((kinds[0], layers),)
+    first, second = kinds
+    if second.mixer is Mixer.GLOBAL_ATTENTION:
+        return (first, layers - counts["full"]), (second, counts["full"])
+    return (first, counts["full"]), (second, counts["state"])
+
+
+def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: int) -> Around:
+    name, known = _architecture(outer, text)
+    dense_layers = _layer_counts(text, layers).get("dense", layers - moe_layers)
+    if text.get("enable_moe_block"):  # Gemma-4 has an MLP beside the experts of every layer
+        dense_layers = layers
+    sizes = (*_DENSE_SIZES, "intermediate_size")
+    size = 0 if isinstance(text.get(sizes[-1]), list) else number(text, *sizes, default=0, least=0)
+    dense = Part("mlp mixer feed_forward down_proj", range(dense_layers))
+    expert = Part("mlp mixer moe block_sparse_moe feed_forward shared_experts down_proj")
+    tower = tuple((k, v) for k, v in section(outer, "vision_config").items() if type(v) is int)
+    latent = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim")
+    queries, keys, rotary = (number(text, key, default=0, least=0) for key in latent)
+    return Around(
+        name,
+        known,
+        number(text, "hidden_size", default=0),
+        number(text, "vocab_size", default=0),
+        bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        _heads(known, outer, text, layers),
+        (queries, keys, rotary),
+        Mlp(size * bool(dense_layers), dense_layers, linear_format(outer, text, dense)),
+        Mlp(shared, moe_layers, linear_format(outer, text, expert)),
+        (word(outer, "model_type"), tower),
+    )

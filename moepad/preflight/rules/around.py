@@ -1,0 +1,93 @@
+"""What TP does to the layers around the routed experts, and what the planner makes of each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moepad.preflight.inputs.around import Mlp
+from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
+from moepad.preflight.rules.deployment import Deployment
+from moepad.shared import plan
+from moepad.shared.architectures import tower_misfit
+from moepad.shared.head_plan import HeadPlan, plan_heads
+from moepad.shared.padding import round_up
+
+
+class Misfit(NamedTuple):
+    fix_id: str
+    reason: str
+    cure: str
+    obstacle: str = ""
+    silent: bool = False
+    """Whether stock vLLM may build it all the same."""
+
+
+def cuts_shared_expert(d: Deployment) -> bool:
+    """DeepSeek-V4's NVIDIA code pads it; sequence parallelism, which its AMD code lacks, spares it."""
+    deepseek_v4 = d.model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
+    return d.gpu.rocm if deepseek_v4 else not d.sequence_parallel
+
+
+def mlp_width(mlp: Mlp, ranks: int) -> int:
+    """On each rank, with the plugin."""
+    fits = ranks == 1 or mlp.size % (ranks * mlp.format.columns) == 0
+    return mlp.size // ranks if fits else plan.dense_width(mlp.size, ranks)
+
+
+def vocab_rows(vocab: int, ranks: int) -> int:
+    """Of all ranks together, with the plugin."""
+    stock = round_up(vocab, plan.VOCAB_TILE)
+    return round_up(vocab, plan.vocab_multiple(ranks)) if stock % ranks else stock
+
+
+def head_plans(d: Deployment) -> list[HeadPlan]:
+    around = d.model.around
+    kinds = [heads for heads, layers in around.heads if layers]
+    return plan_heads(kinds, d.layout.tp) if around.padded else []
+
+
+def _mlps(d: Deployment) -> Iterator[Misfit]:
+    around, ranks = d.model.around, d.layout.tp
+    # Its FP8 blocks are `shared-expert-split`'s.
+    in_blocks = d.model.shared_block > 1 and around.shared.size % ranks == 0
+    shared = {"shared expert": around.shared} if cuts_shared_expert(d) and not in_blocks else {}
+    for name, mlp in ({"dense MLP": around.dense} | shared).items():
+        if (width := mlp_width(mlp, ranks)) * ranks == mlp.size:
+            continue
+        fault = f"do not divide among {ranks} TP ranks"
+        if divides := mlp.size % ranks == 0:
+            fault = f"over {ranks} TP ranks are no whole number of groups of {mlp.format.columns}"
+        yield Misfit(
+            plan.PAD_DENSE,
+            f"the {name}'s {mlp.size} columns {fault}",
+            f"each rank allocates {width} columns",
+            "its weights have activation ordering" * mlp.format.ordered,
+            silent=divides and mlp.format.rows != mlp.format.columns,
+        )
+
+
+def _heads(d: Deployment) -> Iterator[Misfit]:
+    ordered = {heads.mixer for heads, _ in d.model.around.heads if heads.format.ordered}
+    for each in head_plans(d):
+        idle = sum(not each.held(rank) for rank in range(each.ranks))
+        groups = "group" if each.mixer.has_state else "KV head"
+        cure = f"each rank allocates {each.slots * each.slot_heads} {each.mixer.value} heads"
+        if each.groups < each.heads:
+            cure += f" with {each.slots} {groups}{'s' * (each.slots > 1)}"
+        cure += f", and on {idle} of the ranks they are all zeros" * bool(idle)
+        obstacle = "its weights have activation ordering" * (each.mixer in ordered)
+        yield Misfit(each.mixer.fix_id, each.reason, cure, obstacle)
+
+
+def misfits(d: Deployment) -> Iterator[Misfit]:
+    around, ranks = d.model.around, d.layout.tp
+    yield from _heads(d)
+    stock, rows = round_up(around.vocab, plan.VOCAB_TILE), vocab_rows(around.vocab, ranks)
+    if stock % ranks:
+        reason = f"vLLM pads the vocabulary to {stock}, which {ranks} TP ranks do not divide"
+        yield Misfit(plan.PAD_VOCAB, reason, f"it is padded to {rows}")
+    yield from _mlps(d)
+    model_type, sizes = around.tower
+    reason = tower_misfit({"model_type": model_type, "vision_config": dict(sizes)}, ranks)
+    flags = d.serve.other_flags
+    if reason and flags.get("mm-encoder-tp-mode") != "data" and not flags.get("language-model-only"):
+        yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")

@@ -1,0 +1,105 @@
+"""The architectures whose heads may be padded, and the heads that a config describes."""
+
+from typing import NamedTuple
+
+from moepad.shared.head_plan import Heads, Mixer
+from moepad.shared.linear_formats import Config, Part, linear_format
+
+
+class Architecture(NamedTuple):
+    name: str
+    model_types: str
+    mla: bool = False
+    replicates_kv: bool = True
+    """Whether vLLM's own code for it runs with more ranks than KV heads."""
+    state: Mixer | None = None
+    """Its layers that keep a state in place of a KV cache."""
+
+
+# Wrong padding is silent. So an entry needs a whole engine that has matched TP1 and Transformers:
+# tests/load_fix/test_architectures.py runs one for each.
+PADDED = {
+    "GraniteMoeForCausalLM": Architecture("Granite MoE", "granitemoe"),
+    "MixtralForCausalLM": Architecture("Mixtral", "mixtral"),
+    "Qwen2MoeForCausalLM": Architecture("Qwen1.5-MoE and Qwen2-MoE", "qwen2_moe"),
+    "Qwen3MoeForCausalLM": Architecture("Qwen3-MoE", "qwen3_moe"),
+    "Qwen3NextForCausalLM": Architecture("Qwen3-Next", "qwen3_next", state=Mixer.GATED_DELTA_NET),
+    "Qwen3_5MoeForConditionalGeneration": Architecture("Qwen3.5-MoE", "qwen3_5_moe", state=Mixer.GATED_DELTA_NET),
+    "Glm4MoeForCausalLM": Architecture("GLM-4.5 to 4.7", "glm4_moe"),
+    "Glm4MoeLiteForCausalLM": Architecture("GLM-4.7-Flash", "glm4_moe_lite", mla=True),
+    "GptOssForCausalLM": Architecture("gpt-oss", "gpt_oss", replicates_kv=False),
+    "DeepseekV2ForCausalLM": Architecture("DeepSeek-V2", "deepseek_v2", mla=True),
+    "DeepseekV3ForCausalLM": Architecture("DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True),
+    "KimiK25ForConditionalGeneration": Architecture("Kimi-K2.5", "kimi_k25", mla=True),
+    "MiniMaxM2ForCausalLM": Architecture("MiniMax-M2", "minimax_m2"),
+    "NemotronHForCausalLM": Architecture("Nemotron-H", "nemotron_h", state=Mixer.MAMBA),
+    "Gemma4ForConditionalGeneration": Architecture("Gemma-4", "gemma4"),
+}
+REPLICATED_TOWERS = ("qwen3_5_moe", "qwen3_vl_moe", "glm4v_moe")
+"""By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
+
+COUNTS = {
+    Mixer.ATTENTION: ("num_key_value_heads", "num_attention_heads"),
+    Mixer.GLOBAL_ATTENTION: ("num_global_key_value_heads", "num_attention_heads"),
+    Mixer.MLA: ("num_key_value_heads", "num_attention_heads"),
+    Mixer.GATED_DELTA_NET: ("linear_num_key_heads", "linear_num_value_heads"),
+    Mixer.MAMBA: ("n_groups", "mamba_num_heads"),
+}
+"""The config's keys for the groups, and for the heads."""
+_DEFAULTS = {
+    **dict.fromkeys(("qk_nope_head_dim", "v_head_dim", "ssm_state_size"), 128),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+    **dict.fromkeys(("qk_rope_head_dim", "mamba_head_dim"), 64),
+}
+"""Transformers' own, for a config that leaves them out."""
+SIZES = (*_DEFAULTS, *(key for keys in COUNTS.values() for key in keys), "head_dim")
+_O_PROJ = Part("self_attn attn mixer o_proj")
+_OUT_PROJ = Part("linear_attn attn mixer out_proj")
+_GATES = Part("linear_attn attn in_proj_ba")
+
+
+def _global_layers(text: Config) -> tuple[int, int] | None:
+    """The KV heads and the head size of Gemma-4's full-attention layers, in either spelling."""
+    groups, own = text["num_key_value_heads"], [*(text.get("per_layer_config") or {}).values()]
+    if own:
+        return own[0].get("num_key_value_heads", groups), own[0].get("head_dim", text["head_dim"])
+    if "global_head_dim" not in text:
+        return None
+    fewer = text.get("attention_k_eq_v") and text.get("num_global_key_value_heads")
+    return fewer or groups, text["global_head_dim"]
+
+
+def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = "") -> list[Heads]:
+    """One entry for each kind of layer. Raises KeyError if the config lacks a size."""
+    text = {**_DEFAULTS, **text}
+    count, format = text["num_attention_heads"], linear_format(outer, text, _O_PROJ, at_load)
+    if known.mla:
+        queries = text["qk_nope_head_dim"] + text["qk_rope_head_dim"]
+        keys = text["qk_nope_head_dim"] + text["v_head_dim"]
+        return [Heads(Mixer.MLA, count, count, text["v_head_dim"], queries, keys, format)]
+    size = text.get("head_dim") or text["hidden_size"] // count
+    groups = text.get("num_key_value_heads") or count
+    found = [Heads(Mixer.ATTENTION, groups, count, size, size, size, format, known.replicates_kv)]
+    if known.model_types == "gemma4" and (full := _global_layers(text)):
+        groups, size = full
+        found.append(Heads(Mixer.GLOBAL_ATTENTION, groups, count, size, size, size, format, True))
+    if known.state:
+        groups, count = (text[key] for key in COUNTS[known.state])
+        format = linear_format(outer, text, _OUT_PROJ, at_load)
+        if known.state is Mixer.MAMBA:
+            size, keys = text["mamba_head_dim"], text["ssm_state_size"]
+        else:
+            size, keys = text["linear_value_head_dim"], text["linear_key_head_dim"]
+        # A head's gates are one row each, and integer formats pack rows in eights.
+        packed = 1 < linear_format(outer, text, _GATES, at_load).rows <= 16
+        found.append(Heads(known.state, groups, count, size, 1 if packed else size, keys, format))
+    return found
+
+
+def tower_misfit(outer: Config, ranks: int) -> str:
+    """Why vLLM cannot cut the model's vision tower, if it cannot and can replicate it."""
+    tower = outer.get("vision_config") if outer.get("model_type") in REPLICATED_TOWERS else None
+    for key, words in (("num_heads", "heads"), ("intermediate_size", "MLP columns")):
+        if isinstance(tower, dict) and isinstance(size := tower.get(key), int) and size % ranks:
+            return f"the vision tower's {size} {words} do not divide among {ranks} TP ranks"
+    return ""

@@ -1,0 +1,75 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from moepad.matrix.lanes import CPU, find_lane
+from moepad.matrix.process.groups import Group
+from moepad.matrix.process.host import Host
+from moepad.matrix.serving.launch import free_port
+from moepad.shared.settings import GUARD
+
+PROGRAMS = Path(__file__).parent.parent / "programs"
+_ENGINE = {"MASTER_ADDR": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", GUARD: "rules"}
+_ON_THE_CPU = {
+    "MOEPAD_STAND_IN_VENDOR": "nvidia",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0",
+    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+
+@dataclass
+class Served:
+    logprobs: list
+    distance: float
+    """Of the worst logprob from Transformers in float32."""
+    mean_distance: float
+    effects: dict
+    guard: dict
+
+
+class Engines:
+    """Whole engines on small generated checkpoints: real kernels on a GPU, or else stand-ins."""
+
+    def __init__(self, host):
+        self.host, self.real = host, host.lane.real
+
+    def _run(self, function, *args, ranks=1, env=None):
+        results = self.host.run(Group(f"rank_engine:{function}", args, ranks, env or {}, 500))
+        if failed := next((each for each in results if each.error), None):
+            raise RuntimeError(f"{failed.error}\n{failed.log[-5000:]}")
+        return sorted(results, key=lambda each: each.rank)
+
+    def checkpoint(self, name, quant="", **changes):
+        folder = self.host.folder / "-".join([name, quant, *map(str, changes.values())])
+        if not folder.exists():
+            self._run("write", name, folder, quant, changes)
+        return folder
+
+    def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
+        arguments = (model or folder / "model", ranks, free_port(), settings, then)
+        results = self._run("serve", *arguments, ranks=ranks, env=env)
+        answers, _, guard = results[0].value
+        [expected] = self._run("reference", folder, [tokens for tokens, _ in answers])
+        got = [row for _, row in answers]
+        rows = zip(got, expected.value, strict=True)
+        errors = [abs(a - b) for pair in rows for a, b in zip(*pair, strict=True)]
+        effects = [each.value[1] for each in results]
+        assert all(each.keys() == effects[0].keys() for each in effects), effects
+        served = Served(got, max(errors), sum(errors) / len(errors), effects[0], guard)
+        print(f"{folder.name} TP{ranks}: {served.distance:.4f}, mean {served.mean_distance:.4f}")
+        return served
+
+
+@pytest.fixture(scope="session")
+def engines(request):
+    lane = find_lane(request.config.getoption("--lane"))
+    path = os.pathsep.join(filter(None, [str(PROGRAMS), os.environ.get("PYTHONPATH")]))
+    env = _ENGINE | {"PYTHONPATH": path}
+    given = (lane, env) if lane.real else (CPU, env | _ON_THE_CPU, "rank_engine:preload_cpu")
+    with Host(*given) as host:
+        yield Engines(host)

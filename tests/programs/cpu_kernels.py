@@ -1,0 +1,124 @@
+"""Plain torch for the compiled ops that more architectures need than the cpu lane's servers do."""
+
+import torch
+from torch.nn import functional
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+from moepad.matrix.oracle.activations import GPT_OSS, Activation
+from moepad.matrix.standins.cpu_worker import StandInWorker
+from moepad.matrix.standins.usage import replace_everywhere
+
+
+def experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **given):
+    total, places = torch.zeros_like(hidden_states), given["expert_map"]
+    for expert in topk_ids.unique().tolist():
+        if (own := expert if places is None else int(places[expert])) < 0:
+            continue
+        tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+        biases = [None if each is None else each[own] for each in (self.w1_bias, self.w2_bias)]
+        both, act = functional.linear(hidden_states[tokens], w1[own], biases[0]), activation.value
+        if act == "swigluoai":
+            inner = GPT_OSS(both[:, ::2], both[:, 1::2])
+        else:
+            inner = Activation(act)(*both.chunk(2, -1) if Activation(act).gated else (both, both))
+        result = functional.linear(inner, w2[own], biases[1])
+        total[tokens] += result * topk_weights[tokens, choices, None]
+    output.copy_(total)
+
+
+def topk_sigmoid(weights, ids, _, logits, renormalize=False, bias=None, *unused, **more):
+    scores = logits.sigmoid()
+    ids.copy_((scores + (0 if bias is None else bias)).topk(ids.shape[1]).indices)
+    chosen = scores.gather(1, ids.long())
+    weights.copy_(chosen / chosen.sum(1, keepdim=True) if renormalize else chosen)
+
+
+def mla_decode(out, queries, cache, scale, table, lengths):
+    for request, length in enumerate(lengths.tolist()):
+        latent = cache[table[request]].flatten(0, 1)[:length]
+        shares = (queries[request] @ latent.T * scale).softmax(-1)
+        out[request] = shares @ latent[:, : out.shape[-1]]
+
+
+def merge_attention(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse=None,
+                    *unused, **more):  # fmt: skip
+    total = torch.logaddexp(prefix_lse, suffix_lse)
+    first, second = ((each - total).exp().T[..., None] for each in (prefix_lse, suffix_lse))
+    output.copy_(prefix_output * first + suffix_output * second)
+    if output_lse is not None:
+        output_lse.copy_(total)
+
+
+def convolve_one(x, states, weight, bias, activation, places, *_):
+    window = torch.cat([states[places], x[..., None]], -1)
+    states[places] = window[..., 1:]
+    return functional.silu((window * weight).sum(-1) + (0 if bias is None else bias))
+
+
+def _spans(starts):
+    return (range(a, b) for a, b in zip(starts.tolist(), starts[1:].tolist(), strict=False))
+
+
+def delta_gates(A_log, a, b, dt_bias):
+    return (-A_log.exp() * functional.softplus(a + dt_bias))[None], b.sigmoid()[None]
+
+
+def delta_rule(query, key, value, g, beta, initial_state, cu_seqlens, initial_state_indices, **_):
+    times, out = value.shape[2] // key.shape[2], torch.zeros_like(value)
+    query, key = (
+        (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(times, 2)[0]
+        for x in (query, key)
+    )
+    for place, span in zip(initial_state_indices.tolist(), _spans(cu_seqlens), strict=True):
+        state = initial_state[place]
+        for t in span:
+            state *= g[0, t].exp()[:, None, None]
+            change = (value[0, t] - (key[t, :, None] @ state)[:, 0]) * beta[0, t, :, None]
+            state += key[t, :, :, None] * change[:, None]
+            out[0, t] = (query[t, :, None] @ state)[:, 0] * key.shape[-1] ** -0.5
+    return out, None
+
+
+def delta_step(A_log, dt_bias, q, k, v, a, b, initial_state_source, **given):
+    gates = delta_gates(A_log, a, b, dt_bias)
+    return delta_rule(q, k, v, *gates, initial_state_source, **given)[0].transpose(0, 1)
+
+
+def _mamba_token(state, x, dt, A, B, C, D):
+    """`dt`, `A` and `D` have one number for each head."""
+    B, C = (each.repeat_interleave(len(x) // len(each), 0) for each in (B, C))
+    state.mul_((dt * A).exp()[:, None, None]).add_((dt[:, None] * x)[..., None] * B[:, None])
+    return (state @ C[..., None])[..., 0] + D[:, None] * x
+
+
+def mamba_scan(out, states, x, dt, A, B, C, D, z, starts):
+    for state, span in zip(states, _spans(starts), strict=True):
+        for t in span:
+            out[t] = _mamba_token(state, x[t], dt[t], A, B[t], C[t], D)
+
+
+def mamba_step(states, x, dt, A, B, C, D, z, dt_bias, softplus, sources, _, __, out, *unused):
+    dt = functional.softplus(dt + dt_bias)[..., 0]
+    for t, place in enumerate(sources.flatten().tolist()):
+        out[t] = _mamba_token(states[place], x[t], dt[t], A[:, 0, 0], B[t], C[t], D[:, 0])
+
+
+class Worker(StandInWorker):
+    def __init__(self, *args, **kwargs):
+        from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+        super().__init__(*args, **kwargs)
+        TritonExperts.apply = experts
+        torch.cpu._is_avx512_bf16_supported = lambda: False
+        vars(torch.ops._C)["causal_conv1d_update_cpu_vec"] = convolve_one
+        replace_everywhere(merge_attn_states, merge_attention)
+        vars(_custom_ops).update(
+            topk_sigmoid=topk_sigmoid,
+            mla_decode_kvcache_cpu=mla_decode,
+            fused_gdn_gating_cpu=delta_gates,
+            chunk_gated_delta_rule_cpu=delta_rule,
+            fused_sigmoid_gating_delta_rule_update_cpu=delta_step,
+            mamba_chunk_scan_fwd_cpu=mamba_scan,
+            selective_state_update_cpu=mamba_step,
+        )

@@ -1,0 +1,139 @@
+"""A whole engine on a small checkpoint, one process for each rank, and Transformers beside it."""
+
+import os
+from contextlib import suppress
+from importlib import import_module
+
+import small_models
+
+CHUNK, NEW_TOKENS = 32, 6
+# The first is past the sliding window and past two prefill chunks. The last id is the highest.
+PROMPTS = [
+    [(7 * i * i + 13 * n) % 900 + 3 for i in range(n - 1)] + [small_models.VOCAB - 1]
+    for n in (75, 5, 37)
+]
+
+
+def preload_cpu():
+    import wrapt
+
+    def choose(platforms):
+        from moepad.matrix.standins.cpu_platform import ServerPlatform
+
+        platforms._current_platform = ServerPlatform()
+
+    wrapt.register_post_import_hook(choose, "vllm.platforms")
+    for name in ("vllm.entrypoints.llm", "cpu_kernels", "transformers.modeling_utils"):
+        import_module(name)
+    from moepad.matrix.standins import install
+
+    install._import_moe_code()
+    for name in (*install._SLOW_IMPORTS, "vllm.model_executor.models.qwen3_5"):
+        with suppress(ImportError):
+            import_module(name)
+
+
+def write(rank, scratch, name, folder, quant, changes):
+    small_models.write(name, folder, quant, **changes)
+
+
+def reference(rank, scratch, folder, texts):
+    from moepad.matrix.serving.small_model import logprobs_of
+
+    return logprobs_of(small_models.reference(folder), texts)
+
+
+def _on_the_cpu():
+    return {
+        "dtype": "float32",
+        "worker_cls": "cpu_kernels.Worker",
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+        "moe_backend": "triton",
+    }
+
+
+def _on_one_gpu(rank, mla):
+    """NCCL refuses two ranks on one GPU of one host, so each says that it is a host."""
+    os.environ.update(
+        LOCAL_RANK="0",
+        NCCL_HOSTID=f"moepad-{rank}",
+        NCCL_NET="Socket",
+        NCCL_IB_DISABLE="1",
+        VLLM_ALLREDUCE_USE_SYMM_MEM="0",
+        VLLM_ALLREDUCE_USE_FLASHINFER="0",
+    )
+    if mla:  # vLLM's own plain-torch prefill, since FlashAttention may not be installed
+        from vllm.platforms import current_platform
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+        current_platform.get_mla_prefill_backend_cls = lambda _: CPUSDPAMLAPrefillBackend
+    return {
+        "dtype": "bfloat16",
+        "attention_backend": "TRITON_MLA" if mla else "TRITON_ATTN",
+        "disable_custom_all_reduce": True,
+        "gpu_memory_utilization": 0.01,
+        "compilation_config": {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": [1, 2, 4],
+        },
+    }
+
+
+def _answers(llm):
+    """Each text's tokens, and the logprob of every one after the first."""
+    from vllm import SamplingParams
+
+    asked = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
+    )
+    found = []
+    for result in llm.generate([{"prompt_token_ids": p} for p in PROMPTS], asked, use_tqdm=False):
+        tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+        scores = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        found.append((tokens, [s[t].logprob for t, s in zip(tokens[1:], scores, strict=True)]))
+    return found
+
+
+def _scramble(model):
+    for each in model.parameters():
+        each.data.fill_(3)
+
+
+def serve(rank, scratch, folder, ranks, port, settings, then):
+    """`then` is `reload`, or a folder to save the shards in."""
+    import torch
+    from vllm import LLM
+    from vllm.model_executor.models import registry
+
+    from moepad.shared import fix_log
+
+    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port)
+    )
+    config = (folder / "config.json").read_text()
+    gpu = torch.cuda.is_available()
+    given = _on_one_gpu(rank, "kv_lora_rank" in config) if gpu else _on_the_cpu()
+    if "ConditionalGeneration" in config:
+        given["language_model_only"] = True
+    given |= {"tensor_parallel_size": ranks, "max_num_batched_tokens": CHUNK} | settings
+    llm = LLM(
+        str(folder),
+        distributed_executor_backend="external_launcher",
+        skip_tokenizer_init=True,
+        max_model_len=128,
+        max_num_seqs=4,
+        kv_cache_memory_bytes=2**26,
+        enable_prefix_caching=False,
+        seed=0,
+        **given,
+    )
+    if then == "reload":
+        llm.apply_model(_scramble)
+        llm.collective_rpc("reload_weights")
+    elif then:
+        llm.collective_rpc("save_sharded_state", args=(str(then),))
+    acted = {name: entry.effects for name, entry in fix_log.entries.items() if entry.layers}
+    return _answers(llm), acted, dict(fix_log.guard)

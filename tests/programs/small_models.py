@@ -1,0 +1,206 @@
+"""A small generated checkpoint of each architecture whose heads may be padded.
+
+Transformers writes it and is its reference. No TP size of 3 or 6 divides any size here.
+"""
+
+import json
+import re
+from dataclasses import replace
+
+from moepad.matrix.encodings import CHECKPOINTS
+
+VOCAB, WINDOW, EXPERTS = 1000, 16, 4
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 256,
+    "intermediate_size": 640,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": EXPERTS,  # all of them, so that rounding cannot choose others
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": 256}
+_SHARED = {"shared_expert_intermediate_size": 512}
+_DEEPSEEK = {
+    "n_routed_experts": EXPERTS,
+    "moe_intermediate_size": 256,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+}
+_MLA = _DEEPSEEK | {
+    "num_key_value_heads": 8,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+_V3 = _MLA | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_DELTA_NET = _QWEN | _SHARED | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 128,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}  # fmt: skip
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+_MROPE |= {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
+_YARN = {"rope_type": "yarn", "rope_theta": 150000.0, "factor": 4.0, "truncate": False}
+_YARN |= {"original_max_position_embeddings": 128, "beta_fast": 32.0, "beta_slow": 1.0}
+
+# By name: the architecture, its model type, its language model's settings, and any around those.
+MODELS = {
+    "granite": ("GraniteMoeForCausalLM", "granitemoe", {"num_local_experts": EXPERTS,
+        "num_attention_heads": 4, "tie_word_embeddings": True, "attention_multiplier": 0.125,
+        "logits_scaling": 8.0}),
+    "mixtral": ("MixtralForCausalLM", "mixtral", {"num_local_experts": EXPERTS,
+        "num_attention_heads": 4, "num_key_value_heads": 2}),
+    "qwen2": ("Qwen2MoeForCausalLM", "qwen2_moe", _QWEN | _SHARED | {"num_attention_heads": 4}),
+    "qwen3": ("Qwen3MoeForCausalLM", "qwen3_moe", _QWEN | {"head_dim": 128, "mlp_only_layers": [0],
+        "num_key_value_heads": 2}),
+    "qwen3-next": ("Qwen3NextForCausalLM", "qwen3_next", _DELTA_NET),
+    "qwen3.5": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe",
+        _DELTA_NET | {"rope_parameters": _MROPE},
+        {"vision_config": {"depth": 1, "hidden_size": 128, "intermediate_size": 256, "num_heads": 4,
+            "out_hidden_size": 256, "num_position_embeddings": 16}}),
+    "glm-4.5": ("Glm4MoeForCausalLM", "glm4_moe", _DEEPSEEK | {"head_dim": 128,
+        "attention_bias": True, "use_qk_norm": True}),
+    "glm-4.7-flash": ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", _V3 | {"num_attention_heads": 10,
+        "num_key_value_heads": 10}),
+    "gpt-oss": ("GptOssForCausalLM", "gpt_oss", {"num_local_experts": EXPERTS, "head_dim": 64,
+        "num_key_value_heads": 2, "intermediate_size": 384, "sliding_window": WINDOW,
+        "rope_parameters": _YARN}),
+    "deepseek-v2": ("DeepseekV2ForCausalLM", "deepseek_v2", _MLA | {"q_lora_rank": None,
+        "n_shared_experts": 2, "norm_topk_prob": False}),
+    "deepseek-v3": ("DeepseekV3ForCausalLM", "deepseek_v3", _V3),
+    "kimi-k2": ("DeepseekV3ForCausalLM", "deepseek_v3", _V3 | {"num_attention_heads": 4,
+        "num_key_value_heads": 4, "routed_scaling_factor": 2.827}),
+    "kimi-k2.5": ("KimiK25ForConditionalGeneration", "deepseek_v3", _V3),
+    "minimax-m2": ("MiniMaxM2ForCausalLM", "minimax_m2", {"num_local_experts": EXPERTS,
+        "head_dim": 128, "rotary_dim": 128, "use_routing_bias": True, "scoring_func": "sigmoid"}),
+    "nemotron-h": ("NemotronHForCausalLM", "nemotron_h", _DEEPSEEK | {"head_dim": 64,
+        "hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mamba_num_heads": 32,
+        "mamba_head_dim": 64, "n_groups": 4, "ssm_state_size": 128, "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 512}),
+    "gemma-4": ("Gemma4ForConditionalGeneration", "gemma4", {"enable_moe_block": True,
+        "num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": 256,
+        "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW,
+        "head_dim": 64, "global_head_dim": 128, "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}, {}),
+}  # fmt: skip
+_LINEAR = re.compile(r"(_proj\w*|\.w[123])\.weight$")
+_PLAIN = ("lm_head", "in_proj_ba", "conv1d", "mlp.gate", "shared_expert_gate", "moe.gate")
+
+
+def _seed(model):
+    """Transformers' own start has norms of one and biases of zero, which would hide a wrong cut."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.named_parameters():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim == 1:
+            spread = 1.0 if name.endswith("sinks") else 0.2
+            own = tensor.data + spread * noise
+        else:
+            own = noise * (1.0 if "embed_tokens" in name else tensor.shape[-1] ** -0.5)
+            own *= 0.1 if "embed_tokens" in name and "gemma" in model.config.model_type else 1
+        tensor.data = own.bfloat16().float()
+
+
+def _model(name, changes):
+    import transformers
+
+    _, model_type, text, *outer = MODELS[name]
+    text = _COMMON | text | changes
+    settings = {"text_config": text, **outer[0]} if outer else text
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return _auto(config).from_config(config)
+
+
+def _auto(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+
+
+def _quantised(tensors, quant):
+    """Every linear layer of the decoder: the tensors as stored, and the weights that they mean."""
+    from moepad.matrix.oracle import weights
+    from moepad.matrix.oracle.tensors import stored
+
+    encoding = CHECKPOINTS[quant].encoding
+    kept = {
+        "gptq": ("qweight", "qzeros", "scales"),
+        "awq": ("qweight", "qzeros", "scales"),
+        "compressed-tensors": ("weight_packed", "weight_scale", "weight_shape"),
+        "plain": ("weight", "weight_scale_inv" if encoding.rows > 1 else "weight_scale"),
+    }[encoding.packing]
+    packed, dense = {}, dict(tensors)
+    for seed, (key, tensor) in enumerate(sorted(tensors.items())):
+        if not _LINEAR.search(key) or any(f"{each}.weight" in key for each in _PLAIN):
+            packed[key] = tensor
+            continue
+        matrix = weights.projection(encoding, *tensor.shape, seed)
+        matrix = replace(matrix, unit=matrix.unit / 2)
+        dense[key], parts = matrix.dense(), stored(matrix)
+        for part in kept:
+            own = parts[part]
+            half = "scale" in part and encoding.values == "int"
+            packed[key.removesuffix("weight") + part] = own.bfloat16() if half else own
+    return packed, dense
+
+
+def _announcement(quant, tensors):
+    config = json.loads(json.dumps(CHECKPOINTS[quant].quantization_config))
+    plain = [key.removesuffix(".weight") for key in tensors if key.endswith(".weight")]
+    plain = [name for name in plain if name.endswith(_PLAIN)]
+    config.pop("modules_in_block_to_quantize", None)
+    if "config_groups" in config:
+        config["config_groups"]["group_0"]["targets"] = ["Linear"]
+        return config | {"ignore": plain}
+    if config.get("activation_scheme"):
+        config["activation_scheme"] = "dynamic"
+    return config if config["quant_method"] == "gptq" else config | {"modules_to_not_convert": plain}
+
+
+def write(name, folder, quant="", **changes):
+    """vLLM's checkpoint goes to `folder/model`, and the weights that it means to `folder/plain`."""
+    from safetensors.torch import load_file, save_file
+
+    model = _model(name, changes)
+    _seed(model)
+    model.save_pretrained(folder / "plain")
+    config = json.loads((folder / "plain/config.json").read_text())
+    tensors = load_file(folder / "plain/model.safetensors")
+    if quant:
+        config["quantization_config"] = _announcement(quant, tensors)
+        tensors, dense = _quantised(tensors, quant)
+        save_file(dense, folder / "plain/model.safetensors", metadata={"format": "pt"})
+    if name == "kimi-k2":
+        config["model_type"] = "kimi_k2"
+    if name == "kimi-k2.5":  # its language model is DeepSeek-V3's
+        config = {"model_type": "kimi_k25", "text_config": config}
+        tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
+    (folder / "model").mkdir()
+    config["architectures"] = [MODELS[name][0]]
+    (folder / "model/config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model/model.safetensors", metadata={"format": "pt"})
+
+
+def reference(folder):
+    import torch
+    from transformers import AutoConfig
+
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    auto = _auto(AutoConfig.from_pretrained(folder / "plain"))
+    return auto.from_pretrained(folder / "plain", dtype=torch.float32, **plain)
