@@ -1,7 +1,5 @@
 """The weight layout of FlashInfer's TRT-LLM kernels, and the way back from it."""
 
-from typing import Any
-
 import torch
 
 from moepad.matrix.oracle import fp4
@@ -15,17 +13,6 @@ decoded: dict[int, torch.Tensor] = {}
 def unshuffle_rows(tensor: torch.Tensor) -> torch.Tensor:
     """The kernel wants each 32 rows reordered as four runs of eight."""
     return tensor.reshape(-1, 4, 8, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
-
-
-@stand_in(labels.TRTLLM_ROWS)
-def row_order(cache: Any, tensor: torch.Tensor, epilogue_tile_m: int, **_: Any) -> torch.Tensor:
-    require(len(tensor) % 32 == 0, "the rows must be a multiple of 32")
-    return torch.arange(len(tensor), device=tensor.device).view(-1, 8, 4).transpose(1, 2).flatten()
-
-
-def gated_row_order(cache: Any, tensor: torch.Tensor, *args: Any, **_: Any) -> torch.Tensor:
-    alternating = torch.arange(len(tensor), device=tensor.device).view(2, -1).T.flatten()
-    return alternating[row_order(cache, tensor, *args)]
 
 
 @stand_in(labels.TRTLLM_INTERLEAVE)
