@@ -17,9 +17,10 @@ on the cpu lane, `moepad status`, and the comparison of `moepad check` with the 
 On the oldest and the newest it also tests every load path. Vendor kernels are stood in, so no cell
 is a B200's or an MI355X's result.
 
-A cell counts the fix's cases that stock vLLM fails and the plugin mends. The last column
-has the layouts compared, those of them that `align-shards` acts on, the model architectures built,
-and the disagreements.
+A cell counts the fix's cases that stock vLLM fails and the plugin mends. In a case that is not
+reproduced the fix acts, but stock vLLM is right too: AITER's kernel for that shape bears the pad.
+The last column has the layouts compared, those of them that `align-shards` acts on, the model
+architectures built, and the disagreements.
 """
 
 
@@ -34,7 +35,8 @@ def _cell(result: dict[str, Any], fix: str) -> str:
         return "**FAILED**"
     if not mended:
         return "fixed upstream"
-    return f"mends {mended}" + (f"; {upstream} fixed upstream" if upstream else "")
+    others = (name for name in ("fixed upstream", "not reproduced") if name in verdicts)
+    return "; ".join([f"mends {mended}", *(f"{verdicts.count(name)} {name}" for name in others)])
 
 
 def _agreement(results: Results, ours: str, theirs: str, fix: str, key: str) -> tuple[int, int]:

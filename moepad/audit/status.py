@@ -95,7 +95,9 @@ def _state(fix_id: str, ran: Sequence[CaseResult]) -> FixStatus:
     sides = [(r, r.stock, r.fixed) for r in ran if r.stock and r.fixed]
     faulty = [r.id for r, stock, _ in sides if verdict.shows_fault(BY_ID[r.id], stock)]
     all_right = bool(sides) and len(sides) == len(ran) and all(s.kind == "ok" for _, s, _ in sides)
-    needed = True if faulty else False if all_right else None
+    # With a pad declared, one tuned table's right answer says nothing of the next table's.
+    padded = [r.id for r, stock, _ in sides if any(pad for _, pad in stock.pads)]
+    needed = True if faulty else False if all_right and not padded else None
     hooks = {fixed.hooks.get(fix_id) for _, _, fixed in sides}
     failure = next((f"{r.id}: {r.reason}" for r in ran if r.verdict == FAILED), "")
     report_it = "Run `moepad verify` for the logs, and look for a newer vllm-moepad."
@@ -106,8 +108,11 @@ def _state(fix_id: str, ran: Sequence[CaseResult]) -> FixStatus:
         return FixStatus(fix_id, "fixed-upstream", needed, "stock vLLM passes its probes")
     if "disabled" in hooks:
         return FixStatus(fix_id, "disabled", needed, f"{DISABLE} names it", f"Unset {DISABLE}.")
-    if hooks == {"not-loaded"} and needed:
+    if hooks == {"not-loaded"} and (needed or padded):
         return FixStatus(fix_id, "not-loaded", needed, *_not_loaded(fix_id))
+    if all_right and padded and not failure:
+        detail = f"stock passes its probes, but still declares a pad in {', '.join(padded)}"
+        return FixStatus(fix_id, "active", needed, detail)
     if failure or not needed:
         return FixStatus(fix_id, "unrecognised", needed, failure or "no probe ran", report_it)
     return FixStatus(fix_id, "active", needed, f"stock fails {', '.join(faulty)}; fixed passes")

@@ -44,6 +44,9 @@ pad = partial(
     Case, fix="aiter-intermediate-pad", vendor="amd", backend="aiter", faults=("nan", "wrong")
 )
 pad_control = partial(pad, faults=(), control=True)
+# gpt-oss runs CK-Tile, which writes every column: only a pad that covers live rows does harm.
+hidden_rows = partial(pad, faults=("wrong",))
+harmless_pad = partial(pad, faults=(), harmless_pad=True)
 decode_nan = partial(pad, faults=("nan",), batches=PREFILL_THEN_DECODE, repeated=True)
 reload = partial(Case, fix="reload-padding", faults=("nan", "wrong"), reload=True)
 split = partial(
@@ -89,13 +92,13 @@ CASES = (
 
     decode_nan("v41-tp4-576-to-640", experts=DEEPSEEK_V41, tp=4),
     decode_nan("v41-tp8-288-to-384", experts=DEEPSEEK_V41, tp=8),
-    pad("gpt-oss-aiter-tp1", experts=GPT_OSS),
-    pad("gpt-oss-aiter-ep2", experts=GPT_OSS, tp=2, ep=True),
-    pad("gpt-oss-aiter-tp8", experts=GPT_OSS, tp=8, faults=()),
-    pad("scope-bias-free", experts=replace(SMALL_GPT_OSS, intermediate=384), faults=("wrong",),
-        env={AITER_SCOPE: "bias-free"}),
+    hidden_rows("gpt-oss-aiter-tp1", experts=GPT_OSS),
+    hidden_rows("gpt-oss-aiter-ep2", experts=GPT_OSS, tp=2, ep=True),
+    harmless_pad("gpt-oss-aiter-tp8", experts=GPT_OSS, tp=8),
+    hidden_rows("scope-bias-free", experts=replace(SMALL_GPT_OSS, intermediate=384),
+                env={AITER_SCOPE: "bias-free"}),
     pad("w4a16", experts=MEDIUM, probe=True),
-    pad("w4a16-bias", experts=SMALL_GPT_OSS, probe=True),
+    hidden_rows("w4a16-bias", experts=SMALL_GPT_OSS, probe=True),
     pad("w4a4", experts=replace(MEDIUM, quant="quark-w4a4"), probe=True),
     pad("w4a4-clamped-swiglu", experts=replace(MEDIUM, quant="quark-w4a4", clamped=True),
         probe=True),
@@ -182,7 +185,8 @@ CASES = (
           faults=(), control=True),
 
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
-    pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
+    harmless_pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
+    hidden_rows("serve-gpt-oss-aiter-tp1", experts=replace(SERVED, hidden=448), server=True),
     scales("serve-int4-one-group", experts=replace(INT4, quant="ct-int4", intermediate=128, top_k=4,
            full_size=None), server=True),
     align("serve-ct-mxfp4-352", experts=replace(INT4, quant="ct-mxfp4", intermediate=352, top_k=4,

@@ -65,7 +65,7 @@ def summarise(output: Output, expected: Mapping[tuple[int, int], Any]) -> Summar
 def judge(
     outputs: Sequence[Output], expected: Mapping[tuple[int, int], Any], limit: float
 ) -> Outcome:
-    worst, where, with_nan = 0.0, "", set()
+    worst, where, with_nan, nan_tokens = 0.0, "", set(), set()
     for output in outputs:
         reference, found = expected[output.batch, output.dp_rank], summarise(output, expected)
         place = f"{output.mode}, DP rank {output.dp_rank}, batch of {len(reference)}"
@@ -73,12 +73,13 @@ def judge(
             return Outcome("wrong", f"shape {found.shape}, not {reference.shape} ({place})")
         if not found.finite:
             with_nan.add((output.mode, output.run))
+            nan_tokens.add(len(reference))
         elif found.worst_error > worst:
             worst, where = found.worst_error, f"token {found.worst_token}, {place}"
     runs = len({(output.mode, output.run) for output in outputs if output.mode != BEFORE_RELOAD})
     count = f"NaN in {len(with_nan)} of {runs} run{'s' * (runs != 1)}"
     if with_nan:
-        return Outcome("nan", count, None, runs, len(with_nan))
+        return Outcome("nan", count, None, runs, len(with_nan), nan_tokens=sorted(nan_tokens))
     if not outputs:
         return Outcome("wrong", "no output")
     if worst > limit:

@@ -82,6 +82,8 @@ class Observation:
     kernel: str = ""
     pads: set[tuple[int, int]] = field(default_factory=set)
     """Each (hidden_pad, intermediate_pad) that reached AITER's op."""
+    aiter_kernels: set[tuple[str, int]] = field(default_factory=set)
+    """Each kernel that AITER launched, with the tokens that it got."""
     hidden_rows: int = 0
     """The live rows that those pads cover."""
     weights_digest: str = ""

@@ -37,6 +37,10 @@ class Outcome:
     """The end of the failing rank's log."""
     answer: str = ""
     """What a trained model wrote, and how close to Transformers it was."""
+    nan_tokens: list[int] = field(default_factory=list)
+    """The batch sizes that gave NaN."""
+    aiter_kernels: dict[str, list[int]] = field(default_factory=dict)
+    """Each kernel that AITER launched, and at which batch sizes."""
 
     def add_status(self, status: dict[str, Any]) -> None:
         """Take in what the fixes did on one rank."""

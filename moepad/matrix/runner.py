@@ -81,6 +81,8 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
         found.hidden_rows = max(found.hidden_rows, seen.hidden_rows)
         found.weights_digest += seen.weights_digest
         found.add_status(seen.status)
+    for name, tokens in sorted({k for seen in observations(results) for k in seen.aiter_kernels}):
+        found.aiter_kernels.setdefault(name, []).append(tokens)
     return found
 
 
@@ -113,6 +115,8 @@ def run_case(
     name, reason = verdict.decide(case, stock, fixed, identical or job.lane.real)
     if name == "unchanged" and not reason:
         reason = "bit-identical" if identical else "no fix acted; the kernel's last bits vary"
+    elif name == "unchanged" and case.harmless_pad and identical:
+        reason += "; bit-identical"
     stand_ins = {name for seen in observations(fixed_ranks) for name in seen.stand_ins}
     seconds = round(time.monotonic() - start, 1)
     result = CaseResult(

@@ -48,6 +48,8 @@ class Case:
     """A pattern that stock's error must match."""
     control: bool = False
     """No fix may act, and the output must keep every bit."""
+    harmless_pad: bool = False
+    """A control on which the fix may act: stock is right with its pad, and every bit must stay."""
     refused: bool = False
     """The fix's answer is to refuse the layout while the layer is built."""
     without: tuple[str, ...] = ()

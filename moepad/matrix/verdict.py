@@ -3,14 +3,18 @@
 import re
 from dataclasses import replace
 
+from moepad.matrix.aiter_tuning import COMMIT
 from moepad.matrix.results import FAILED, CaseResult, Outcome
 from moepad.matrix.spec import Case
 from moepad.shared.settings import AITER_SCOPE
 
-_AITER = "an AITER kernel that heeds the declared pad"
+_AITER = (
+    f"the kernels of AITER {COMMIT}, with a tuned table that gives DeepSeek-V4.1's decode "
+    "sizes the faulty ones"
+)
 _AITER_WITH_BIAS = (
-    "AITER's CK-Tile kernels, which heed the declared pad. Its FlyDSL kernels ignore it on a layer "
-    "with bias, as this one is, and there stock vLLM may be right"
+    f"the CK-Tile kernels of AITER {COMMIT}, which heed the declared pad and write every column. "
+    "Its FlyDSL kernels ignore the pad of a layer with bias, as this one is"
 )
 _HINTS = {
     "disabled": "VLLM_MOEPAD_DISABLE turns the fix off",
@@ -24,7 +28,8 @@ def shows_fault(case: Case, stock: Outcome) -> bool:
     if stock.kind == "error":
         symptom = {"build": "refusal", "load": "error", "process": "error", "run": "error"}
         return symptom.get(stock.stage) in case.faults and bool(re.search(case.error, stock.detail))
-    return stock.kind in (case.faults or ("nan", "wrong")) and not case.control
+    control = case.control or case.harmless_pad
+    return stock.kind in (case.faults or ("nan", "wrong")) and not control
 
 
 def is_right(case: Case, fixed: Outcome) -> bool:
@@ -55,6 +60,10 @@ def decide(case: Case, stock: Outcome, fixed: Outcome, same: bool) -> tuple[str,
         if not same or stock.pads != fixed.pads:
             return FAILED, "the plugin changed a layer that needs no fix"
         return "unchanged", ""
+    if case.harmless_pad:
+        if not same:
+            return FAILED, "the plugin changed the output of a layer that stock vLLM gets right"
+        return "unchanged", "stock vLLM's pad does no harm on this layer"
     acted = case.fix in fixed.effects or fixed.kind == "error"
     if stock.kind != "ok":
         if not acted:

@@ -1,7 +1,7 @@
 """A whole run of the matrix on one lane."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from moepad.matrix import cases, environment, runner
@@ -12,6 +12,16 @@ from moepad.matrix.serving import server_case
 from moepad.matrix.spec import Case
 from moepad.shared.errors import BadInputError
 from moepad.shared.settings import Settings
+
+
+def _for_a_real_model(selected: list[Case]) -> list[Case]:
+    """AITER's server cases become one, which expects the reported NaN and not gpt-oss's faults."""
+    on_aiter = [case for case in selected if case.server and case.backend == "aiter"]
+    return [
+        replace(case, faults=("nan", "wrong"), harmless_pad=False) if case in on_aiter else case
+        for case in selected
+        if case not in on_aiter[1:]
+    ]
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class Plan:
         if model and found.name not in ("b200", "mi355x"):
             raise BadInputError(f"--model needs the b200 or mi355x lane, not {found.name}")
         real_model = server_case.RealModel(model, serve_args) if model else None
+        if model:
+            selected = _for_a_real_model(selected)
         return cls(found, selected, environment.versions(), repeat, deadline, real_model)
 
 

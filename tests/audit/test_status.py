@@ -69,3 +69,19 @@ def test_a_probe_that_breaks_for_another_reason_is_not_an_answer():
     result = CaseResult("reload-trtllm", "reload-padding", FAILED, "TypeError", broken, broken)
     found = fix_status("reload-padding", [result])
     assert (found.state, Status([found], {}, Settings()).exit_code) == ("unrecognised", 3)
+
+
+@pytest.mark.parametrize(
+    ("pad", "hook", "expected"),
+    [
+        (0, "installed", ("fixed-upstream", 0)),
+        (64, "installed", ("active", 0)),
+        (64, "disabled", ("disabled", 3)),
+        (64, "not-loaded", ("not-loaded", 3)),
+    ],
+)
+def test_a_right_answer_with_a_pad_declared_is_not_an_upstream_fix(pad, hook, expected):
+    fix = "aiter-intermediate-pad"
+    stock, fixed = Outcome("ok", "", pads=[(0, pad)]), Outcome("ok", "", hooks={fix: hook})
+    found = fix_status(fix, [CaseResult("w4a4", fix, "not reproduced", "", stock, fixed)])
+    assert (found.state, found.exit_code) == expected

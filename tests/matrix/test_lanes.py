@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import compare, environment, lanes, runner, verdict
+from moepad.matrix import compare, environment, lanes, runner, verdict, verify
 from moepad.matrix.cases import BY_ID, CASES
 from moepad.matrix.lanes import Lane
 from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
@@ -95,8 +95,8 @@ def test_the_native_lane_runs_the_kernels_that_vllm_ships_for_the_gpu(chip, back
     [
         ("ct-int4-128", [], "real", ""),
         ("ct-int4-128", ["a"], "stood in", ""),
-        ("w4a16", ["a"], "modelled", "heeds"),
-        ("gpt-oss-aiter-tp1", ["a"], "modelled", "FlyDSL kernels ignore it"),
+        ("w4a16", ["a"], "modelled", "AITER e4048607a5"),
+        ("gpt-oss-aiter-tp1", ["a"], "modelled", "FlyDSL kernels ignore the pad"),
     ],
 )
 def test_every_row_says_what_its_evidence_is(name, stand_ins, evidence, words):
@@ -121,11 +121,24 @@ MENDED = Outcome("ok", "", pads=[(0, 0)], effects={NAN_CASE.fix: ["..."]})
         (NAN_CASE, RIGHT, RIGHT, FAILED),
         (NAN_CASE, Outcome("nan", ""), RIGHT, FAILED),
         (NAN_CASE, Outcome("error", "ImportError", stage="build"), MENDED, FAILED),
-        (BY_ID["serve-gpt-oss-aiter-tp2"], RIGHT, replace(RIGHT, pads=[]), FAILED),
+        (BY_ID["serve-gpt-oss-aiter-tp1"], RIGHT, replace(RIGHT, pads=[]), FAILED),
         (BY_ID["control-aligned-aiter"], RIGHT, MENDED, FAILED),
+        (BY_ID["gpt-oss-aiter-tp8"], RIGHT, MENDED, "unchanged"),
+        (BY_ID["gpt-oss-aiter-tp8"], Outcome("nan", ""), MENDED, FAILED),
     ],
     ids=["mended", "lucky stock", "lucky, fix off", "luck on one side", "other failure",
-         "lucky server", "control touched"],
+         "lucky server", "control touched", "harmless pad", "harmless pad did harm"],
 )  # fmt: skip
 def test_luck_is_never_a_pass(case, stock, fixed, expected):
     assert verdict.decide(case, stock, fixed, same=True)[0] == expected
+
+
+def test_dropping_a_harmless_pad_must_keep_the_output():
+    assert verdict.decide(BY_ID["gpt-oss-aiter-tp8"], RIGHT, MENDED, same=False)[0] == FAILED
+
+
+def test_a_real_model_is_served_once_on_aiter_and_may_show_the_nan(monkeypatch):
+    monkeypatch.setattr(verify, "find_lane", lambda _: Lane("mi355x", gpus=4))
+    plan = verify.Plan.make([NAN_CASE.fix], servers=True, model="a/model")
+    [case] = [case for case in plan.cases if case.server]
+    assert verdict.decide(case, Outcome("nan", ""), MENDED, same=True)[0] == "mended"

@@ -11,7 +11,7 @@ from moepad.shared.registry import FIX_IDS, RETIRED_IDS
 from moepad.shared.settings import DISABLE
 
 # Stock 0.32.0 has every fault but these, so no other case may pass by finding nothing wrong.
-RIGHT_ON_0_32 = {"gpt-oss-aiter-tp8": "not reproduced", "gpt-oss-lora-tp8": "unchanged"}
+RIGHT_ON_0_32 = {"gpt-oss-lora-tp8": "unchanged"}
 RIGHT_ON_0_32 |= dict.fromkeys(("align-bf16-trtllm", "align-bf16-aiter"), "fixed upstream")
 
 
@@ -40,11 +40,13 @@ def test_case(case, results, lane_host, request, record_property):
     if not lane_host.lane.real and environment.installed("vllm") == "0.32.0":
         expected = "fixed upstream" if case.fix == "gate-up-padding" else "mended"
         assert result.verdict == (
-            "unchanged" if case.control else RIGHT_ON_0_32.get(case.id, expected)
+            "unchanged"
+            if case.control or case.harmless_pad
+            else RIGHT_ON_0_32.get(case.id, expected)
         )
         if case.repeated:
             assert result.stock.nan_runs == result.stock.runs > 1
-            assert result.fixed.nan_runs == 0
+            assert (result.stock.nan_tokens, result.fixed.nan_runs) == ([1, 64], 0)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,21 @@
 """Run inside ranks by the tests of the stand-ins, the tolerances and the harness."""
 
+import functools
 import inspect
 import os
 import signal
+import sys
 import time
+import traceback
+from importlib import import_module
 
 import torch
 
 from moepad.matrix import compare
 from moepad.matrix.oracle import reference, weights
+from moepad.matrix.process.groups import RankError
 from moepad.matrix.serving import small_model
-from moepad.matrix.standins import aiter, flashinfer, trtllm_layout, usage
+from moepad.matrix.standins import aiter, flashinfer, flashinfer_absent, usage
 from moepad.matrix.worker.observe import observe
 
 
@@ -19,17 +24,11 @@ def calls(rank, folder, job):
     return usage.calls
 
 
-def flashinfer_signatures(rank, folder, job, names):
-    import flashinfer as real
-
-    kept = {}
-    for name in names:
-        parameters = inspect.signature(getattr(real, name)).parameters.values()
-        kept[name] = inspect.Signature(
-            p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else None)
-            for p in parameters
-        )
-    return kept
+def without_flashinfer(rank, folder, job):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "flashinfer"]:
+        del sys.modules[name]
+    sys.modules["flashinfer"] = None
+    return observe(rank, folder, job)
 
 
 def row_orders_match(rank, folder, job):
@@ -39,8 +38,8 @@ def row_orders_match(rank, folder, job):
     return [
         torch.equal(real({}, tensor, 128), ours({}, tensor, 128))
         for real, ours in (
-            (core.get_w2_permute_indices_with_cache, trtllm_layout.row_order),
-            (core._maybe_get_cached_w3_w1_permute_indices, trtllm_layout.gated_row_order),
+            (core.get_w2_permute_indices_with_cache, flashinfer_absent.row_order),
+            (core._maybe_get_cached_w3_w1_permute_indices, flashinfer_absent.gated_row_order),
         )
     ]
 
@@ -59,16 +58,23 @@ SPOILERS = {
 
 
 def spoiled_call(rank, folder, job, argument, spoiler):
-    """Runs the case with one argument of the kernel's call made wrong."""
-    module, name = (aiter, "_run") if job.case.vendor == "amd" else (flashinfer, "_compute")
+    """Runs the case with one argument of vLLM's call made wrong. Returns who refused, and how."""
+    module = aiter if job.case.vendor == "amd" else import_module("flashinfer")
+    name = "fused_moe" if module is aiter else "trtllm_fp4_block_scale_moe"
     kernel = getattr(module, name)
 
-    def spoiled(call, *args):
-        setattr(call, argument, SPOILERS[spoiler](getattr(call, argument)))
-        return kernel(call, *args)
+    @functools.wraps(kernel)
+    def spoiled(*args, **kwargs):
+        call = inspect.signature(kernel).bind(*args, **kwargs).arguments
+        return kernel(**call | {argument: SPOILERS[spoiler](call[argument])})
 
     setattr(module, name, spoiled)
-    observe(rank, folder, job)
+    try:
+        observe(rank, folder, job)
+    except RankError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__cause__.__traceback__)
+        return frame.f_globals["__name__"].partition(".")[0], str(error.__cause__)
+    return None
 
 
 def error_of(rank, folder, job, change):

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from moepad.matrix import compat, container
+from moepad.matrix import aiter_tuning, compat, container
 from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group, RankResult
 from moepad.shared.errors import UndeterminedError
@@ -32,6 +32,8 @@ _STAND_IN = {
     "OMP_NUM_THREADS": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # large tensors are otherwise paged in slowly
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+    aiter_tuning.TABLE: "",  # an image's own table is for its real AITER, and may not be there yet
+    aiter_tuning.BYPASS: "0",
 }
 _START_UP = 300
 

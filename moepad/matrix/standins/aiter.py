@@ -1,33 +1,28 @@
 """A model of AITER's two-stage fused MoE, fault included.
 
-Stage 1 writes its activations to uninitialised scratch and skips declared padding in tiles of 64
-columns. Stage 2 reads the scratch back and skips in tiles of 128. That is a reading of AITER's
-source, not a measurement: it proves what vLLM passes and the algebra, not what an MI355X does.
+Stage 1 writes its activations to uninitialised scratch, and stage 2 reads them back. Which columns
+each touches is in `aiter_kernels`. That is a reading of AITER's source, not a measurement: it
+proves what vLLM passes and the algebra, not what an MI355X does.
 """
 
 import enum
+import functools
+import sys
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from moepad.matrix import compat
-from moepad.matrix.standins import aiter_layout, labels, ops
+from moepad.matrix.standins import aiter_kernels, aiter_layout, labels, ops
+from moepad.matrix.standins.aiter_kernels import ActivationType
 from moepad.matrix.standins.mixture import mix, swiglu
 from moepad.matrix.standins.usage import provide, require, stand_in
 from moepad.shared.padding import round_down
 
-STAGE_1_TILE, STAGE_2_TILE, HIDDEN_TILE = 64, 128, 128
+HIDDEN_TILE = 128
 
 behaviour = SimpleNamespace(mended=False, gate_mode=True)
-
-
-class ActivationType(enum.IntEnum):
-    No = -1
-    Silu = 0
-    Gelu = 1
-    Swiglu = 2
-    Situv2 = 3
 
 
 class QuantType(enum.IntEnum):
@@ -80,6 +75,25 @@ def _check(call: Any, hidden: int, inner: int) -> None:
         require(bias is None or call.activation != ActivationType.Situv2, "SITU takes no bias")
 
 
+def _choose(call: Any, inner: int, interleaved: bool) -> tuple[str, str]:
+    """Both stages' kernels, which also go to the list that AITER fills for a caller who set one."""
+    kernels = aiter_kernels.CK
+    if call.quant_type == QuantType.per_1x32:
+        (tokens, top_k), (experts, hidden, _) = call.topk_ids.shape, call.w2.shape
+        problem = aiter_kernels.Problem(
+            tokens, hidden, inner, experts, top_k, call.activation, interleaved
+        )
+        kernels = aiter_kernels.choose(problem, call.quant_dtype_a == torch.float4_e2m1fn_x2)
+    if (launches := sys.modules["aiter.fused_moe"].kernel_bench_callable) is not None:
+        for stage, name in zip(("stage1", "stage2"), kernels, strict=True):
+            launches.append((stage, functools.partial(_replay, kernelName=name)))
+    return kernels
+
+
+def _replay(kernelName: str) -> None:
+    raise ValueError(f"not modelled: {kernelName} on its own")
+
+
 def _run(call: Any) -> torch.Tensor:
     experts, hidden, packed = call.w2.shape
     inner = packed * (hidden // call.w1.shape[2])
@@ -87,25 +101,32 @@ def _run(call: Any) -> torch.Tensor:
     interleaved = GateMode(call.gate_mode) is GateMode.INTERLEAVE
     if not behaviour.gate_mode:
         interleaved = call.activation == ActivationType.Swiglu
-    # Only the MXFP4 kernels are told of the pad.
-    pad = call.intermediate_pad * (call.quant_type == QuantType.per_1x32)
-    written, read = (inner - round_down(pad, tile) for tile in (STAGE_1_TILE, STAGE_2_TILE))
-    used = hidden - round_down(call.hidden_pad, HIDDEN_TILE)
-    zeroed = behaviour.mended or call.activation == ActivationType.Situv2
-    shape = (len(call.hidden_states), inner)
-    scratch = (torch.zeros if zeroed else torch.empty)(
-        shape, dtype=torch.float32, device=call.hidden_states.device
+    first, second = _choose(call, inner, interleaved)
+    heeds_1 = aiter_kernels.heeds_pads(first, call.bias1 is not None)
+    heeds_2 = aiter_kernels.heeds_pads(second, call.bias2 is not None)
+    computed, written = aiter_kernels.stage_1_columns(first, inner, call.intermediate_pad * heeds_1)
+    read = aiter_kernels.stage_2_columns(inner, call.intermediate_pad * heeds_2)
+    taken, used = (
+        hidden - round_down(call.hidden_pad * heeds, HIDDEN_TILE) for heeds in (heeds_1, heeds_2)
+    )
+    scratch = (torch.zeros if behaviour.mended else torch.empty)(
+        (len(call.hidden_states), inner), dtype=torch.float32, device=call.hidden_states.device
     )
 
     def expert(index: int, x: torch.Tensor) -> torch.Tensor:
+        """Skipped columns are zeroed, not cut off, so that every pad gives sums in one order."""
         w1 = aiter_layout.dense(call.w1, call.w1_scale, index, interleaved)
-        w2 = aiter_layout.dense(call.w2, call.w2_scale, index, False)
-        both = x[:, :used] @ w1[:, :used].T
+        w2 = aiter_layout.dense(call.w2, call.w2_scale, index, False)[:used]
+        both = (x[:, :taken] @ w1[:, :taken].T).view(len(x), 2, inner)
+        both[:, :, computed:] = 0
         if call.bias1 is not None:
-            both += call.bias1[index]
+            both += call.bias1[index].view(2, inner)
         rows = scratch[: len(x)]
-        rows[:, :written] = _activate(call, both[:, :written], both[:, inner : inner + written])
-        y = rows[:, :read] @ w2[:used, :read].T
+        rows[:, :written] = _activate(call, both[:, 0], both[:, 1])[:, :written]
+        if read < inner:
+            rows[:, read:] = 0
+            w2 = torch.nn.functional.pad(w2[:, :read], (0, inner - read))
+        y = rows @ w2.T
         return y if call.bias2 is None else y + call.bias2[index, :used]
 
     ids = call.topk_ids
@@ -159,7 +180,7 @@ def install(mended: bool) -> None:
     provide("aiter", ActivationType=ActivationType, QuantType=QuantType, topk_softmax=_topk_softmax)
     provide("aiter.ops.topk", topk_gating=_topk_gating)
     provide("aiter.dtypes", fp4x2=torch.float4_e2m1fn_x2)
-    provide("aiter.fused_moe", fused_moe=fused_moe)
+    provide("aiter.fused_moe", fused_moe=fused_moe, kernel_bench_callable=None)
     provide("aiter.ops.flydsl.moe_common", GateMode=GateMode)
     shuffles = {name: f for name, f in vars(aiter_layout).items() if name.startswith("shuffle")}
     provide("aiter.ops.shuffle", **shuffles)

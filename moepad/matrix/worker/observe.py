@@ -14,6 +14,7 @@ from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
 from moepad.matrix.oracle import reference, weights
 from moepad.matrix.process.groups import RankError
 from moepad.matrix.worker import engine
+from moepad.matrix.worker.aiter_launches import aiter_launches
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.lora import with_adapter
 from moepad.matrix.worker.modes import MODES, Call
@@ -39,7 +40,10 @@ def _watch_aiter(job: Job, layers: list[Layer], seen: Observation) -> None:
         hidden = hidden_live_rows(kwargs["intermediate_pad"], extent)
         seen.hidden_rows = max(seen.hidden_rows, hidden)
         seen.pads.add((kwargs["hidden_pad"], kwargs["intermediate_pad"]))
-        return op(*args, **kwargs)
+        with aiter_launches() as launched:
+            output = op(*args, **kwargs)
+        seen.aiter_kernels.update((name, len(output)) for name in launched)
+        return output
 
     rocm_aiter_ops.fused_moe = staticmethod(fused_moe)
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import compare
+from moepad.matrix import aiter_tuning, compare, runner
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.serving import server_case
+from moepad.matrix.standins import aiter_kernels, labels
 
 NVIDIA = ("modular-without-dp", "control-monolithic", "control-mxfp8")
 AMD = ("w4a16", "w4a16-bias", "w4a4", "control-situ", "control-fp8")
@@ -28,13 +29,14 @@ def bind_all(calls, signatures):
 
 
 @needs_flashinfer
-def test_vllms_calls_bind_to_the_installed_flashinfer(in_ranks):
-    names = [
-        "trtllm_fp4_block_scale_routed_moe", "trtllm_fp4_block_scale_moe", "mxfp8_quantize",
-        "block_scale_interleave",
-    ]  # fmt: skip
-    signatures = in_ranks("rank_stand_ins:flashinfer_signatures", NVIDIA[0], names)[0].value
-    bind_all(calls_in(in_ranks, NVIDIA), signatures)
+@pytest.mark.parametrize("name", NVIDIA)
+def test_without_flashinfer_the_output_is_the_same_and_the_label_says_so(in_ranks, name):
+    real, absent = (
+        in_ranks(function, name)[0].value
+        for function in (runner.OBSERVE, "rank_stand_ins:without_flashinfer")
+    )
+    assert real.outputs and compare.identical(real.outputs, absent.outputs)
+    assert absent.stand_ins - real.stand_ins == {labels.FLASHINFER_PYTHON}
 
 
 @needs_flashinfer
@@ -67,15 +69,23 @@ def test_vllms_calls_bind_to_the_installed_aiter(in_ranks):
     bind_all(calls_in(in_ranks, AMD), signatures)
 
 
+@needs_flashinfer
+@pytest.mark.parametrize(
+    ("spoiler", "refusal"),
+    [("float", "dtype"), ("short", "must be equal to"), ("wide", "less than or equal to")],
+)
+def test_flashinfers_own_python_checks_the_output(in_ranks, spoiler, refusal):
+    [result] = in_ranks("rank_stand_ins:spoiled_call", "control-monolithic", "output", spoiler)
+    assert result.value[0] == "flashinfer"
+    assert refusal in result.value[1]
+
+
 @pytest.mark.parametrize(
     ("name", "argument", "spoiler", "refusal"),
     [
-        ("control-monolithic", "output", "float", "output must be bf16"),
-        ("control-monolithic", "output", "short", "a row for each token"),
-        ("control-monolithic", "output", "wide", "no wider"),
         ("control-monolithic", "output", "strided", "contiguous"),
-        ("control-monolithic", "hidden_states", "half", "bf16 or fp8"),
-        ("control-monolithic", "gemm1_weights", "short", "wrong shape"),
+        ("control-monolithic", "hidden_states", "strided", "contiguous"),
+        ("control-monolithic", "gemm2_bias", "short", "wrong shape"),
         ("control-monolithic", "gemm2_weights_scale", "float", "must be fp8"),
         ("w4a16-bias", "dtype", "word", "unsupported out dtype"),
         ("w4a16-bias", "w1", "narrow", "Invalid MoE weight"),
@@ -86,8 +96,33 @@ def test_vllms_calls_bind_to_the_installed_aiter(in_ranks):
     ],
 )
 def test_stand_ins_refuse_bad_arguments(in_ranks, name, argument, spoiler, refusal):
-    [result] = in_ranks("rank_stand_ins:spoiled_call", name, argument, spoiler, may_fail=True)
-    assert refusal in result.error
+    [result] = in_ranks("rank_stand_ins:spoiled_call", name, argument, spoiler)
+    assert refusal in result.value[1]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "pad", "columns"),
+    [
+        (aiter_tuning.FAULTY[0].stage1, 64, (608, 608)),
+        (aiter_tuning.FAULTY[1].stage1, 64, (576, 576)),
+        ("flydsl_moe1_afp8_wfp4_bf16_t32x128x256_w2_gui", 64, (640, 640)),
+        ("flydsl_moe1_afp4_wfp4_bf16_t32x64x256_w3", 64, (640, 640)),
+        ("cktile_moe_stage1", 64, (576, 640)),
+        *((tuning.stage1, 0, (640, 640)) for tuning in aiter_tuning.FAULTY),
+    ],
+)
+def test_the_columns_of_640_that_stage_1_computes_and_writes(kernel, pad, columns):
+    assert aiter_kernels.stage_1_columns(kernel, 640, pad) == columns
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inner", "heeded"), [(5, 3072, True), (256, 3072, False), (256, 512, True)]
+)
+def test_gpt_oss_stage_1_heeds_the_pad_but_on_large_batches_at_tp1(tokens, inner, heeded):
+    swiglu = aiter_kernels.ActivationType.Swiglu
+    problem = aiter_kernels.Problem(tokens, 3072, inner, 128, 4, swiglu, interleaved=True)
+    first, _ = aiter_kernels.choose(problem, asked_for_fp4=False)
+    assert aiter_kernels.heeds_pads(first, bias=True) == heeded
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-aiter-tp1", "v41-tp4-576-to-640"])
