@@ -36,9 +36,15 @@ sweep: $(BIN)/uv
 hunt: $(VENV)/.ready
 	$(BIN)/python ci/hunt.py $(ARGS)
 
+# $(VENV) holds PyPI's vLLM, which is built for CUDA. So this lane uses the ROCm image's own Python.
+ifeq ($(LANE),mi355x)
+bench:
+	$(PYTHON) -m moepad.bench --lane mi355x $(ARGS)
+else
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
 	$(BIN)/python ci/bench_commands.py
-	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(ARGS)
+	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) $(ARGS)
+endif
 
 docs: $(VENV)/.ready
 	$(BIN)/python ci/fix_index.py > docs/reference.md

@@ -1,13 +1,17 @@
 """The zero-fill check against a layer's load, and AITER with and without the pad."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from moepad.bench import timing
 from moepad.matrix.job import Job
 from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.worker import modes
+from moepad.matrix.worker.aiter_launches import aiter_launches
 from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.zero_fill import dirty_tensors
@@ -51,6 +55,16 @@ def time_zero_fill(rank: int, folder: Path, job: Job, pairs: int) -> dict[str, A
     return timing.summary(samples[1:])
 
 
+def _replayable(call: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """On a GPU, from a graph, as a server decodes. Python's time would hide the kernels'."""
+    if device.type != "cuda":
+        return call
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
 def time_pad(
     rank: int, folder: Path, job: Job, sizes: tuple[int, ...], pairs: int
 ) -> dict[int, Any]:
@@ -75,6 +89,11 @@ def time_pad(
         times = {}
         for tokens in sizes:
             inputs = [part.to(device) for part in weights.inputs(layer.spec, tokens, 0, 0)]
-            without, with_pad = (functools.partial(call, n, *inputs) for n in (0, pad))
+            calls = [functools.partial(call, n, *inputs) for n in (0, pad)]
+            with aiter_launches() as launched:  # AITER also compiles now, outside any graph
+                for each in calls:
+                    each()
+            without, with_pad = (_replayable(each, device) for each in calls)
             times[tokens] = timing.paired(without, with_pad, device, pairs)
+            times[tokens] |= {"pad": pad, "kernels": list(dict.fromkeys(launched))}
         return times

@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import replace
 from typing import Any
 
-from moepad.matrix import runner
+from moepad.matrix import aiter_tuning, runner
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import CPU, Lane
@@ -21,6 +21,7 @@ _NO_DP = replace(
     BY_ID["modular-without-dp"], experts=replace(SMALL, hidden=2880, renormalize=False)
 )
 _ALIGNED = replace(_NO_DP, experts=replace(_NO_DP.experts, hidden=3072), control=True)
+PAD_SIZES = (1, 4, 16, 64, 1439, 16384)
 ALIGNED_SIZES = (1, 16, 256, 4096)
 # Format, hidden size, intermediate size and TP, of real models whose shards cut a group of 128.
 ALIGNED = (
@@ -42,9 +43,9 @@ def _one_rank_of_v41(intermediate: int, count: int) -> Case:
     return replace(BY_ID["w4a16"], experts=experts)
 
 
-def _measure(host: Host, function: str, case: Case, *args: Any) -> Any:
+def _measure(host: Host, function: str, case: Case, *args: Any, **env: str) -> Any:
     job = Job(host.lane.sized(case), host.lane)
-    group = runner.job_group(job, runner.STOCK, 3600, f"moepad.bench.{function}")
+    group = runner.job_group(job, runner.STOCK | env, 3600, f"moepad.bench.{function}")
     results = host.run(replace(group, args=(job, *args)))
     if error := next((result.error for result in results if result.error), ""):
         raise UndeterminedError(f"{function} failed: {error}")
@@ -55,6 +56,22 @@ def count_memory(host: Host, sizes: tuple[int, ...] = SIZES) -> dict[str, Any]:
     return {
         path: _measure(host, "finalize_width:count_memory", c, sizes) for path, c in PATHS.items()
     }
+
+
+def time_aiter_pad(
+    host: Host, pairs: int, sizes: tuple[int, ...] = PAD_SIZES, widths: tuple[int, ...] = (576, 288)
+) -> dict[str, Any]:
+    """With the installed table, and with the kernels on which the pad saves work."""
+    found: dict[str, Any] = {"aiter_pad": {}, "aiter_pad_pinned": {}}
+    function = "aiter_intermediate_pad:time_pad"
+    pinned = tuple(n for n in sizes if any(n in each.tokens for each in aiter_tuning.FAULTY))
+    for width in widths:
+        case = _one_rank_of_v41(width, DEEPSEEK_V41.count)
+        layer = host.lane.sized(case).experts
+        table = aiter_tuning.pin(host.folder / "pinned.csv", layer, aiter_tuning.FAULTY)
+        found["aiter_pad"][width] = _measure(host, function, case, sizes, pairs)
+        found["aiter_pad_pinned"][width] = _measure(host, function, case, pinned, pairs, **table)
+    return found
 
 
 def time_alignment(lane: Lane) -> list[dict[str, Any]]:
@@ -99,6 +116,7 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
         "versions": {},
         "upstream": _upstream_counts(upstream, stand_in) if upstream else None,
         "aiter_pad": None,
+        "aiter_pad_pinned": None,
     }
     finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
     with Host(stand_in) as host:
@@ -116,14 +134,5 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
         found["alignment"] = time_alignment(lane)
     if aiter and lane.name == "mi355x":
         with Host(lane) as host:
-            found["aiter_pad"] = {
-                size: _measure(
-                    host,
-                    "aiter_intermediate_pad:time_pad",
-                    _one_rank_of_v41(size, 384),
-                    SIZES,
-                    pairs,
-                )
-                for size in (576, 288)
-            }
+            found |= time_aiter_pad(host, pairs)
     return found

@@ -49,13 +49,23 @@ def _finalize_targets(found: dict[str, Any]) -> dict[str, bool | None]:
     }
 
 
+def aiter_pad(found: dict[str, Any]) -> Iterator[str]:
+    tables = {"aiter_pad": "the installed table", "aiter_pad_pinned": "the faulty kernels pinned"}
+    for key, table in tables.items():
+        for size, samples in (found[key] or {}).items():
+            title = f"AITER with {table}, {size} live columns, declaring 0"
+            yield from _times(title, "With the pad", samples)
+            yield ""
+            for tokens, sample in samples.items():
+                yield f"- Ran at {tokens}: {', '.join(sample['kernels']) or 'AITER did not say'}"
+
+
 def _aiter(found: dict[str, Any]) -> Iterator[str]:
     check = found["zero_fill"]
     low, middle, high = check["ratio_quartiles"]
     times = f"{check['ours_us'] / 1e3:.2f} ms of a {check['theirs_us'] / 1e3:.0f} ms load"
     yield f"\nZero-fill check: {times}, {middle:.2%} ({low:.2%} to {high:.2%})."
-    for size, samples in (found["aiter_pad"] or {}).items():
-        yield from _times(f"Real AITER, {size} live columns, declaring 0", "With the pad", samples)
+    yield from aiter_pad(found)
     if not found["aiter_pad"]:
         yield "\nAITER with and without the pad: not measured (needs an MI355X)."
 

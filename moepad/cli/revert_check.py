@@ -9,6 +9,8 @@ from moepad.cli import output
 from moepad.matrix.formats import markdown_text, printable
 from moepad.shared.registry import FIX_IDS, load_fix
 
+_EVIDENCE = 900
+"""Characters, enough for the names of a probe's kernels."""
 _ANSWERS = {"pass": "Yes.", "fail": "No.", "unknown": "Unknown."}
 _VERDICTS = {
     "redundant": "redundant on this vLLM",
@@ -26,7 +28,7 @@ def _print_text(check: RevertCheck) -> None:
         for question in checklist.questions:
             print(f"  {question.text} {_ANSWERS[question.result]}")
             for item in question.items:
-                line = f"{item.text}: {textwrap.shorten(printable(item.evidence), 300)}"
+                line = f"{item.text}: {textwrap.shorten(printable(item.evidence), _EVIDENCE)}"
                 print(output.wrapped(line, f"    {item.result:<9}", 13))
     print("\nSteps")
     for number, step in enumerate(check.steps, 1):
@@ -41,7 +43,7 @@ def _print_markdown(check: RevertCheck) -> None:
             print(f"\n{question.text} **{_ANSWERS[question.result]}**\n")
             for item in question.items:
                 tick = "x" if item.result == "pass" else " "
-                evidence = markdown_text(item.evidence[:300])
+                evidence = markdown_text(item.evidence[:_EVIDENCE])
                 print(f"- [{tick}] {markdown_text(item.text)} (**{item.result}**: {evidence})")
     print("\n### Steps\n", *(f"- [ ] {markdown_text(step)}" for step in check.steps), sep="\n")
 

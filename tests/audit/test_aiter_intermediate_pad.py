@@ -7,13 +7,18 @@ from moepad.audit import revert
 from moepad.audit.aiter_intermediate_pad import pin as aiter_pin
 from moepad.audit.aiter_intermediate_pad import probe as aiter_probe
 from moepad.audit.aiter_intermediate_pad import questions as aiter_revert
+from moepad.audit.aiter_intermediate_pad import trials
 from moepad.audit.checklist import Checklist, Item, Question
 from moepad.audit.status import FixStatus
-from moepad.matrix import environment
-from moepad.matrix.cases import BY_ID
+from moepad.bench import plan, tables
+from moepad.matrix import aiter_tuning, environment
+from moepad.matrix.cases import BY_ID, DEEPSEEK_V41
 from moepad.shared.errors import BadInputError
 
 FIX = aiter_revert.FIX_ID
+TILE_64, SWIZZLE = aiter_tuning.FAULTY
+RETUNED = "flydsl_moe1_afp8_wfp4_bf16_t32x128x256_w4_gui_fp8"
+PINNED = ["probe-tile-64", "probe-xcd-swizzle"]
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +28,23 @@ def results(cpu_host, run_cases):
 
 
 @pytest.fixture(scope="module")
-def probes(cpu_host):
+def probes(cpu_host, tmp_path_factory):
+    """A retuned AITER has a table without the faulty kernels. A deaf one heeds no table."""
+
+    def with_variables(variables):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            return aiter_probe.run_probe(cpu_host, 1)
+
+    table = tmp_path_factory.mktemp("retuned") / "tuned_fmoe.csv"
+    wide = replace(TILE_64, tokens=(1, 64), stage1=RETUNED)
+    layer = replace(DEEPSEEK_V41, intermediate=576)
     return {
-        "faulty": aiter_probe.run_probe(cpu_host, 3),
-        "mended": aiter_probe.run_probe(cpu_host, 12, mended_stand_in=True),
+        "faulty": aiter_probe.run_probe(cpu_host, 2),
+        "mended": aiter_probe.run_probe(cpu_host, 2, mended_stand_in=True),
+        "retuned": with_variables(aiter_tuning.pin(table, layer, [wide])),
+        "deaf": with_variables({aiter_tuning.BYPASS: "1"}),
     }
 
 
@@ -36,9 +54,20 @@ def amd_aiter(monkeypatch):
     monkeypatch.setattr(environment, "require_aiter", lambda: None)
 
 
-def as_hardware(probe, aiter):
-    """A stand-in's counts under the hardware's name, which only a test can do."""
-    return replace(probe, lane="mi355x", aiter=aiter)
+def as_hardware(probe, aiter, runs=12):
+    """A stand-in's counts, scaled up, under the hardware's name, which only a test can do."""
+
+    def scaled(trial):
+        return replace(trial, runs=runs, nan_runs=runs * trial.nan_runs // trial.runs)
+
+    pinned = {name: scaled(trial) for name, trial in probe.pinned.items()}
+    return replace(scaled(probe), lane="mi355x", aiter=aiter, pinned=pinned)
+
+
+def edited(probe, pinned=None, **changes):
+    """`pinned` has the changes to each pinned trial."""
+    trials = {name: replace(t, **(pinned or {}).get(name, {})) for name, t in probe.pinned.items()}
+    return replace(probe, pinned=trials, **changes)
 
 
 def with_stock(results, **changes):
@@ -54,9 +83,47 @@ def items(checklist):
     return {item.id: item.result for question in checklist.questions for item in question.items}
 
 
-def test_the_probe_declares_the_pad_and_tells_a_faulty_aiter_from_a_mended_one(probes):
-    counts = {name: (p.pad, p.nan_runs, p.runs, p.problem) for name, p in probes.items()}
-    assert counts == {"faulty": (64, 3, 3, ""), "mended": (64, 0, 12, "")}
+def test_the_probe_declares_the_pad_and_finds_nan_only_where_a_faulty_kernel_runs(probes):
+    trials = {name: (probe, *probe.pinned.values()) for name, probe in probes.items()}
+    assert {(t.pad, t.problem) for each in trials.values() for t in each} == {(64, "")}
+    assert {name: [t.nan_tokens for t in each] for name, each in trials.items()} == {
+        "faulty": [[1, 64], [1], [64]],
+        "mended": [[], [], []],
+        "retuned": [[], [1], [64]],
+        "deaf": [[], [], []],
+    }
+    assert probes["retuned"].kernels[RETUNED] == [1, 64]
+    assert probes["mended"].pinned[SWIZZLE.id].kernels[SWIZZLE.stage1] == [64]
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "result", "words"),
+    [
+        ("mended", "safe-to-revert", "pass", "NaN in 0 of 12"),
+        ("retuned", "keep", "fail", "NaN in 12 of 12"),
+        ("deaf", "unknown", "unknown", "cannot tell"),
+    ],
+)
+def test_only_a_mended_aiter_passes_though_each_ones_table_gives_no_nan(
+    results, probes, amd_aiter, name, verdict, result, words
+):
+    probe, bad = as_hardware(probes[name], "0.2.0"), as_hardware(probes["faulty"], "0.1.25")
+    found = aiter_revert.checklist(with_stock(results, hidden_rows=0), probe, bad, None)
+    assert (found.verdict, items(found)["probe"]) == (verdict, "pass")
+    by_id = {item.id: item for item in found.questions[1].items}
+    for item, tuning in zip(PINNED, aiter_tuning.FAULTY, strict=True):
+        assert by_id[item].result == result
+        assert words in by_id[item].evidence and tuning.stage1 in by_id[item].evidence
+
+
+def test_a_baseline_needs_its_pinned_kernels_to_fail_or_else_its_own_table(probes):
+    def result(baseline):
+        return trials.baseline_item(as_hardware(probes["mended"], "0.2.0"), baseline).result
+
+    bad = {name: as_hardware(probe, "0.1.25") for name, probe in probes.items()}
+    assert list(map(result, bad.values())) == ["pass", "fail", "pass", "unknown"]
+    unpinned = [replace(bad[name], pinned={}) for name in ("faulty", "retuned")]
+    assert list(map(result, unpinned)) == ["pass", "fail"]
 
 
 def test_a_stand_in_is_never_safe_to_revert(results, probes, amd_aiter):
@@ -72,14 +139,26 @@ def test_a_stand_in_is_never_safe_to_revert(results, probes, amd_aiter):
 @pytest.mark.parametrize(
     ("change", "verdict", "item"),
     [
-        ({}, "safe-to-revert", None),
+        ({}, "safe-to-revert", ""),
         ({"probe": {"nan_runs": 1}}, "keep", "probe"),
         ({"probe": {"problem": "off by 30%"}}, "keep", "probe"),
         ({"probe": {"runs": 11}}, "unknown", "probe"),
         ({"probe": {"pad": 0}}, "unknown", "probe"),
-        ({"baseline": {"runs": 30, "nan_runs": 1}}, "unknown", "probe"),
+        ({"probe": {"pinned": {"tile-64": {"nan_runs": 1}}}}, "keep", PINNED[0]),
+        ({"probe": {"pinned": {"xcd-swizzle": {"runs": 11}}}}, "unknown", PINNED[1]),
+        ({"probe": {"pinned": {"xcd-swizzle": {"kernels": {}}}}}, "unknown", PINNED[1]),
+        (
+            {"probe": {"pinned": {"tile-64": {"kernels": {TILE_64.stage1: [1], "other": [1]}}}}},
+            "unknown",
+            PINNED[0],
+        ),
+        (
+            {"baseline": {"pinned": {"tile-64": {"runs": 30, "nan_runs": 1}}}},
+            "unknown",
+            " ".join(["probe", *PINNED]),
+        ),
         ({"baseline": None}, "unknown", "baseline"),
-        ({"baseline": {"nan_runs": 0}}, "keep", "baseline"),
+        ({"baseline": {"pinned": {"tile-64": {"nan_runs": 0}}}}, "keep", "baseline"),
         ({"baseline": {"aiter": "0.2.0"}}, "keep", "baseline"),
         ({"pin": "v0.1.25"}, "keep", "pin"),
         ({"pin": "main"}, "unknown", "pin"),
@@ -88,14 +167,14 @@ def test_a_stand_in_is_never_safe_to_revert(results, probes, amd_aiter):
     ],
 )
 def test_every_item_can_stop_a_revert(results, probes, amd_aiter, change, verdict, item):
-    probe = replace(as_hardware(probes["mended"], "0.2.0"), **change.get("probe", {}))
+    probe = edited(as_hardware(probes["mended"], "0.2.0"), **change.get("probe", {}))
     baseline = None
     if (edits := change.get("baseline", {})) is not None:
-        baseline = replace(as_hardware(probes["faulty"], "0.1.25"), **edits)
+        baseline = edited(as_hardware(probes["faulty"], "0.1.25"), **edits)
     stock = with_stock(results, **{"hidden_rows": 0, **change.get("stock", {})})
     found = aiter_revert.checklist(stock, probe, baseline, change.get("pin", "v0.2.0"))
     assert found.verdict == verdict
-    assert [i.id for i in found.questions[1].items if i.result != "pass"] == [item] * bool(item)
+    assert [i.id for i in found.questions[1].items if i.result != "pass"] == item.split()
 
 
 def test_it_is_redundant_only_when_every_kind_gets_0(results, probes):
@@ -133,8 +212,11 @@ def test_unusable_files_are_named(tmp_path):
     (tmp_path / "file").write_text('{"schema": 1, "probe": null}')
     with pytest.raises(BadInputError, match="it sets none"):
         aiter_pin.read_pin(tmp_path / "file")
-    with pytest.raises(BadInputError, match="holds no AITER probe"):
-        aiter_probe.read_baseline(tmp_path / "file")
+    counts = {"lane": "mi355x", "aiter": "1", "runs": 2, "nan_runs": 2, "pad": 64}
+    for probe in (None, counts | {"nan_runs": 3}, counts | {"pinned": {"tile-64": 1}}):
+        (tmp_path / "file").write_text(json.dumps({"schema": 1, "probe": probe}))
+        with pytest.raises(BadInputError, match="holds no AITER probe"):
+            aiter_probe.read_baseline(tmp_path / "file")
 
 
 def test_the_steps_keep_what_is_still_needed():
@@ -157,6 +239,15 @@ def test_a_report_serves_as_the_next_baseline(audit, tmp_path):
     (tmp_path / "baseline.json").write_text(done.stdout)
     probe = aiter_probe.read_baseline(tmp_path / "baseline.json")
     assert asdict(probe) == json.loads(done.stdout)["probe"]
+    assert TILE_64.stage1 in probe.pinned[TILE_64.id].kernels
+
+
+def test_the_benchmark_runs_both_settings_on_both_tables(cpu_host):
+    found = plan.time_aiter_pad(cpu_host, 2, sizes=(1, 16), widths=(288,))
+    assert [list(found[key][288]) for key in found] == [[1, 16], [1]]
+    pinned = found["aiter_pad_pinned"][288][1]
+    assert (pinned["pad"], pinned["kernels"]) == (64, [TILE_64.stage1, TILE_64.stage2])
+    assert f"- Ran at 1: {TILE_64.stage1}, {TILE_64.stage2}" in tables.aiter_pad(found)
 
 
 @pytest.mark.fault("gpt-oss-aiter-tp1", "reload-trtllm")

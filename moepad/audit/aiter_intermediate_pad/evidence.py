@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from moepad.audit.aiter_intermediate_pad import pin, probe, questions
+from moepad.audit.aiter_intermediate_pad import pin, probe, questions, trials
 from moepad.audit.checklist import Checklist
 from moepad.matrix.lanes import find_lane
 from moepad.matrix.process.host import Host
@@ -26,7 +26,7 @@ class AiterEvidence:
             lane = find_lane("mi355x")
         except UndeterminedError:
             return probe.run_probe(cpu_host, self._repeat or 2)
-        enough = probe.runs_needed(probe.failure_rate(self._known_bad))
+        enough = trials.runs_needed(trials.failure_rate(self._known_bad))
         with Host(lane) as host:
             return probe.run_probe(host, self._repeat or max(enough, 30))
 

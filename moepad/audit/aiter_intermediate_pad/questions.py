@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from moepad.audit.aiter_intermediate_pad import pin as aiter_pin
-from moepad.audit.aiter_intermediate_pad import probe as aiter_probe
+from moepad.audit.aiter_intermediate_pad import trials
 from moepad.audit.aiter_intermediate_pad.probe import Probe
 from moepad.audit.checklist import Checklist, Item, Question, Result
 from moepad.matrix.results import CaseResult, Outcome
@@ -72,8 +72,8 @@ def checklist(results: Results, probe: Probe, baseline: Probe | None, pin: str |
     items = [
         aiter_pin.identify(),
         *([aiter_pin.compare_pin(pin, probe.aiter)] if pin else []),
-        aiter_probe.probe_item(probe, baseline),
-        aiter_probe.baseline_item(probe, baseline),
+        *trials.probe_items(probe, baseline),
+        trials.baseline_item(probe, baseline),
         _covers_no_live_row(results),
         _rest_is_unchanged(results),
     ]
