@@ -102,7 +102,8 @@ def loader_of(parameter: Any) -> Function | None:
     """Without the wrapper that holds tensors back to quantise."""
     from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
 
-    return _get_original_loader(parameter) if getattr(parameter, "weight_loader", None) else None
+    loader = getattr(parameter, "weight_loader", None)
+    return _get_original_loader(parameter) if hasattr(loader, "__name__") else loader
 
 
 def loaders_of(layer: Any) -> dict[str, Function]:

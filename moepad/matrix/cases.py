@@ -23,6 +23,7 @@ MEDIUM = Experts("mxfp4", 1024, 576, count=4, full_size=(32, 4))
 INT4 = Experts("gptq-int4", 1024, 1024, count=4, full_size=(32, 4))
 CUT_INT4 = replace(INT4, quant="ct-int4", intermediate=384)
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TRTLLM = "flashinfer_trtllm"
 UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
 PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
@@ -72,6 +73,22 @@ align = partial(
     faults=("refusal", "error", "wrong", "nan"),
     error="divisible|Marlin|MARLIN|thread config|tile|padding for w1|AssertionError|shape|size|"
     "device_gemm|multiple of|128-aligned",
+)
+at_tp3 = partial(
+    Case,
+    vendor="nvidia",
+    backend="triton",
+    experts=Experts("bf16", 256, 192),
+    tp=3,
+    faults=("refusal", "error"),
+    error="divisible|tp_size|must divide",
+)
+granite = partial(
+    at_tp3,
+    fix="pad-heads",
+    experts=Experts("bf16", 1024, 512, count=32, top_k=8),
+    server=True,
+    trained=GRANITE,
 )
 
 # fmt: off
@@ -184,6 +201,13 @@ CASES = (
     align("control-aligned-marlin", experts=replace(INT4, quant="ct-int4-g32", intermediate=192),
           faults=(), control=True),
 
+    at_tp3("dense-640-tp3", "pad-dense", part="dense MLP", probe=True),
+    at_tp3("vocab-250-tp3", "pad-vocab", part="vocabulary", probe=True),
+    at_tp3("heads-8-tp3", "pad-heads", part="attention", probe=True),
+    at_tp3("mamba-8-tp3", "pad-mamba-heads", part="Mamba", probe=True),
+    at_tp3("vision-4-tp3", "replicate-vision", part="vision tower", probe=True),
+    at_tp3("control-whole-heads", "pad-heads", part="attention", tp=2, faults=(), control=True),
+
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
     harmless_pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
     hidden_rows("serve-gpt-oss-aiter-tp1", experts=replace(SERVED, hidden=448), server=True),
@@ -194,7 +218,9 @@ CASES = (
     align("serve-int4-384-tp2", experts=replace(CUT_INT4, top_k=4, full_size=None), tp=2,
           server=True),
     align("serve-granite-dp3", experts=Experts("bf16", 1024, 512, count=32, top_k=8), dp=3,
-          backend="triton", server=True, trained="ibm-granite/granite-3.1-1b-a400m-instruct"),
+          backend="triton", server=True, trained=GRANITE),
+    granite("serve-granite-tp3"),
+    granite("serve-granite-tp6", tp=6),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

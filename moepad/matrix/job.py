@@ -34,7 +34,7 @@ class Job:
         """No stand-in computes these kernels, so the loaded tensors are read back instead."""
         case = self.case
         flashinfer_only = case.vendor == "nvidia" and case.experts.quant in ("nvfp4", "fp8", "bf16")
-        return not self.lane.real and (case.in_vllm or flashinfer_only)
+        return not (self.lane.real or case.part) and (case.in_vllm or flashinfer_only)
 
     @property
     def modes(self) -> tuple[str, ...]:

@@ -56,11 +56,13 @@ class Lane:
 
     def skip(self, case: Case) -> tuple[str, str] | None:
         """The verdict and the reason, for a case that this lane does not run."""
+        if case.part and self.gpus:
+            return "not applicable", "it is about loading, and runs no kernel: see the cpu lane"
         if self.name == "gpu" and case.server:
             return "not run", "the stand-in server runs on the CPU: see the cpu lane"
         if not self.real:
             no_stand_in = case.in_vllm and (case.server or case.backend == "triton")
-            if no_stand_in and not case.trained:
+            if no_stand_in and not (case.trained or case.part):
                 return "not applicable", "its kernel has no stand-in: see the native lane"
             return None
         if case.vendor != self.vendor and case.backend != "triton":
@@ -83,6 +85,8 @@ class Lane:
 
         With stand-ins, many ranks that are only read back do so too, which is quicker.
         """
+        if case.part:
+            return True
         if self.full_size:  # as on a machine of eight GPUs
             return case.ranks > 8
         return case.ranks > self.gpus if self.real else case.in_vllm and case.ranks > 4

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from moepad.matrix.encodings import CHECKPOINTS
+from moepad.matrix.parts import Part
 from moepad.shared.formats import Encoding
 
 Vendor = Literal["nvidia", "amd"]
@@ -71,6 +72,8 @@ class Case:
     env: dict[str, str] = field(default_factory=dict)
     server: bool = False
     """A whole `vllm serve`, not one layer."""
+    part: Part | None = None
+    """The layer beside the experts that the case is about. `experts` then has no bearing."""
     trained: str = ""
     """The Hub id of the model to serve. Such a case downloads, and so runs only by name."""
     probe: bool = False

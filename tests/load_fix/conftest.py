@@ -1,6 +1,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -11,6 +12,8 @@ from moepad.matrix.serving.launch import free_port
 from moepad.shared.settings import GUARD
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
+NEW = 6
+"""The tokens that an engine generates for each prompt."""
 _ENGINE = {"MASTER_ADDR": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", GUARD: "rules"}
 _ON_THE_CPU = {
     "MOEPAD_STAND_IN_VENDOR": "nvidia",
@@ -25,11 +28,15 @@ _ON_THE_CPU = {
 @dataclass
 class Served:
     logprobs: list
-    distance: float
-    """Of the worst logprob from Transformers in float32."""
-    mean_distance: float
+    is_right: bool
+    """Whether they match Transformers in float32."""
     effects: dict
     guard: dict
+
+    def distance_from(self, other):
+        """The mean over the prompts, which are the same for all."""
+        rows = zip(self.logprobs, other.logprobs, strict=True)
+        return mean(abs(a - b) for x, y in rows for a, b in zip(x[:-NEW], y[:-NEW], strict=True))
 
 
 class Engines:
@@ -60,9 +67,10 @@ class Engines:
         errors = [abs(a - b) for pair in rows for a, b in zip(*pair, strict=True)]
         effects = [each.value[1] for each in results]
         assert all(each.keys() == effects[0].keys() for each in effects), effects
-        served = Served(got, max(errors), sum(errors) / len(errors), effects[0], guard)
-        print(f"{folder.name} TP{ranks}: {served.distance:.4f}, mean {served.mean_distance:.4f}")
-        return served
+        print(f"{folder.name} TP{ranks}: worst {max(errors):.4f}, mean {mean(errors):.4f}")
+        fp8 = "fp8" in f"{folder.name}{settings}"
+        worst, typical = (0.8, 0.15) if fp8 else (0.3, 0.04) if self.real else (0.02, 0.005)
+        return Served(got, max(errors) < worst and mean(errors) < typical, effects[0], guard)
 
 
 @pytest.fixture(scope="session")

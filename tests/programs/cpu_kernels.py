@@ -3,7 +3,9 @@
 import torch
 from torch.nn import functional
 from vllm import _custom_ops
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
 from moepad.matrix.oracle.activations import GPT_OSS, Activation
 from moepad.matrix.standins.cpu_worker import StandInWorker
@@ -51,6 +53,7 @@ def merge_attention(output, prefix_output, prefix_lse, suffix_output, suffix_lse
 
 
 def convolve_one(x, states, weight, bias, activation, places, *_):
+    places = places.flatten()
     window = torch.cat([states[places], x[..., None]], -1)
     states[places] = window[..., 1:]
     return functional.silu((window * weight).sum(-1) + (0 if bias is None else bias))
@@ -104,6 +107,14 @@ def mamba_step(states, x, dt, A, B, C, D, z, dt_bias, softplus, sources, _, __, 
         out[t] = _mamba_token(states[place], x[t], dt[t], A[:, 0, 0], B[t], C[t], D[:, 0])
 
 
+def delta_net_core(mixed_qkv, b, a, output, name):
+    """As vLLM's own, which insists on bfloat16."""
+    context, name = get_forward_context(), getattr(name, "value", name)
+    if context.attn_metadata:
+        layer, metadata = context.no_compile_layers[name], context.attn_metadata[name]
+        gdn_attention._cpu_gdn_attention_nonspec(layer, metadata, mixed_qkv, b, a, output)
+
+
 class Worker(StandInWorker):
     def __init__(self, *args, **kwargs):
         from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
@@ -112,6 +123,8 @@ class Worker(StandInWorker):
         TritonExperts.apply = experts
         torch.cpu._is_avx512_bf16_supported = lambda: False
         vars(torch.ops._C)["causal_conv1d_update_cpu_vec"] = convolve_one
+        gdn_attention.register_cpu_gdn_attention_ops()
+        vars(torch.ops.vllm)["cpu_gdn_attention_core"] = delta_net_core
         replace_everywhere(merge_attn_states, merge_attention)
         vars(_custom_ops).update(
             topk_sigmoid=topk_sigmoid,

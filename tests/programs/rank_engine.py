@@ -12,6 +12,14 @@ PROMPTS = [
     [(7 * i * i + 13 * n) % 900 + 3 for i in range(n - 1)] + [small_models.VOCAB - 1]
     for n in (75, 5, 37)
 ]
+_FOR_ALL = (
+    "moepad.guard.rules",
+    "moepad.matrix.serving.small_model",
+    "transformers.models.mixtral.modeling_mixtral",
+    "transformers.models.auto.modeling_auto",
+    "vllm.model_executor.models.deepseek_v2",
+    "vllm.v1.worker.cpu_model_runner",
+)
 
 
 def preload_cpu():
@@ -20,10 +28,11 @@ def preload_cpu():
     def choose(platforms):
         from moepad.matrix.standins.cpu_platform import ServerPlatform
 
+        ServerPlatform.register_triton_kernel_overrides = lambda _: None  # none is run
         platforms._current_platform = ServerPlatform()
 
     wrapt.register_post_import_hook(choose, "vllm.platforms")
-    for name in ("vllm.entrypoints.llm", "cpu_kernels", "transformers.modeling_utils"):
+    for name in ("vllm.entrypoints.llm", "cpu_kernels", *_FOR_ALL):
         import_module(name)
     from moepad.matrix.standins import install
 

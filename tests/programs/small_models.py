@@ -95,8 +95,20 @@ MODELS = {
         "num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": 256,
         "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW,
         "head_dim": 64, "global_head_dim": 128, "num_global_key_value_heads": 1,
-        "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}, {}),
+        "attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
+        {"vision_config": {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64,
+            "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32,
+            "position_embedding_size": 16}}),
 }  # fmt: skip
+_TENSORS = {
+    "gptq": "qweight qzeros scales",
+    "awq": "qweight qzeros scales",
+    "compressed-tensors": "weight_packed weight_scale weight_shape",
+    "fp8-block": "weight weight_scale_inv",
+    "ct-mxfp4": "weight_packed weight_scale",
+    "nvfp4": "weight weight_scale weight_scale_2 input_scale",
+    "plain": "weight weight_scale",
+}
 _LINEAR = re.compile(r"(_proj\w*|\.w[123])\.weight$")
 _PLAIN = ("lm_head", "in_proj_ba", "conv1d", "mlp.gate", "shared_expert_gate", "moe.gate")
 
@@ -139,12 +151,7 @@ def _quantised(tensors, quant):
     from moepad.matrix.oracle.tensors import stored
 
     encoding = CHECKPOINTS[quant].encoding
-    kept = {
-        "gptq": ("qweight", "qzeros", "scales"),
-        "awq": ("qweight", "qzeros", "scales"),
-        "compressed-tensors": ("weight_packed", "weight_scale", "weight_shape"),
-        "plain": ("weight", "weight_scale_inv" if encoding.rows > 1 else "weight_scale"),
-    }[encoding.packing]
+    kept = _TENSORS.get(quant) or _TENSORS[encoding.packing]
     packed, dense = {}, dict(tensors)
     for seed, (key, tensor) in enumerate(sorted(tensors.items())):
         if not _LINEAR.search(key) or any(f"{each}.weight" in key for each in _PLAIN):
@@ -153,7 +160,7 @@ def _quantised(tensors, quant):
         matrix = weights.projection(encoding, *tensor.shape, seed)
         matrix = replace(matrix, unit=matrix.unit / 2)
         dense[key], parts = matrix.dense(), stored(matrix)
-        for part in kept:
+        for part in kept.split():
             own = parts[part]
             half = "scale" in part and encoding.values == "int"
             packed[key.removesuffix("weight") + part] = own.bfloat16() if half else own
@@ -167,6 +174,7 @@ def _announcement(quant, tensors):
     config.pop("modules_in_block_to_quantize", None)
     if "config_groups" in config:
         config["config_groups"]["group_0"]["targets"] = ["Linear"]
+    if "ignore" in config:
         return config | {"ignore": plain}
     if config.get("activation_scheme"):
         config["activation_scheme"] = "dynamic"

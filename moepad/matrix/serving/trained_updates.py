@@ -9,8 +9,11 @@ from moepad.matrix.serving.small_model import logprobs_of
 from moepad.shared.patching import module_exists
 
 _SPARSE = "vllm.model_executor.model_loader.checkpoint_weight_patch"
-_SILENCED = (slice(140, 200), slice(310, 370))
-"""The columns of every expert that the update sets to zero. Each run spans two of three ranks."""
+_SILENCED = {
+    "block_sparse_moe.output_linear.weight": (slice(140, 200), slice(310, 370)),
+    "self_attn.o_proj.weight": (slice(376, 392),),
+}
+"""The columns that the update sets to zero, in every layer. Each run spans two of three ranks."""
 
 
 class Updates:
@@ -22,14 +25,16 @@ class Updates:
         from vllm.model_executor.model_loader import checkpoint_weight_patch as sparse
 
         config = self.vllm_config.model_config.hf_config
-        shape = (config.num_local_experts, config.hidden_size, config.intermediate_size)
-        places = torch.arange(torch.Size(shape).numel()).view(shape)
-        indices = torch.cat([places[..., columns] for columns in _SILENCED], -1).flatten()
-        zeros = torch.zeros(len(indices), dtype=torch.bfloat16)
-        for layer in range(config.num_hidden_layers):
-            name = f"model.layers.{layer}.block_sparse_moe.output_linear.weight"
-            patch = sparse.CheckpointWeightPatch(name, shape, zeros.dtype, zeros, indices)
-            sparse.load_checkpoint_weight_patches(self.get_model(), [patch])
+        hidden = config.hidden_size
+        shapes = ((config.num_local_experts, hidden, config.intermediate_size), (hidden, hidden))
+        for (stem, runs), shape in zip(_SILENCED.items(), shapes, strict=True):
+            places = torch.arange(torch.Size(shape).numel()).view(shape)
+            indices = torch.cat([places[..., columns] for columns in runs], -1).flatten()
+            zeros = torch.zeros(len(indices), dtype=torch.bfloat16)
+            for layer in range(config.num_hidden_layers):
+                name = f"model.layers.{layer}.{stem}"
+                patch = sparse.CheckpointWeightPatch(name, shape, zeros.dtype, zeros, indices)
+                sparse.load_checkpoint_weight_patches(self.get_model(), [patch])
         return True
 
 
@@ -42,6 +47,7 @@ def logprobs(
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     before = logprobs_of(model, texts)
     for name, weight in model.named_parameters():
-        for columns in _SILENCED if name.endswith(("output_linear.weight", "down_proj")) else ():
+        stem = name.replace("experts.down_proj", "output_linear.weight").split(".", 3)[-1]
+        for columns in _SILENCED.get(stem, ()):
             weight.data[..., columns] = 0
     return {False: before, True: logprobs_of(model, texts)}

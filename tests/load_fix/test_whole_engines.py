@@ -1,0 +1,80 @@
+"""Whole engines whose dense layers, vocabulary or heads are padded: other sizes and load paths."""
+
+import shutil
+
+import pytest
+
+from moepad.shared.settings import DISABLE
+
+AS_BY_DEFAULT = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 32]}}
+"""Compiled, and in piecewise and full CUDA graphs."""
+
+
+@pytest.fixture
+def gpu_engines(engines):
+    if not engines.real:
+        pytest.skip("needs real kernels")
+    return engines
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("gpt-oss", 4), ("minimax-m2", 6), ("gemma-4", 6)])
+def test_several_ranks_share_a_kv_head(engines, name, ranks):
+    changes = {"num_key_value_heads": 2} if name == "minimax-m2" else {}
+    served = engines.serve(engines.checkpoint(name, **changes), ranks)
+    assert served.is_right and "pad-heads" in served.effects
+
+
+def test_with_expert_parallelism(engines):
+    served = engines.serve(engines.checkpoint("glm-4.5"), 3, enable_expert_parallel=True)
+    assert served.is_right and set(served.effects) == {"pad-dense", "pad-vocab", "pad-heads"}
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "gpt-oss"])
+def test_a_reload_restores_scrambled_weights(engines, name):
+    assert engines.serve(engines.checkpoint(name), 3, then="reload").is_right
+
+
+def test_saved_shards_load_again(engines, tmp_path):
+    folder = engines.checkpoint("glm-4.5")
+    before = engines.serve(folder, 3, then=tmp_path)
+    shutil.copy(folder / "model/config.json", tmp_path)
+    after = engines.serve(folder, 3, tmp_path, load_format="sharded_state")
+    assert after.is_right and after.distance_from(before) < 0.01
+
+
+def test_a_size_that_stock_runs_keeps_every_bit(engines):
+    folder = engines.checkpoint("qwen3-next")
+    stock, ours = engines.serve(folder, 2, env={DISABLE: "all"}), engines.serve(folder, 2)
+    assert not ours.effects and ours.distance_from(stock) <= 0.01 * engines.real
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("quant", ["gptq-int4", "awq-int4", "ct-int4", "fp8-block"])
+def test_every_linear_layer_quantised(gpu_engines, quant, ranks):
+    """At TP4 the heads divide, but groups of the dense MLP and of the shared expert are cut."""
+    served = gpu_engines.serve(gpu_engines.checkpoint("glm-4.5", quant), ranks, **AS_BY_DEFAULT)
+    assert served.is_right and "pad-dense" in served.effects
+    assert ("pad-heads" in served.effects) == (ranks == 3)
+    assert served.guard["verdict"] == "mended"
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "ranks"),
+    [
+        ("deepseek-v3", "fp8-block", 3),
+        ("qwen3-next", "fp8-block", 3),
+        ("qwen3.5", "awq-int4", 3),
+        ("qwen3", "nvfp4", 3),
+        ("qwen3", "ct-mxfp4", 3),
+        ("qwen3", "ct-int8-channel", 3),
+        ("qwen2", "gptq-int4", 4),  # a head of 64 on each rank, which cuts o_proj's groups
+    ],
+)
+def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
+    served = gpu_engines.serve(gpu_engines.checkpoint(name, quant), ranks)
+    assert served.is_right and "pad-heads" in served.effects
+
+
+def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):
+    folder = gpu_engines.checkpoint("qwen3")
+    assert gpu_engines.serve(folder, 3, quantization="fp8", kv_cache_dtype="fp8").is_right
