@@ -1,4 +1,4 @@
-"""replicate-vision: turn on vLLM's own `--mm-encoder-tp-mode data` for a tower that TP cannot cut."""
+"""replicate-vision: vLLM's own `--mm-encoder-tp-mode data`, for a tower that TP cannot cut."""
 
 from typing import Any
 
@@ -44,12 +44,15 @@ def _wrap_initialize(original: Function) -> Function:
 
 FIX = Fix(
     id=REPLICATE_VISION,
-    symptom="TP does not divide the heads of a MoE model's vision tower: `12 is not divisible by 8`",
+    symptom="TP does not divide the heads of a MoE model's vision tower: `12 is not "
+    "divisible by 8`",
     upstream="https://github.com/vllm-project/vllm/issues/24004",
     retirement="vLLM replicates such a tower by itself, as it does Kimi-K2.5's",
     signs=(Sign("is not divisible by", "AssertionError", r"(glm4_1v|qwen2_5_vl|qwen3_vl)\.py"),),
     patches=(
-        Patch(head_counts.CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)),
+        Patch(
+            head_counts.CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)
+        ),
         Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),
     ),
 )

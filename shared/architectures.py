@@ -24,12 +24,16 @@ PADDED = {
     "Qwen2MoeForCausalLM": Architecture("Qwen1.5-MoE and Qwen2-MoE", "qwen2_moe"),
     "Qwen3MoeForCausalLM": Architecture("Qwen3-MoE", "qwen3_moe"),
     "Qwen3NextForCausalLM": Architecture("Qwen3-Next", "qwen3_next", state=Mixer.GATED_DELTA_NET),
-    "Qwen3_5MoeForConditionalGeneration": Architecture("Qwen3.5-MoE", "qwen3_5_moe", state=Mixer.GATED_DELTA_NET),
+    "Qwen3_5MoeForConditionalGeneration": Architecture(
+        "Qwen3.5-MoE", "qwen3_5_moe", state=Mixer.GATED_DELTA_NET
+    ),
     "Glm4MoeForCausalLM": Architecture("GLM-4.5 to 4.7", "glm4_moe"),
     "Glm4MoeLiteForCausalLM": Architecture("GLM-4.7-Flash", "glm4_moe_lite", mla=True),
     "GptOssForCausalLM": Architecture("gpt-oss", "gpt_oss", replicates_kv=False),
     "DeepseekV2ForCausalLM": Architecture("DeepSeek-V2", "deepseek_v2", mla=True),
-    "DeepseekV3ForCausalLM": Architecture("DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True),
+    "DeepseekV3ForCausalLM": Architecture(
+        "DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True
+    ),
     "KimiK25ForConditionalGeneration": Architecture("Kimi-K2.5", "kimi_k25", mla=True),
     "MiniMaxM2ForCausalLM": Architecture("MiniMax-M2", "minimax_m2"),
     "NemotronHForCausalLM": Architecture("Nemotron-H", "nemotron_h", state=Mixer.MAMBA),

@@ -108,7 +108,9 @@ def _fewest_slots(heads: Heads, ranks: int, reason: str) -> HeadPlan:
     members = heads.heads // heads.groups
     # A state's norm and layout go by group, so there a group stays on one rank.
     most = 1 if heads.mixer.has_state else ranks // heads.groups
-    fitting = (n for n in range(most, 1, -1) if not members % n and heads.stay_whole(1, members // n))
+    fitting = (
+        n for n in range(most, 1, -1) if not members % n and heads.stay_whole(1, members // n)
+    )
     parts = next(fitting, 1)
     unit = next(n for n in count(1) if heads.stay_whole(n, n * members // parts))
     slots = round_up(len(columns_of(heads.groups * parts, ranks, 0, unit)), unit)

@@ -7,6 +7,7 @@ from typing import Any
 from moepad.shared import fix_log
 from moepad.shared.features import obstacle
 
+UNPADDED = "a --tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them"
 _FIELDS = {
     "enable-lora": "lora_config",
     "load-format": "load_config.load_format",
@@ -23,7 +24,7 @@ _FIELDS = {
 def refusal(fix_id: str, reason: str, feature: str) -> fix_log.RefusedError:
     return fix_log.RefusedError(
         f"moepad: {fix_id}: {reason}, and padding does not work with {feature}. Drop that, or use "
-        "a --tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them."
+        f"{UNPADDED}."
     )
 
 

@@ -36,7 +36,9 @@ def _write(text: Any, plans: list[HeadPlan], kinds: list[Heads]) -> None:
 
 def _plans(model: Any, ranks: int) -> tuple[list[HeadPlan], list[Heads]]:
     kinds = _kinds(model)
-    return [each for each in plan_heads(kinds, ranks) if fix_log.is_patched(each.mixer.fix_id)], kinds
+    return [
+        each for each in plan_heads(kinds, ranks) if fix_log.is_patched(each.mixer.fix_id)
+    ], kinds
 
 
 def _pad(config: Any) -> None:
@@ -70,7 +72,10 @@ def _wrap_update(original: Function) -> Function:
 
 def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
     """For a MoE model whose heads do not fit, and are not padded."""
-    heads, groups = model.model_arch_config.total_num_attention_heads, model.get_total_num_kv_heads()
+    heads, groups = (
+        model.model_arch_config.total_num_attention_heads,
+        model.get_total_num_kv_heads(),
+    )
     if not model.is_moe or not heads or ranks in working_sizes(heads, groups, ranks):
         return None
     reason = f"{heads} attention heads with {groups} key-value heads do not fit {ranks} TP ranks"

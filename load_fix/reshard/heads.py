@@ -127,7 +127,7 @@ def _wrap_watching(original: Function) -> Function:
 
 
 class _HeadCount(int):
-    """A padded number of heads, for a constructor that takes `hidden_size // heads` as their size."""
+    """A padded number of heads, for a constructor that sizes them as `hidden_size // heads`."""
 
     head_dim: int
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from moepad.load_fix.reshard.features import UNPADDED
 from moepad.load_fix.reshard.widen import Axis, Before, precede_each, widened
 from moepad.shared import fix_log
 from moepad.shared.formats import is_a, orders_activations
@@ -70,8 +71,8 @@ def widen_linear(linear: Any, fix_id: str, axes: Sequence[Axis], note: Callable[
     subject, row = f"{fix_id}: {linear.prefix}", is_row_parallel(linear)
     if row and orders_activations(method_of(linear)):
         raise fix_log.RefusedError(
-            f"moepad: {subject} has activation ordering, so its columns cannot be padded. Use a "
-            "--tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them."
+            f"moepad: {subject} has activation ordering, so its columns cannot be padded. "
+            f"Use {UNPADDED}."
         )
     whole = linear.tp_size == 1  # the model itself then picks out its rank's part
     held = sum(axis.width * (axis.ranks if whole else 1) for axis in axes)
@@ -83,8 +84,8 @@ def widen_linear(linear: Any, fix_id: str, axes: Sequence[Axis], note: Callable[
         step, rest = divmod(held, parameter.shape[dim] or held + 1)
         if rest or any(a.width % step or (a.columns and a.columns.start % step) for a in axes):
             raise fix_log.RefusedError(
-                f"moepad: {subject} cannot be padded without cutting the groups of its {name}. Use "
-                "a --tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them."
+                f"moepad: {subject} cannot be padded without cutting the groups of its {name}. "
+                f"Use {UNPADDED}."
             )
         befores[name] = _widening(f"{subject}.{name}", axes, dim, step, whole, note)
     remember(linear, LayerState(Share(axes[0].logical, axes[0].columns), fix_id))

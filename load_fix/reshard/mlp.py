@@ -29,7 +29,9 @@ def why_no_mlp(module: Any, sizes: Mapping[Any, list[int]]) -> str:
         return "it is not one of an MLP's projections"
     own = (ups[0], ups[0] // downs[0].tp_size)
     for linear in sizes:
-        if getattr(linear, "gather_output", False) or not getattr(linear, "input_is_parallel", True):
+        if getattr(linear, "gather_output", False) or not getattr(
+            linear, "input_is_parallel", True
+        ):
             return "its ranks exchange the MLP's columns"
         loaders = (loader_of(each) for each in linear.parameters(recurse=False))
         if not all(is_method_of(linear, loader) for loader in loaders if loader):
@@ -38,7 +40,9 @@ def why_no_mlp(module: Any, sizes: Mapping[Any, list[int]]) -> str:
     for name, child in module.named_children():
         if child in sizes or (is_a(type(child), "LinearBase") and not is_cut(child)):
             continue
-        mixes = any(is_cut(each) or is_a(type(each), "AttentionLayerBase") for each in child.modules())
+        mixes = any(
+            is_cut(each) or is_a(type(each), "AttentionLayerBase") for each in child.modules()
+        )
         if shapes := [each.shape for each in child.parameters()]:
             fits = not any(len(shape) == 1 and shape[0] in own for shape in shapes)
         else:

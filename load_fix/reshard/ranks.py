@@ -44,7 +44,9 @@ def tell_of_stock_columns(config: MoEConfig, name: str) -> None:
         _keys(config.tp_size, name, live_columns(config))
 
 
-def _cover_check(subject: str, keys: dict[int, str], logical: int, whose: str) -> Callable[[], None]:
+def _cover_check(
+    subject: str, keys: dict[int, str], logical: int, whose: str
+) -> Callable[[], None]:
     """What it returns raises unless the ranks' columns add up to the checkpoint's."""
     patience = engine_setting("parallel_config.distributed_timeout_seconds") or (
         _WHILE_PROVING if Settings.from_env().guard is Guard.PROVE else PATIENCE

@@ -19,7 +19,8 @@ def gpu_engines(engines):
 
 @pytest.mark.parametrize(("name", "ranks"), [("gpt-oss", 4), ("minimax-m2", 6), ("gemma-4", 6)])
 def test_several_ranks_share_a_kv_head(engines, name, ranks):
-    changes = {"num_key_value_heads": 2} if name == "minimax-m2" else {}
+    six = {"num_key_value_heads": 2, "num_local_experts": 6, "num_experts_per_tok": 6}
+    changes = six if name == "minimax-m2" else {}  # which wants an expert for every rank
     served = engines.serve(engines.checkpoint(name, **changes), ranks)
     assert served.is_right and "pad-heads" in served.effects
 

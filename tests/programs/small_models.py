@@ -178,7 +178,9 @@ def _announcement(quant, tensors):
         return config | {"ignore": plain}
     if config.get("activation_scheme"):
         config["activation_scheme"] = "dynamic"
-    return config if config["quant_method"] == "gptq" else config | {"modules_to_not_convert": plain}
+    return (
+        config if config["quant_method"] == "gptq" else config | {"modules_to_not_convert": plain}
+    )
 
 
 def write(name, folder, quant="", **changes):

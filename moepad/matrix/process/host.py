@@ -91,7 +91,9 @@ class Host:
             listener.bind(self._address)
             listener.listen(64)
             # On ROCm, vLLM reads at import the variables that each case sets for itself.
-            preload = preload or {None: lane.name, "nvidia": "real", "amd": "libraries"}[lane.vendor]
+            preload = (
+                preload or {None: lane.name, "nvidia": "real", "amd": "libraries"}[lane.vendor]
+            )
             self._process = subprocess.Popen(
                 [
                     sys.executable,

@@ -25,7 +25,9 @@ def mamba(mixer: Any, states: torch.Tensor) -> Any:
     mixed = functional.conv1d(past, conv.weight.float(), conv.bias.float(), groups=len(past))
     x, *shared = mixer.split_hidden_states_B_C_fn(functional.silu(mixed).T)
     x, groups = x.unflatten(1, (heads, -1)), shared[0].shape[1] // mixer.ssm_state_size
-    b, c = (each.unflatten(1, (groups, -1)).repeat_interleave(heads // groups, 1) for each in shared)
+    b, c = (
+        each.unflatten(1, (groups, -1)).repeat_interleave(heads // groups, 1) for each in shared
+    )
     steps = functional.softplus(steps.float() + mixer.dt_bias)[..., None]
     state, output = torch.zeros(heads, mixer.head_dim, b.shape[-1]), x * mixer.D[:, None]
     for t in range(tokens):

@@ -12,7 +12,7 @@ from moepad.shared.features import obstacle
 WHEN = {
     plan.PAD_DENSE: "Error: TP does not divide a dense MLP or a shared expert, or cuts its groups.",
     plan.PAD_VOCAB: "Error: TP does not divide the vocabulary, once vLLM has padded it to 64.",
-    plan.PAD_HEADS: "Error: TP does not fit the attention heads, or cuts their projections' groups.",
+    plan.PAD_HEADS: "Error: TP does not fit the attention heads, or cuts their weights' groups.",
     plan.PAD_MAMBA_HEADS: "Error: TP does not divide the Mamba or Gated DeltaNet heads or groups.",
     plan.REPLICATE_VISION: "Error: TP does not divide the vision tower's heads or MLP.",
 }
@@ -41,4 +41,6 @@ def around_findings(d: Deployment) -> Iterator[Finding]:
         words = f"the plugin does not mend it: {why_not}"
         if not why_not:
             words = f"the plugin mends it: {each.cure}"
-        yield Finding(each.fix_id, "error", each.reason, *record_of(each.fix_id), not why_not, words)
+        yield Finding(
+            each.fix_id, "error", each.reason, *record_of(each.fix_id), not why_not, words
+        )

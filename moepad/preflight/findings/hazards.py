@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.limits import CT_MXFP4, VLLM
-from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS
+from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
 from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
 from moepad.preflight.rules.around import cuts_shared_expert

@@ -22,7 +22,7 @@ class Misfit(NamedTuple):
 
 
 def cuts_shared_expert(d: Deployment) -> bool:
-    """DeepSeek-V4's NVIDIA code pads it; sequence parallelism, which its AMD code lacks, spares it."""
+    """Sequence parallelism spares it. DeepSeek-V4 lacks that on AMD, and pads it on NVIDIA."""
     deepseek_v4 = d.model.family in (DEEPSEEK_V4, DEEPSEEK_V41)
     return d.gpu.rocm if deepseek_v4 else not d.sequence_parallel
 
@@ -89,5 +89,9 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
     model_type, sizes = around.tower
     reason = tower_misfit({"model_type": model_type, "vision_config": dict(sizes)}, ranks)
     flags = d.serve.other_flags
-    if reason and flags.get("mm-encoder-tp-mode") != "data" and not flags.get("language-model-only"):
+    if (
+        reason
+        and flags.get("mm-encoder-tp-mode") != "data"
+        and not flags.get("language-model-only")
+    ):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")
