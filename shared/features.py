@@ -26,5 +26,6 @@ def obstacle(fix_id: str, flags: Mapping[str, object]) -> str:
     if fix_id in (PAD_HEADS, PAD_MAMBA_HEADS):
         found |= {f"--{name}": flags.get(name) for name in (*_WITH_HEADS, "calculate-kv-scales")}
         shares = str(flags.get("decode-context-parallel-size") or 1)
+        found["--model-impl transformers"] = flags.get("model-impl") == "transformers"
         found["--decode-context-parallel-size"] = shares != "1"
     return next((name for name, on in found.items() if on and fix_id != REPLICATE_VISION), "")

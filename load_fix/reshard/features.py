@@ -11,6 +11,7 @@ UNPADDED = "a --tensor-parallel-size that needs no padding; `moepad check --gpus
 _FIELDS = {
     "enable-lora": "lora_config",
     "load-format": "load_config.load_format",
+    "model-impl": "model_config.model_impl",
     "quantization": "model_config.quantization",
     "weight-transfer-config": "weight_transfer_config.backend",
     "speculative-config": "speculative_config.draft_model_config",

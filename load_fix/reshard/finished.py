@@ -4,7 +4,19 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from moepad.shared.formats import is_a
+
 UTILS = "vllm.model_executor.model_loader.utils"
+
+
+def _is_rebuilt_by(parent: Any, name: str, module: Any) -> bool:
+    """vLLM's Transformers backend puts its own layers, one by one, into a model that stands."""
+    from torch.nn import Linear
+
+    theirs = type(parent).__module__.startswith("transformers")
+    ours = is_a(type(module), "LinearBase") or is_a(type(module), "AttentionLayerBase")
+    others = (child for key, child in parent.named_children() if key != name)
+    return theirs and ours and not any(isinstance(child, Linear) for child in others)
 
 
 @cache
@@ -12,8 +24,11 @@ def watch(settle: Callable[[Any], None]) -> None:
     """From now on. A module is complete when its parent takes it in."""
     from torch.nn.modules.module import register_module_module_registration_hook
 
-    def taken_in(parent: object, name: str, module: Any) -> None:
+    def taken_in(parent: Any, name: str, module: Any) -> None:
         if module is not None:
             settle(module)
+        if _is_rebuilt_by(parent, name, module):
+            parent._modules[name] = module  # as torch is about to
+            settle(parent)
 
     register_module_module_registration_hook(taken_in)

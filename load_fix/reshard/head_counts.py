@@ -21,7 +21,8 @@ def _kinds(model: Any) -> list[Heads]:
 
 
 def _write(text: Any, plans: list[HeadPlan], kinds: list[Heads]) -> None:
-    table, changes = text.to_dict(), {}
+    table = text.to_dict()
+    changes: dict[str, Any] = {}
     for each in plans:
         changes |= dict(zip(COUNTS[each.mixer], each.padded, strict=True))
     if plans[0].mixer is Mixer.ATTENTION:  # or it would be derived from the number of heads

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.reshard import finished, ranks
+from moepad.load_fix.reshard.features import UNPADDED
 from moepad.load_fix.reshard.linears import (
     cut_sizes,
     is_cut,
@@ -117,11 +118,28 @@ def _settle(module: Any) -> None:
     _widen_vectors(module, name, plan, rank, note)
 
 
+def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
+    """A layer that was built at the padded size, and missed, would load other heads' weights."""
+    owners = (m for m in model.modules() if any(state_of(each).share for each in m.children()))
+    widened = {each for owner in owners for each in owner.modules()}
+    fix_ids = {mixer.has_state: mixer.fix_id for mixer in plans}
+    for name, module in model.named_modules():
+        fix_id = fix_ids.get(is_a(type(module), "MambaBase"))
+        if fix_id and is_a(type(module), "AttentionLayerBase") and module not in widened:
+            raise fix_log.RefusedError(
+                f"moepad: {fix_id}: the projections of {name} were not found, so its heads cannot "
+                f"be padded. Use {UNPADDED}."
+            )
+
+
 def _wrap_watching(original: Function) -> Function:
     def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if _plans(vllm_config.model_config.hf_text_config):
-            finished.watch(_settle)
-        return original(vllm_config, *args, **kwargs)
+        if not (plans := _plans(vllm_config.model_config.hf_text_config)):
+            return original(vllm_config, *args, **kwargs)
+        finished.watch(_settle)
+        model = original(vllm_config, *args, **kwargs)
+        _require_all_widened(model, plans)
+        return model
 
     return initialize_model
 

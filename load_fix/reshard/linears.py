@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LINEAR = "vllm.model_executor.layers.linear"
-_QKV = {"q": 0, "k": 1, "v": 2}
+_QKV: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
 
 
 def is_row_parallel(module: object) -> bool:

@@ -30,7 +30,7 @@ def test_with_expert_parallelism(engines):
     assert served.is_right and set(served.effects) == {"pad-dense", "pad-vocab", "pad-heads"}
 
 
-@pytest.mark.parametrize("name", ["qwen3-next", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3-next", "minimax-m2"])
 def test_a_reload_restores_scrambled_weights(engines, name):
     assert engines.serve(engines.checkpoint(name), 3, then="reload").is_right
 
