@@ -122,6 +122,7 @@ def pretend(gpu: str) -> None:
         (torch.cuda, "Event", MagicMock),
         (torch, "Event", MagicMock),
         (torch.ops, "_C", _Library("_C")),
+        (torch.ops, "_flashkda_C", SimpleNamespace(get_workspace_size=lambda *_, **__: 1)),
         (torch.library, "register_fake", _register_fake),
         (_module("torch.fx.experimental._config"), "meta_nonzero_assume_all_nonzero", True),
     ):

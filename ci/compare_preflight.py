@@ -2,7 +2,8 @@
 
 For each point of a grid, vLLM builds the model's own MoE block on the meta device, believing in a
 GPU that is not there. Its backend, sizes, refusals and AITER pads must be the preflight's,
-and so must the sizes that `align-shards` then gives it. `compare_models` does every other model.
+and so must the sizes that `align-shards` then gives it. `compare_models` does every other model,
+and `compare_whole` the layers around the experts.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
 from moepad.preflight.findings.assess import Verdict, assess
 from moepad.preflight.findings.limits import LIMITS
 from moepad.preflight.inputs.gpus import resolve_gpu
-from moepad.preflight.inputs.layout import why_impossible
+from moepad.preflight.inputs.layout import why_heads_unfit, why_impossible
 from moepad.preflight.inputs.model import read_model
 from moepad.preflight.names import Kind, Method, Storage
 from moepad.preflight.releases import resolve_release
@@ -37,8 +38,8 @@ from moepad.preflight.rules.backend import NOT_ON_ROCM
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.pads import stock_pads
 
-MODELS = "architectures"
-PARTS = (*VENDORS, MODELS)
+MODELS, WHOLE = "architectures", "whole-models"
+PARTS = (*VENDORS, MODELS, WHOLE)
 STOCK = {
     "VLLM_PLUGINS": "",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -146,6 +147,7 @@ def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
                 )
                 for d in [deployment(model, resolve_gpu(gpu), release, serve)]
                 if not why_impossible(model, serve.layout, serve.eplb, 0)
+                and not why_heads_unfit(model, serve.layout.tp)
                 and not assess(d).not_modelled
             ]
             # ROCm refuses those names before there is a layer to compare.
@@ -210,22 +212,23 @@ def compare_vendor(vendor: str, draws: int, only: str, work: Path) -> dict[str, 
     }
 
 
-def compare_architectures(only: str) -> dict[str, Any]:
+def compare_architectures(part: str, only: str, census: str) -> dict[str, Any]:
     import compare_gpu
 
     compare_gpu.pretend(VENDORS["nvidia"][0])
     import compare_models
+    import compare_whole
 
-    return compare_models.compare(only)
+    return compare_whole.compare(only, census) if part == WHOLE else compare_models.compare(only)
 
 
-def run_vendor(vendor: str, draws: int, only: str) -> dict[str, Any]:
+def run_vendor(vendor: str, draws: int, only: str, census: str) -> dict[str, Any]:
     """In a process of its own, because vLLM fixes its vendor at import."""
     with tempfile.TemporaryDirectory() as work:
         env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         command = [sys.executable, __file__, f"--vendor={vendor}", f"--draws={draws}"]
         code = subprocess.run(
-            [*command, f"--only={only}", f"--work={work}"],
+            [*command, f"--only={only}", f"--census={census}", f"--work={work}"],
             env=env | STOCK | {"VLLM_CACHE_ROOT": work},
             stdout=sys.stderr,
             check=False,
@@ -242,35 +245,38 @@ def main() -> int:
     parser.add_argument("--vendor", choices=PARTS, help="default: all")
     parser.add_argument("--draws", type=int, default=2, help="for each model, format and GPU")
     parser.add_argument("--only", default="", help="the models with this in their name")
+    parser.add_argument("--census", default="", help="a JSON list of whole models, for our own")
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
         gc.set_threshold(200_000)
         result = (
-            compare_architectures(args.only)
-            if args.vendor == MODELS
+            compare_architectures(args.vendor, args.only, args.census)
+            if args.vendor in (MODELS, WHOLE)
             else compare_vendor(args.vendor, args.draws, args.only, args.work)
         )
         (args.work / "result.json").write_text(json.dumps(result))
         return 0
     vendors = [args.vendor] if args.vendor else PARTS
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda vendor: run_vendor(vendor, args.draws, args.only), vendors))
-    compared, aligned, built = (
+        given = (args.draws, args.only, args.census)
+        results = list(pool.map(lambda vendor: run_vendor(vendor, *given), vendors))
+    compared, aligned, built, whole = (
         sum(result.get(key, 0) for result in results)
-        for key in ("compared", "aligned", "architectures")
+        for key in ("compared", "aligned", "architectures", "whole_models")
     )
     disagreements = [each for result in results for each in result["disagreements"]]
     report = {"schema": 1, "vllm": version("vllm"), "compared": compared}
-    report |= {"aligned": aligned, "architectures": built}
+    report |= {"aligned": aligned, "architectures": built, "whole_models": whole}
     report["not_built"] = {k: v for each in results for k, v in each.get("not_built", {}).items()}
     if args.json:
         print(json.dumps(report | {"disagreements": disagreements}))
     else:
         print(*map(json.dumps, disagreements), sep="\n")
-        print(f"vLLM {report['vllm']}: {compared} layouts and {built} architectures compared")
+        counts = f"{compared} layouts, {built} architectures and {whole} whole models"
+        print(f"vLLM {report['vllm']}: {counts} compared")
         print(f"{len(disagreements)} disagree")
-    return 0 if compared + built and not disagreements else 1
+    return 0 if compared + built + whole and not disagreements else 1
 
 
 if __name__ == "__main__":

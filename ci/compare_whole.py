@@ -6,8 +6,8 @@ Each is built with the plugin, on the meta device. Import this only after `compa
 import gc
 import json
 import tempfile
+import traceback
 from collections.abc import Iterator
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from compare_configs import Json, architectures, supply
 from compare_grid import FIXTURES
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+from vllm.model_executor.model_loader import utils
 from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -28,9 +28,11 @@ from moepad.preflight import Verdict, check
 from moepad.preflight.inputs.around import COVERED
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.model import text_config
+from moepad.preflight.rules.memory import weights_gib
 from moepad.shared import fix_log
 from moepad.shared.errors import BadInputError
-from moepad.shared.plan import REPLICATE_VISION, WHOLE_MODEL
+from moepad.shared.padding import round_up
+from moepad.shared.plan import PAD_DENSE, REPLICATE_VISION, WHOLE_MODEL
 from moepad.shared.state import state_of
 from moepad.shared.text import one_line
 
@@ -45,32 +47,48 @@ _ALL = tuple(
     for ep in (False, True)
 )
 _FORMATS = json.loads((FIXTURES / "quantisations.json").read_text())
-_TAKING_TURNS = ("fp8-block", "bf16", "awq-int4")
+_PLAIN = [f"model.layers.{n}.linear_attn.in_proj_ba" for n in range(_LAYERS)]
+_GATES = {"modules_to_not_convert": [*_PLAIN, "in_proj_a", "in_proj_b", "visual", "vision"]}
+_QUANTISED = {
+    "fp8-block": ("Qwen3Moe", "Qwen3Next", "DeepseekV3For", "DeepseekV4", "MiniMaxM2", "Llama4"),
+    "awq-int4": ("Glm4Moe", "Qwen2Moe", "Mixtral", "Qwen3_5"),
+}
+_SIZES = ("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size")
 
 
 def _shortened(config: Json) -> Json:
+    """The first layers and the last, with sizes that a quantiser would take."""
     text = text_config(config)
-    layers = text.get("num_hidden_layers", 0)
+    layers, half = text.get("num_hidden_layers", 0), _LAYERS // 2
     if layers > _LAYERS:
-        lists = (key for key in text if isinstance(text[key], list) and len(text[key]) == layers)
-        text |= {key: text[key][-_LAYERS:] for key in lists} | {"num_hidden_layers": _LAYERS}
-        text |= {"first_k_dense_replace": 1} if text.get("first_k_dense_replace") else {}
+        lists = [key for key in text if isinstance(text[key], list) and len(text[key]) == layers]
+        text |= {key: text[key][:half] + text[key][-half:] for key in lists}
+        text["num_hidden_layers"] = _LAYERS
+        if (
+            dense := text.get("mlp_layer_types", []).count("dense")
+            or "first_k_dense_replace" in text
+        ):
+            text["first_k_dense_replace"] = int(dense)
         text.pop("per_layer_config", None)
+    text |= {key: round_up(text[key], 64) for key in _SIZES if text.get(key)}
     return config
 
 
-def _own_cases(only: str) -> Iterator[Json]:
+def _own_cases() -> Iterator[Json]:
     """The covered architectures at their classes' default sizes, a few layers of each."""
-    formats = dict(zip(sorted(COVERED), cycle(_TAKING_TURNS)))
     for name, config in architectures(f"^({'|'.join(COVERED)})$"):
-        if only in name:
-            plain = {"name": name, "gpu": "h100", "config": _shortened(config)}
-            quantised = config | {"quantization_config": _FORMATS[formats[name]]}
-            yield plain | {"config": quantised, "else": config}
+        case = {"name": name, "gpu": "h100", "config": _shortened(config)}
+        for format in (each for each in _QUANTISED if name.startswith(_QUANTISED[each])):
+            config["quantization_config"] = _FORMATS[format] | _GATES
+        yield case
 
 
-def _build(folder: Path, layout: Layout, rank: int = 0) -> tuple[float, set[str]]:
-    """The GiB of a rank's weights, and the fixes that acted on the layers around the experts."""
+def _build(
+    folder: Path,
+    layout: Layout,
+) -> tuple[float, set[str], bool]:
+    """The GiB of the first rank's weights, the fixes that acted on the layers around the experts,
+    and whether the model's code is Transformers'."""
     fix_log.forget_effects()
     config = EngineArgs(
         model=str(folder),
@@ -85,19 +103,20 @@ def _build(folder: Path, layout: Layout, rank: int = 0) -> tuple[float, set[str]
         all2all_backend="allgather_reducescatter",
         distributed_executor_backend="mp",
     ).create_engine_config()
-    get_model_architecture(config.model_config)  # some files compute as they are imported
+    utils.get_model_architecture(config.model_config)  # some files compute as they are imported
     meta = torch.device("meta")
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(torch.bfloat16),
-        Turns(config, meta, layout.tp, layout.dp).rank(rank),
+        Turns(config, meta, layout.tp, layout.dp).rank(0),
         meta,
         compare_gpu.OnMeta(),
     ):
-        model = initialize_model(config)
+        model = utils.initialize_model(config)
     acted = {state_of(module).resharded_by for module in model.modules()}
     acted |= {REPLICATE_VISION} if fix_log.entries[REPLICATE_VISION].layers else set()
-    return sum(each.nbytes for each in model.parameters()) / 2**30, acted & set(WHOLE_MODEL)
+    gib = sum(each.nbytes for each in model.parameters()) / 2**30
+    return gib, acted & set(WHOLE_MODEL), ".transformers" in type(model).__module__
 
 
 def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
@@ -108,41 +127,46 @@ def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
     except BadInputError as error:
         runs, said = False, str(error)
     try:
-        gib, acted = _build(folder, layout)
+        gib, acted, through_transformers = _build(folder, layout)
     except Exception as error:
+        traceback.print_exc()
         return {"preflight": said, "vllm": one_line(describe_error(error))[:300]} if runs else {}
     if not runs:
         return {"preflight": said, "vllm": "it builds"}
-    if (named := {each.id for each in report.findings} & set(WHOLE_MODEL)) != acted:
+    named = {each.id for each in report.findings} & set(WHOLE_MODEL)
+    # Through Transformers, vLLM replicates an MLP that TP does not divide.
+    if not acted <= named <= acted | ({PAD_DENSE} if through_transformers else set()):
         return {"preflight": sorted(named), "vllm": sorted(acted)}
-    if abs((report.weights_gib or 0) / gib - 1) > TOLERANCE:
-        return {"preflight": f"{report.weights_gib} GiB", "vllm": f"{gib} GiB"}
+    assert report.result
+    layer = report.result.aligned or report.result.layer
+    if layer is None or layer.own_widths:  # in so few layers, the first rank may not be the fullest
+        return {}
+    estimate = weights_gib(report.result.d, layer._replace(allocated=layer.created))
+    if abs(estimate / gib - 1) > TOLERANCE:
+        return {"preflight": f"{estimate:.3f} GiB", "vllm": f"{gib:.3f} GiB"}
     return {}
 
 
 def _why_not_built(case: Json, folder: Path) -> str:
-    """Writes the first of the case's configs that builds on one GPU."""
-    configs, reason = [case[key] for key in ("config", "else") if key in case], ""
-    if "hf_quant_config" in case:
-        (folder / "hf_quant_config.json").write_text(json.dumps(case["hf_quant_config"]))
-    while configs:
-        (folder / "config.json").write_text(json.dumps(configs[0]))
+    """Writes its files, with each setting that the model insists on to build on one GPU."""
+    while True:
+        for name in {"config", "hf_quant_config"} & case.keys():
+            (folder / f"{name}.json").write_text(json.dumps(case[name]))
         try:
             _build(folder, Layout())
             return ""
         except Exception as error:
-            reason = one_line(describe_error(error))[:200]
-            if not supply(configs[0], getattr(error, "name", "")):
-                del configs[0]
-    return reason
+            if not supply(case["config"], getattr(error, "name", "")):
+                traceback.print_exc()
+                return one_line(describe_error(error))[:200]
 
 
-def compare(only: str = "", census: Path | None = None) -> Json:
+def compare(only: str = "", census: str = "") -> Json:
     """`census` is a JSON list of models, each with a `name`, a `gpu` and a `config`."""
     vars(registry)["_run_in_subprocess"] = lambda inspect_model: inspect_model()
     cuda_fix.register()
     load_fix.register()
-    cases = json.loads(census.read_text()) if census else _own_cases(only)
+    cases = json.loads(Path(census).read_text()) if census else _own_cases()
     built, not_built = 0, {}
     disagreements: list[dict[str, Any]] = []
     for case in (each for each in cases if only in each["name"]):

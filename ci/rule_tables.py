@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 
+from moepad.preflight.findings import fit
 from moepad.preflight.findings.around import WHEN
 from moepad.preflight.findings.faults import FAULTS
 from moepad.preflight.findings.hazards import HAZARDS
@@ -51,7 +52,7 @@ def lines() -> Iterator[str]:
     yield "\n## Findings\n\nEach links its report or source. A bold id has a fix of that name."
     rules = FAULTS | {rule.__name__.replace("_", "-"): rule for rule in HAZARDS}
     described = {name: inspect.getdoc(rule) for name, rule in rules.items()}
-    described |= WHEN
+    described |= WHEN | {fit.DOES_NOT_FIT: fit.WHEN}
     described["no-backend"] = "Error: no kernel accepts the model, layout and flags."
     described["slow-fallback"] = (
         "Note: a slow Triton kernel, which `VLLM_MOEPAD_ALIGN=fast` avoids."

@@ -20,7 +20,7 @@ is a B200's or an MI355X's result.
 A cell counts the fix's cases that stock vLLM fails and the plugin mends. In a case that is not
 reproduced the fix acts, but stock vLLM is right too: AITER's kernel for that shape bears the pad.
 The last column has the layouts compared, those of them that `align-shards` acts on, the model
-architectures built, and the disagreements.
+architectures whose experts were built, the models built whole, and the disagreements.
 """
 
 
@@ -84,7 +84,9 @@ def page(results: Results) -> Iterator[str]:
         version = result["verify"].get("versions", {}).get("vllm", release)
         name = version if version == release else f"{version} ({release})"
         check = result["preflight"]
-        counts = [check.get(key) for key in ("compared", "aligned", "architectures")]
+        counts = [
+            check.get(key) for key in ("compared", "aligned", "architectures", "whole_models")
+        ]
         compared = ", ".join(map(str, (*counts, len(check.get("disagreements", [])))))
         yield f"| {name} | {' | '.join(_cell(result, fix) for fix in fixes)} | {compared} |"
     yield "\n### Against upstream's own fixes\n"

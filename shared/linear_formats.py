@@ -59,6 +59,8 @@ def _skipped(config: Config) -> Iterator[str]:
     for key in _SKIPS:
         yield from (name for name in config.get(key) or () if ".experts." not in name)
     yield from (name[2:] for name in config.get("dynamic") or () if name.startswith("-:"))
+    own = config.get("extra_config") or {}
+    yield from (n for n in own if own[n].get("bits", 0) >= 16 and ".experts." not in n)
 
 
 def _integers(bits: int, group: int | None, ordered: bool) -> LinearFormat:

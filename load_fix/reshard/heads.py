@@ -134,11 +134,14 @@ def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
 
 def _wrap_watching(original: Function) -> Function:
     def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        from vllm.distributed import get_tensor_model_parallel_world_size
+
         if not (plans := _plans(vllm_config.model_config.hf_text_config)):
             return original(vllm_config, *args, **kwargs)
         finished.watch(_settle)
         model = original(vllm_config, *args, **kwargs)
-        _require_all_widened(model, plans)
+        if get_tensor_model_parallel_world_size() > 1:  # `prove` surveys the model unsharded
+            _require_all_widened(model, plans)
         return model
 
     return initialize_model

@@ -17,6 +17,9 @@ def _ignores_zeros(activation: Any, halves: int) -> bool:
     try:
         plain, wider = (run(torch.nn.functional.pad(live, (0, n)).flatten(1)) for n in (0, 4))
         return bool(torch.allclose(torch.nn.functional.pad(plain, (0, 4)), wider, atol=1e-5))
+    except TypeError:  # it may wrap an activation, to quantise the output for the next layer
+        inner = list(activation.children())
+        return len(inner) == 1 and _ignores_zeros(inner[0], halves)
     except Exception:  # it is no activation
         return False
 

@@ -28,7 +28,8 @@ def render(report: Report) -> str:
         if report.ignored_flags:
             notes.append("no bearing on padding: " + " ".join(report.ignored_flags))
         blocks.append([_wrap(note, "Note: ") for note in notes])
-        best = f" ({result.d.layout.name}, the best)" if report.ranking else ""
+        standing = "the best" if len(_best(report)) == 1 else "one of the best"
+        best = f" ({result.d.layout.name}, {standing})" if report.ranking else ""
         blocks.append([_wrap(report.summary, f"Result{best}: ")])
     text = "\n\n".join("\n".join(block) for block in blocks if block)
     encoding = sys.stdout.encoding or "ascii"
@@ -95,6 +96,7 @@ def _heading(report: Report, result: Assessment) -> Iterator[str]:
 
 def _one_layout(report: Report, result: Assessment) -> list[list[str]]:
     blocks = [list(_sizes(result.layer)), list(_costs(result.layer))] if result.layer else []
+    blocks += [[f"Weights  about {result.weights_gib:,.1f} GiB on each GPU"]] * (not report.price)
     blocks += [list(finding_lines(finding)) for finding in result.findings]
     blocks += [[_wrap(str(price), "Price    ")] for price in [report.price] if price]
     if report.alternatives:
@@ -152,24 +154,34 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     yield " " * 9 + finding.upstream
 
 
+def _best(report: Report) -> list[str]:
+    return [each.d.layout.flags for each in report.ranking if report.place_of(each) == 1]
+
+
 def _ranking(report: Report) -> list[list[str]]:
-    rows = [["layout", "verdict", "backend", "intermediate", "padding", "findings"]]
+    rows = [["#", "layout", "verdict", "backend", "intermediate", "padding", "weights", "findings"]]
+    places = Counter(map(report.place_of, report.ranking))
     for each in report.ranking:
         layer = each.aligned or each.layer
         rows.append(
             [
+                f"{report.place_of(each)}{'=' * (places[report.place_of(each)] > 1)}",
                 each.d.layout.name,
                 each.verdict.value,
                 layer.backend.name if layer else "-",
                 f"{layer.fullest.live} in {layer.fullest.allocated}" if layer else "-",
                 f"{each.padding_gib:.1f} GiB" if layer else "-",
+                f"{each.weights_gib:.1f} GiB",
                 " ".join(f.id for f in each.findings if f.severity != "note"),
             ]
         )
+    first, *tied = _best(report)
+    best = [f"Best: {first}", *(f"  or: {flags}" for flags in tied)]
+    best += ["These tie on errors and padding. Speed is not compared."] * bool(tied)
     return [
         _table(rows),
         [_wrap(why, f"Impossible: {layout.name}: ") for layout, why in report.impossible.items()],
-        [f"Best: {report.ranking[0].d.layout.flags}"] * (report.exit_code == 0),
+        best * (report.exit_code == 0),
     ]
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives, survey, why_not_possible
@@ -10,6 +11,7 @@ from moepad.preflight.findings.assess import Assessment, assess
 from moepad.preflight.findings.report import Report
 from moepad.preflight.inputs.command import Command, read_command
 from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.gpu_memory import memory_of
 from moepad.preflight.inputs.gpus import Gpu, UnknownGpuError, resolve_gpu
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.model import Model, read_model
@@ -97,17 +99,22 @@ def judge(
     if card.rocm and serve.moe_backend.startswith("aiter") and USE_AITER not in serve.env:
         serve = serve._replace(env={**serve.env, USE_AITER: "1"})
         notes.append(f"assumed {USE_AITER}=1, without which vLLM refuses this --moe-backend")
-    d = deployment(experts, card, release, serve)
+    memory = memory_of(gpu, card if modelled else None)
+    d = replace(deployment(experts, card, release, serve), memory=memory)
     ranking: list[Assessment] = []
     impossible: dict[Layout, str] = {}
     if gpus is not None and not LAYOUT_FLAGS & line.flags.keys():
         if not modelled:
             raise UnknownGpuError(card.name)
-        ranking, impossible = survey(d, _ranks(serve, gpus))
-        if not ranking:
+        ranks, pipelines = _ranks(serve, gpus), "pipeline-parallel-size" not in line.flags
+        ranking, impossible = survey(d, ranks, pipelines)
+        # Where none fits, the one that comes nearest says by how much.
+        unbounded = [] if ranking else survey(replace(d, memory=None), ranks, pipelines)[0]
+        if not ranking and not unbounded:
             reasons = "; ".join(list(dict.fromkeys(impossible.values()))[:3])
             raise BadInputError(f"no layout of {gpus} GPUs is possible: {reasons}")
-        result = ranking[0]
+        best = ranking[0] if ranking else min(unbounded, key=lambda each: each.weights_gib)
+        result = assess(replace(best.d, memory=memory))
     else:
         _require_possible(d, gpus)
         result = assess(d) if modelled else on_every_gpu(d, card.name)

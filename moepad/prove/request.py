@@ -68,6 +68,8 @@ def left_out(command: Command) -> list[str]:
             f"tokens travelled by all-gather; with the all2all backend "
             f"'{plain(serve.all2all_backend)}', vLLM may choose another kernel and padding"
         )
+    if serve.layout.tp > 1:
+        notes.append("attention, Mamba and the vocabulary are not measured")
     if serve.lora:
         notes.append("the kernel is the one for --enable-lora, but no adapter was loaded")
     if serve.eplb:

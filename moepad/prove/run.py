@@ -5,6 +5,7 @@ import signal
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from moepad.matrix.lanes import find_lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host
 from moepad.matrix.runner import STOCK
+from moepad.preflight.api import judge
 from moepad.preflight.inputs.command import Command
 from moepad.preflight.text import plain
 from moepad.prove.request import Request, left_out, make_request
 from moepad.prove.results import UNKNOWN, Contents, Measurement, Proof, Side
-from moepad.shared.errors import UndeterminedError
+from moepad.shared.errors import CommandError, UndeterminedError
+from moepad.shared.plan import WHOLE_MODEL
 
 WORKER = "moepad.prove.worker:work"
 DEADLINE = 900.0
@@ -93,6 +96,15 @@ def measure_all(
     return sides
 
 
+def _price(command: Command) -> Iterator[str]:
+    """From `check`'s plan, where its rules reach."""
+    with suppress(CommandError):
+        report = judge(command)
+        if price := report.price:
+            ids = dict.fromkeys(each.id for each in report.findings if each.id in WHOLE_MODEL)
+            yield f"this layout needs {', '.join(ids)}: {price}"
+
+
 def prove(
     command: Command,
     deadline: float = DEADLINE,
@@ -110,4 +122,5 @@ def prove(
         versions = host.versions()
         stock, plugin = pool.map(side, ("stock", "plugin"), (STOCK, {}))
     source, layout = plain(command.source(), 200), command.serve.layout.name
-    return Proof(source, layout, lane.device, versions, stock, plugin, left_out(command))
+    notes = [*left_out(command), *_price(command)]
+    return Proof(source, layout, lane.device, versions, stock, plugin, notes)

@@ -1,4 +1,4 @@
-"""A block's shared expert on every rank: vLLM's two linear layers, around a plain activation."""
+"""A shared expert or a dense MLP: vLLM's two linear layers, around a plain activation."""
 
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ class SharedExpert:
         self, block: Block, built: list[Module], turns: Turns, config: Any, device: torch.device
     ) -> None:
         self._turns = turns
-        self._linears = [linears for module in built if (linears := shared_linears(module))]
+        self._linears = [pair for module in built if (pair := shared_linears(module, block.dense))]
         self.ranks = [Rank(config, device, partial(self._call, *pair)) for pair in self._linears]
         up, down = self._linears[0]
         gated = up.output_size == 2 * down.input_size

@@ -1,4 +1,4 @@
-"""Finds a model's MoE blocks by building it, unsharded, on the meta device, and watching."""
+"""Finds a model's MoE blocks and MLPs by building it, unsharded, on the meta device, and watching."""
 
 import inspect
 import traceback
@@ -31,6 +31,8 @@ class Block:
     has_shared_expert: bool
     model: Module | None
     """The whole model, without data, for a loader that lives there."""
+    dense: bool = False
+    """Whether it is a dense MLP, which has no experts."""
 
 
 @dataclass
@@ -44,11 +46,11 @@ class _Found:
     intermediate: int
 
 
-def shared_linears(block: Module) -> tuple[Any, Any] | None:
-    """The two matrices of the block's shared expert, if it has one that is not fused."""
+def shared_linears(block: Module, dense: bool = False) -> tuple[Any, Any] | None:
+    """The two matrices of a dense MLP, or of the block's shared expert unless that is fused."""
     from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
-    shared = [module for name, module in block.named_modules() if "shared" in name]
+    shared = [module for name, module in block.named_modules() if dense or "shared" in name]
     up, down = (
         next((module for module in shared if isinstance(module, kind)), None)
         for kind in (ColumnParallelLinear, RowParallelLinear)
@@ -92,12 +94,28 @@ def _block_under_construction(
     )
 
 
-def _build(config: Any, model_config: Any, seen: list[_Found]) -> Module:
+def _is_mlp(module: Module) -> bool:
+    """Two projections, and at most an activation beside them."""
+    holding = [child for child in module.children() if any(True for _ in child.parameters())]
+    if len(holding) != 2 or not (linears := shared_linears(module, dense=True)):
+        return False
+    up, down = linears
+    return up.output_size in (down.input_size, 2 * down.input_size) and down.bias is None
+
+
+def _build(config: Any, model_config: Any, seen: list[_Found], downs: list[_Found]) -> Module:
     from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.linear import RowParallelLinear
     from vllm.model_executor.model_loader.utils import initialize_model
 
     original, make_map = RoutedExperts.__init__, ExpertMapManager.__init__
+    make_down = RowParallelLinear.__init__
+
+    def watched_down(down: Any, *args: Any, **kwargs: Any) -> None:
+        make_down(down, *args, **kwargs)
+        name, sizes = down.prefix.rpartition(".")[0], (down.output_size, down.input_size)
+        downs.append(_Found(down, *_block_under_construction(down), name, *sizes))
 
     def watched(
         experts: Module, layer_name: str, dtype: Any, moe: Any, *args: Any, **kwargs: Any
@@ -111,12 +129,14 @@ def _build(config: Any, model_config: Any, seen: list[_Found]) -> Module:
             make_map(*args, **kwargs)
 
     seen.clear()
+    downs.clear()
     meta, parallel = torch.device("meta"), config.parallel_config
     # Sequence parallelism needs its ranks, but it comes with EP, which cuts no expert.
     sizes = (parallel.tensor_parallel_size, 2) if parallel.use_sequence_parallel_moe else (1, 1)
     with (
         mock.patch.object(ExpertMapManager, "__init__", with_data),
         mock.patch.object(RoutedExperts, "__init__", watched),
+        mock.patch.object(RowParallelLinear, "__init__", watched_down),
         meta,
         Turns(config, meta, *sizes).rank(0),
     ):
@@ -143,13 +163,14 @@ class _Model:
 
     def __init__(self, config: Any, model_config: Any) -> None:
         self.seen: list[_Found] = []
+        self._downs: list[_Found] = []
         self.whole: Module | None = None
         self.cause = ""
         self._left_out: list[type[Module]] = []
         with ExitStack() as patches:
             for _ in range(_MOST_LEFT_OUT):
                 try:
-                    self.whole = _build(config, model_config, self.seen)
+                    self.whole = _build(config, model_config, self.seen, self._downs)
                     break
                 except Exception as error:
                     traceback.print_exc()
@@ -167,6 +188,11 @@ class _Model:
             raise UndeterminedError(f"vLLM could not build the model: {self.cause}")
         if len({id(each.module) for each in self.seen}) < len(self.seen):
             raise UndeterminedError("this model has no MoE block that can be built by itself")
+
+    def dense_mlps(self) -> Iterator[_Found]:
+        outside = set(self.whole.modules()) if self.whole else set()
+        outside -= {part for each in self.seen for part in each.module.modules()}
+        return (each for each in self._downs if each.module in outside and _is_mlp(each.module))
 
     def rebuild(self, found: _Found) -> Module:
         """Some models keep attention in the same block. Any other part's failure is a result."""
@@ -187,6 +213,11 @@ def _kind(*modules: Module) -> tuple[object, ...]:
         )
         for part in modules
     )
+
+
+def _in_a_parent(build: Callable[[], Module]) -> Module:
+    """`pad-dense` acts when a layer takes its MLP in."""
+    return torch.nn.ModuleList([build()])
 
 
 def survey(config: Any) -> tuple[list[Block], str]:
@@ -217,4 +248,10 @@ def survey(config: Any) -> tuple[list[Block], str]:
                         model.whole,
                     )
                 )
+        cut = model.seen and config.parallel_config.tensor_parallel_size > 1
+        for each in model.dense_mlps() if cut else ():
+            if (kind := (label, "dense", *_kind(*each.module.children()))) not in kinds:
+                kinds.add(kind)
+                build, sizes = partial(_in_a_parent, each.build), (each.hidden, each.intermediate)
+                blocks.append(Block(label + each.name, build, *sizes, False, None, dense=True))
     return blocks, incomplete

@@ -24,7 +24,7 @@ from moepad.shared.errors import UndeterminedError
 
 def _layers(blocks: list[Block]) -> Iterator[tuple[str, Block, type[Subject]]]:
     for block in blocks:
-        yield block.name, block, RoutedExperts
+        yield block.name, block, SharedExpert if block.dense else RoutedExperts
         if block.has_shared_expert:
             yield f"{block.name} (shared)", block, SharedExpert
 

@@ -53,7 +53,7 @@ def test_a_size_that_stock_runs_keeps_every_bit(engines):
 @pytest.mark.parametrize("quant", ["gptq-int4", "awq-int4", "ct-int4", "fp8-block"])
 def test_every_linear_layer_quantised(gpu_engines, quant, ranks):
     """At TP4 the heads divide, but groups of the dense MLP and of the shared expert are cut."""
-    served = gpu_engines.serve(gpu_engines.checkpoint("glm-4.5", quant), ranks, **AS_BY_DEFAULT)
+    served = gpu_engines.serve(gpu_engines.checkpoint("glm-4.5", quant), ranks)
     assert served.is_right and "pad-dense" in served.effects
     assert ("pad-heads" in served.effects) == (ranks == 3)
     assert served.guard["verdict"] == "mended"
@@ -74,6 +74,10 @@ def test_every_linear_layer_quantised(gpu_engines, quant, ranks):
 def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
     served = gpu_engines.serve(gpu_engines.checkpoint(name, quant), ranks)
     assert served.is_right and "pad-heads" in served.effects
+
+
+def test_torch_compile_takes_the_padded_layers(gpu_engines):
+    assert gpu_engines.serve(gpu_engines.checkpoint("glm-4.5"), 3, **AS_BY_DEFAULT).is_right
 
 
 def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):

@@ -80,6 +80,7 @@ def _on_one_gpu(rank, mla):
     return {
         "dtype": "bfloat16",
         "attention_backend": "TRITON_MLA" if mla else "TRITON_ATTN",
+        "gdn_prefill_backend": "triton",
         "disable_custom_all_reduce": True,
         "gpu_memory_utilization": 0.01,
         "compilation_config": {

@@ -4,7 +4,8 @@ from dataclasses import replace
 from math import log2
 
 from moepad.preflight.findings.assess import Assessment, Verdict, assess
-from moepad.preflight.inputs.layout import Layout, rearrangements, why_impossible
+from moepad.preflight.findings.fit import DOES_NOT_FIT
+from moepad.preflight.inputs.layout import Layout, rearrangements, why_heads_unfit, why_impossible
 from moepad.preflight.names import Request
 from moepad.preflight.releases import Span
 from moepad.preflight.rules.deployment import Deployment
@@ -19,21 +20,41 @@ def why_not_possible(d: Deployment, layout: Layout) -> str | None:
     return why_impossible(d.model, layout, d.serve.eplb, d.serve.redundant_experts)
 
 
-def survey(d: Deployment, ranks: int) -> tuple[list[Assessment], dict[Layout, str]]:
-    """Every TP x DP of `ranks`, best first, and why the others are impossible."""
+def standing(result: Assessment) -> tuple[int, int, float]:
+    """The lower the better. Layouts with the same standing are a tie."""
+    return list(Verdict).index(result.verdict), result.open_warnings, round(result.padding_gib, 1)
+
+
+def _why_dropped(result: Assessment) -> str:
+    errors = (f for f in result.findings if f.id == DOES_NOT_FIT and f.severity == "error")
+    return why_heads_unfit(result.d.model, result.d.layout.tp) or next(
+        (f.detail for f in errors), ""
+    )
+
+
+def survey(
+    d: Deployment, ranks: int, pipelines: bool = False
+) -> tuple[list[Assessment], dict[Layout, str]]:
+    """Every TP x DP of `ranks`, or with `pipelines` every TP x DP x PP, best first; and why the
+    others are impossible."""
+    deepest = min(ranks, d.model.around.layers) if pipelines else 1
+    depths = (pp for pp in range(1, deepest + 1) if ranks % pp == 0)
     possible, impossible = [], {}
-    for layout in rearrangements(d.layout, ranks):
-        if reason := why_not_possible(d, layout):
-            impossible[layout] = reason
-        else:
-            possible.append(assess(replace(d, serve=d.serve._replace(layout=layout))))
-    order = list(Verdict)
-    possible.sort(key=lambda a: (order.index(a.verdict), a.open_warnings, round(a.padding_gib, 2)))
-    return possible, impossible
+    for pp in depths:
+        for layout in rearrangements(d.layout._replace(pp=pp * d.layout.pp), ranks // pp):
+            if not (reason := why_not_possible(d, layout)):
+                result = assess(replace(d, serve=d.serve._replace(layout=layout)))
+                reason = _why_dropped(result)
+            if reason:
+                impossible[layout] = reason
+            else:
+                possible.append(result)
+    return sorted(possible, key=standing), impossible
 
 
 def alternatives(current: Assessment) -> list[Assessment]:
-    """The nearest layouts that are clean on stock vLLM; failing those, other backends."""
+    """The nearest layouts that are clean on stock vLLM; failing those, other backends, and then
+    pipelines."""
     d = replace(current.d, seen=None, acted=None)
     wrong = current.verdict in (Verdict.BROKEN, Verdict.MENDED) or current.open_warnings
     if not wrong and not any(finding.id == "padding-waste" for finding in current.findings):
@@ -48,7 +69,8 @@ def alternatives(current: Assessment) -> list[Assessment]:
         steps = abs(log2(layout.tp / d.layout.tp)) + ((layout.ep > 1) != (d.layout.ep > 1))
         return steps, other.padding_gib
 
-    found = sorted(filter(better, survey(d, d.layout.tp * d.layout.dp)[0]), key=distance)
+    ranks = d.layout.tp * d.layout.dp
+    found = sorted(filter(better, survey(d, ranks)[0]), key=distance)
     if wrong and not found:
         names = [
             name
@@ -57,4 +79,6 @@ def alternatives(current: Assessment) -> list[Assessment]:
         ]
         others = (assess(replace(d, serve=d.serve._replace(moe_backend=name))) for name in names)
         found = list(filter(better, others))
+    if current.verdict is Verdict.BROKEN and not found:
+        found = sorted(filter(better, survey(d, ranks, pipelines=True)[0]), key=distance)
     return found[:SUGGESTIONS]

@@ -75,7 +75,7 @@ def with_alignment(
 ) -> tuple[list[Finding], StockLayer | None]:
     """`findings`, saying what the plugin does about each; and the layer that `align-shards` builds
     in place of `stock`, if any."""
-    findings = [_shared_expert(d, f) if f.id == "shared-expert-split" else f for f in findings]
+    findings = [_shared_expert(d, each) for each in findings]
     align = Settings.from_env(d.serve.env).align
     sized = [
         f
@@ -95,7 +95,7 @@ def with_alignment(
         layer = _as_planned(d, outcome)
         findings = saying(f"the plugin mends it with {ALIGN_SHARDS}: {_in_words(layer)}", True)
         known = {finding.id for finding in findings}
-        left = (f for f in find(layer) if f.severity != "note" and not f.handled)
+        left = (_shared_expert(d, f) for f in find(layer) if f.severity != "note" and not f.handled)
         return [*findings, *(f for f in left if f.id not in known)], layer
     if isinstance(outcome, Refusal):
         sized = [f for f in sized if f.id != "no-backend" or outcome.obstacle != plan.NO_SIZE]
@@ -107,6 +107,8 @@ def with_alignment(
 
 
 def _shared_expert(d: Deployment, finding: Finding) -> Finding:
+    if finding.id != "shared-expert-split":
+        return finding
     if why_not := why_inactive(ALIGN_SHARDS, d.serve.env):
         return finding._replace(plugin=f"{ALIGN_SHARDS} does not mend it: {why_not}")
     width = plan.dense_width(d.model.shared_size, d.layout.tp, d.model.shared_block)

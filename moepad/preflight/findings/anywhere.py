@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from moepad.preflight.findings.assess import Assessment, assess
+from moepad.preflight.findings.fit import DOES_NOT_FIT
 from moepad.preflight.inputs.gpus import CHIPS, Gpu
 from moepad.preflight.rules.deployment import Deployment
 
@@ -26,6 +27,7 @@ def on_every_gpu(d: Deployment, name: str) -> Assessment:
         if all(finding_id in found for found in errors):
             # It counts as mended if it is on any chip, and then the verdict is "cannot tell".
             common.append(max((found[finding_id] for found in errors), key=lambda f: f.handled))
+    common += [f for f in results[0].findings if f.id == DOES_NOT_FIT and f.severity == "warning"]
     why = f"the GPU '{name}' is not modelled, so only what holds on every modelled GPU is reported"
     if all(result.not_modelled for result in results):
         why = str(results[0].not_modelled)

@@ -9,8 +9,10 @@ from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefuse
 from moepad.preflight.findings.aligned import with_alignment
 from moepad.preflight.findings.around import around_findings
 from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend, size_refused
+from moepad.preflight.findings.fit import fit_findings
 from moepad.preflight.names import Backend
 from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.memory import weights_gib
 from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
 from moepad.preflight.rules.sizes import StockLayer, build_layer
 
@@ -53,6 +55,11 @@ class Assessment(NamedTuple):
         layer = self.aligned or self.layer
         return max(layer.padding_gib) if layer else 0.0
 
+    @property
+    def weights_gib(self) -> float:
+        """On the fullest GPU, with the plugin."""
+        return weights_gib(self.d, self.aligned or self.layer)
+
 
 def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
     """Each kind of MoE layer but the commonest, with the words for it."""
@@ -76,7 +83,8 @@ def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
 def assess(d: Deployment) -> Assessment:
     """Sizes are those of the commonest kind of layer; findings cover every kind."""
     main = _assess_format(d)
-    findings, not_modelled = [*around_findings(d), *main.findings], main.not_modelled
+    findings = [*fit_findings(d, main.weights_gib), *around_findings(d), *main.findings]
+    not_modelled = main.not_modelled
     if d.serve.draft.endswith("mtp") and d.model.draft_quants is None:
         not_modelled = not_modelled or "the format of the MTP draft's experts is not modelled"
     for words, layers in _other_layers(d):

@@ -49,16 +49,14 @@ class Price(NamedTuple):
 
 
 def holding(result: Assessment) -> Holding | None:
-    d, layer = result.d, result.aligned or result.layer
-    if layer is None or not (d.model.around.heads and d.model.around.vocab):
+    d = result.d
+    if not (d.model.around.heads and d.model.around.vocab):
         return None
-    widths = layer.own_widths or (layer.allocated.intermediate,)
-    experts = layer.gib(layer.allocated.hidden, sum(widths)) / len(widths)
-    return Holding(d.layout, experts + memory.other_bytes(d) / 2**30, memory.kv_bytes(d) / 2**10)
+    return Holding(d.layout, result.weights_gib, memory.kv_bytes(d) / 2**10)
 
 
 def _nearest_unpadded(result: Assessment) -> Holding | None:
-    d = replace(result.d, seen=None, acted=None)
+    d = replace(result.d, seen=None, acted=None, memory=None)
     for tp in sorted(range(1, 2 * d.layout.tp), key=lambda size: abs(size - d.layout.tp)):
         layout = d.layout._replace(tp=tp)
         other = replace(d, serve=d.serve._replace(layout=layout))

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from moepad.preflight.findings.advice import standing
 from moepad.preflight.findings.assess import Assessment, Verdict
 from moepad.preflight.findings.finding import Finding, why_inactive
 from moepad.preflight.findings.price import Price, price_of
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.releases import KNOWN
+from moepad.preflight.rules.around import left_out
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.scope import FIGURES_ONLY
 from moepad.preflight.rules.sizes import StockLayer
@@ -18,6 +20,7 @@ from moepad.shared.settings import Settings
 
 SCHEMA = 1
 RELOAD = "reload-padding"
+DRY_RUN_HINT = "`VLLM_MOEPAD_DRY_RUN=1 vllm serve` builds the whole model"
 EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
 
 
@@ -49,10 +52,12 @@ class Report:
 
     @property
     def strict_exit_code(self) -> Exit:
-        """An unmended warning is a problem too, and an assumption leaves it undetermined."""
+        """An unmended warning is a problem too. An assumption, or a part that was left out, leaves
+        it undetermined."""
         warned = self.result is not None and self.result.open_warnings
         assumed = any(not note.startswith(FIGURES_ONLY) for note in self.assumptions)
-        more = [Exit.PROBLEM] * bool(warned) + [Exit.UNDETERMINED] * assumed
+        unsure = assumed or bool(self.left_out)
+        more = [Exit.PROBLEM] * bool(warned) + [Exit.UNDETERMINED] * unsure
         return worst([self.exit_code, *more])
 
     @property
@@ -66,6 +71,20 @@ class Report:
     @property
     def price(self) -> Price | None:
         return price_of(self.result) if self.result else None
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The parts of the model that the verdict does not cover."""
+        return tuple(left_out(self.result.d)) if self.result else ()
+
+    @property
+    def weights_gib(self) -> float | None:
+        """On the fullest GPU."""
+        return self.result.weights_gib if self.result else None
+
+    def place_of(self, other: Assessment) -> int:
+        """In the ranking, from 1. Layouts that tie share a place."""
+        return 1 + sum(standing(each) < standing(other) for each in self.ranking)
 
     def flags_for(self, other: Assessment) -> str:
         """What to paste in place of the present layout flags."""
@@ -99,6 +118,8 @@ class Report:
             Verdict.BROKEN: "broken, and the plugin does not mend "
             + ", ".join(dict.fromkeys(left)),
         }[self.verdict]
+        if self.left_out and self.verdict in (Verdict.CLEAN, Verdict.MENDED):
+            words += f"; not checked: {'; '.join(self.left_out)} ({DRY_RUN_HINT})"
         if self.doubts:
             words += f"; but {'; '.join(self.doubts)}"
         if self.release_assumed and self.result:
@@ -129,8 +150,11 @@ class Report:
             "price": (price := self.price) and price.to_json(),
             "verdict": self.verdict.value,
             "not_modelled": self.not_modelled,
+            "left_out": list(self.left_out),
             "alternatives": [self._entry(other) for other in self.alternatives],
-            "layouts": [self._entry(other) for other in self.ranking],
+            "layouts": [
+                self._entry(each) | {"place": self.place_of(each)} for each in self.ranking
+            ],
             "impossible_layouts": [
                 {"flags": layout.flags, "reason": why} for layout, why in self.impossible.items()
             ],
@@ -188,5 +212,6 @@ def _layout_json(result: Assessment | None) -> Json:
         },
         "aiter": layer and aiter_pads(layer),
         "padding_gib": layer and round(max(layer.padding_gib), 3),
+        "weights_gib": result and round(result.weights_gib, 3),
         "findings": [finding._asdict() for finding in (result.findings if result else ())],
     }

@@ -4,11 +4,20 @@ from typing import NamedTuple
 
 from moepad.preflight.inputs.fields import items, number, section, word
 from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.own_layers import OwnLayers, read_own_layers
 from moepad.preflight.text import plain
 from moepad.shared.architectures import PADDED, SIZES, Architecture, read_heads
 from moepad.shared.head_plan import Heads, Mixer
 from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format
 
+COVERED = (
+    *PADDED,
+    *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM"),
+    *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
+    *("KimiK3ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
+    *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
+)
+"""The architectures whose every layer has rules. The sweep holds them to vLLM's own build."""
 _DENSE_SIZES = ("dense_intermediate_size", "intermediate_size_mlp", "ffn_hidden_size")
 
 
@@ -35,6 +44,8 @@ class Around(NamedTuple):
     shared: Mlp = Mlp()
     tower: tuple[str, tuple[tuple[str, int], ...]] = ("", ())
     """The model type, and the sizes of its vision tower."""
+    layers: int = 0
+    own: OwnLayers = OwnLayers()
 
 
 def _architecture(outer: Json, text: Json) -> tuple[str, Architecture | None]:
@@ -48,8 +59,9 @@ def _layer_counts(text: Json, layers: int) -> dict[str, int]:
     """Of a model whose layers are not all alike."""
     pattern, kinds = word(text, "hybrid_override_pattern"), items(text, "layers_block_type")
     if pattern or kinds:
-        marks = {"state": ("m", "mamba"), "full": ("*", "attention"), "dense": ("-", "mlp")}
-        return {name: pattern.count(a) or kinds.count(b) for name, (a, b) in marks.items()}
+        marks = {"state": "m mamba linear_attention", "full": "* attention full_attention"}
+        marks["dense"] = "- mlp"
+        return {name: sum(map(list(pattern or kinds).count, marks[name].split())) for name in marks}
     every = number(text, "full_attention_interval", default=4)
     full = items(text, "layer_types").count("full_attention") or layers // every
     return {"state": layers - full, "full": full}
@@ -97,4 +109,6 @@ def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: i
         Mlp(size * bool(dense_layers), dense_layers, linear_format(outer, text, dense)),
         Mlp(shared, moe_layers, linear_format(outer, text, expert)),
         (word(outer, "model_type"), tower),
+        layers,
+        read_own_layers(outer, text, moe_layers),
     )

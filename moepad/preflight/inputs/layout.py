@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.model import Model
-from moepad.shared.head_plan import working_sizes
 
 
 class Layout(NamedTuple):
@@ -58,12 +57,16 @@ def rearrangements(like: Layout, ranks: int) -> Iterator[Layout]:
                 yield layout._replace(expert_parallel=True)
 
 
-def _heads(model: Model, ranks: int) -> str:
+def why_heads_unfit(model: Model, ranks: int) -> str:
+    """For a model whose heads the plugin does not pad. Empty if they fit."""
+    if model.around.padded and model.around.heads:
+        return ""
     if model.heads % ranks:
         return f"{model.heads} attention heads do not divide among {ranks} TP ranks"
     if model.kv_heads % ranks and ranks % model.kv_heads:
         return f"{model.kv_heads} key-value heads do not fit {ranks} TP ranks"
-    return ""
+    cut = (f"{count} {name}" for name, count in model.around.own.counts if count % ranks)
+    return next((f"{words} do not divide among {ranks} TP ranks" for words in cut), "")
 
 
 def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> str | None:
@@ -75,9 +78,6 @@ def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> 
         )
     if model.family is GPT_OSS and model.intermediate % layout.gpus:
         return f"gpt-oss needs a number of GPUs that divides {model.intermediate}"
-    if not (model.around.padded and model.around.heads) and (misfit := _heads(model, layout.tp)):
-        sizes = ", ".join(map(str, working_sizes(model.heads, model.kv_heads or model.heads)))
-        return f"{misfit}, and {model.around.architecture}'s heads are not padded (TP {sizes} fit)"
     if layout.ep > model.experts:
         return f"{model.experts} experts are too few for {layout.ep} EP ranks"
     if eplb and layout.ep == 1:

@@ -107,7 +107,8 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         return None
     latent = number(text, "routed_expert_hidden_size", "moe_latent_size", default=0)
     intermediate = number(text, *size_keys)
-    shared = number(text, "n_shared_experts", "num_shared_experts", default=0, least=0)
+    always = int(family.routing is Routing.LLAMA4)
+    shared = number(text, "n_shared_experts", "num_shared_experts", default=always, least=0)
     shared = number(text, *SHARED_SIZES, default=shared * intermediate, least=0)
     return Model(
         model_type=plain(types[0] or types[1] or "unnamed"),

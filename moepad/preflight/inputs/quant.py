@@ -53,6 +53,7 @@ class Quant(NamedTuple):
     group: int = 0
     """Of integers: the columns that share a scale, or 0 for a whole row."""
     zeros: bool = False
+    auto_round: bool = False
 
     @property
     def storage(self) -> Storage:
@@ -82,7 +83,7 @@ def read_quants(
     outer: Json, text: Json, family: families.Family, layers: int, moe_layers: int
 ) -> tuple[Quant, ...]:
     """Every format that routed experts have, the commonest first."""
-    config = _quant_config(outer, text)
+    config = quant_config(outer, text)
     if not config:
         return (BF16,)
     method = word(config, "quant_method")
@@ -99,6 +100,8 @@ def read_quants(
         quants = [Quant(Format.MXFP4)] if native else _compressed_tensors(config, layers)
     elif method in ("gptq", "awq"):
         quants = [_gptq_or_awq(Method(method), config, layers)]
+    elif method == "auto-round":
+        quants = [_auto_round(config, layers)]
     elif method:
         raise NotModelledError(f"the quantisation method '{plain(method)}' is not modelled")
     else:
@@ -111,7 +114,7 @@ def read_quants(
 
 
 def is_quantised(outer: Json, text: Json) -> bool:
-    return bool(_quant_config(outer, text))
+    return bool(quant_config(outer, text))
 
 
 def _in_the_draft(name: str, layers: int) -> bool:
@@ -126,10 +129,10 @@ def _in_the_draft(name: str, layers: int) -> bool:
 def read_draft_quants(
     outer: Json, text: Json, family: families.Family, layers: int
 ) -> tuple[Quant, ...] | None:
-    config = _quant_config(outer, text)
+    config = quant_config(outer, text)
     table = section(config, "quantized_layers")
     try:
-        if any(_in_the_draft(name, layers) for name in _skips(config)):
+        if any(_in_the_draft(name, layers) for name in skipped_modules(config)):
             return (BF16,)
         if not table:
             return read_quants(outer, text, family, layers, layers)[:1]
@@ -142,26 +145,30 @@ def read_draft_quants(
 
 def shared_expert_block(outer: Json, text: Json) -> int:
     """The FP8 block that a shared expert's shard must be a multiple of; 1 if there is none."""
-    config = _quant_config(outer, text)
+    config = quant_config(outer, text)
     shape = items(config, "weight_block_size")
     groups = section(config, "config_groups")
     for group in (section(groups, name) for name in groups):
         if "Linear" in items(group, "targets") and not shape:
             shape = items(section(group, "weights"), "block_structure")
-    if not shape or any("shared_expert" in name and "gate" not in name for name in _skips(config)):
+    if not shape or any(
+        "shared_expert" in name and "gate" not in name for name in skipped_modules(config)
+    ):
         return 1
     return whole(shape[-1], "weight_block_size")
 
 
-def _quant_config(outer: Json, text: Json) -> Json:
+def quant_config(outer: Json, text: Json) -> Json:
     config = section(outer, "quantization_config") or section(text, "quantization_config")
     config = config or section(outer, "compression_config")
     return config | section(config, "quantization")
 
 
-def _skips(config: Json) -> list[str]:
+def skipped_modules(config: Json) -> list[str]:
     keys = ("ignore", "exclude", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-    return [name for key in keys for name in items(config, key) if isinstance(name, str)]
+    named = [name for key in keys for name in items(config, key) if isinstance(name, str)]
+    own = section(config, "extra_config")
+    return named + [name for name in own if number(section(own, name), "bits", default=1) >= 16]
 
 
 def _names_experts(name: object, layers: int) -> bool:
@@ -176,7 +183,9 @@ def _names_experts(name: object, layers: int) -> bool:
 
 def _skipped_layers(config: Json, layers: int) -> set[str | None]:
     """The layers whose experts stay unquantised; None stands for all."""
-    matches = [LAYER.search(name) for name in _skips(config) if _names_experts(name, layers)]
+    matches = [
+        LAYER.search(name) for name in skipped_modules(config) if _names_experts(name, layers)
+    ]
     return {match and match[1] for match in matches}
 
 
@@ -223,6 +232,24 @@ def _gptq_or_awq(method: Method, config: Json, layers: int) -> Quant:
     if awq and (bits != 4 or group < 0):
         raise NotModelledError("AWQ is modelled only in 4-bit groups")
     return _integers(method, bits, group, awq)
+
+
+def _auto_round(config: Json, layers: int) -> Quant:
+    """vLLM serves its integers as GPTQ or as AWQ, whichever way they are packed."""
+    packing = word(config, "packing_format") or "auto_round:auto_gptq"
+    method = next((each for each in (Method.GPTQ, Method.AWQ) if each.lower() in packing), None)
+    if method is None or word(config, "data_type") not in ("", "int"):
+        raise NotModelledError("auto-round is modelled only for integers packed as GPTQ or AWQ")
+    if (method is Method.AWQ) == (config.get("sym") is not False):
+        raise NotModelledError("auto-round is modelled as symmetric GPTQ, and as asymmetric AWQ")
+    own, plain_layers = section(config, "extra_config"), set(skipped_modules(config))
+    for name in (name for name in own if _names_experts(name, layers) and name not in plain_layers):
+        settings = section(own, name)
+        if any(settings[key] != config.get(key) for key in {"bits", "group_size"} & {*settings}):
+            raise NotModelledError(
+                "auto-round with other settings for some experts is not modelled"
+            )
+    return _gptq_or_awq(method, config, layers)._replace(auto_round=True)
 
 
 def _modelopt(config: Json, layers: int) -> list[Quant]:

@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moepad.preflight.inputs.around import Mlp
+from moepad.preflight.inputs.around import COVERED, Mlp
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
+from moepad.preflight.inputs.layout import why_heads_unfit
 from moepad.preflight.rules.deployment import Deployment
 from moepad.shared import plan
-from moepad.shared.architectures import tower_misfit
-from moepad.shared.head_plan import HeadPlan, plan_heads
+from moepad.shared.architectures import REPLICATED_TOWERS, tower_misfit
+from moepad.shared.head_plan import HeadPlan, Mixer, plan_heads
 from moepad.shared.padding import round_up
+
+_TOWERS_THAT_COPE = ("gemma4", "kimi_k25", "kimi_k3")
+"""vLLM gives each rank the whole, always or where TP does not divide the heads."""
 
 
 class Misfit(NamedTuple):
@@ -50,7 +54,10 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
     # Its FP8 blocks are `shared-expert-split`'s.
     in_blocks = d.model.shared_block > 1 and around.shared.size % ranks == 0
     shared = {"shared expert": around.shared} if cuts_shared_expert(d) and not in_blocks else {}
-    for name, mlp in ({"dense MLP": around.dense} | shared).items():
+    model_type, sizes = around.tower
+    size = dict(sizes).get("vt_intermediate_size", 0) * (model_type in _TOWERS_THAT_COPE)
+    tower = {"vision tower MLP": Mlp(size)} if tower_ranks(d) > 1 else {}
+    for name, mlp in ({"dense MLP": around.dense} | shared | tower).items():
         if (width := mlp_width(mlp, ranks)) * ranks == mlp.size:
             continue
         fault = f"do not divide among {ranks} TP ranks"
@@ -66,7 +73,13 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
 
 
 def _heads(d: Deployment) -> Iterator[Misfit]:
-    ordered = {heads.mixer for heads, _ in d.model.around.heads if heads.format.ordered}
+    if reason := why_heads_unfit(d.model, d.layout.tp):
+        sizes = ", ".join(str(n) for n in range(1, 65) if not why_heads_unfit(d.model, n))
+        unshown = f"padded heads have not been shown to be right for {d.model.around.architecture}"
+        if d.model.around.padded:
+            unshown = "the config lacks the sizes of its heads"
+        yield Misfit(plan.PAD_HEADS, reason, "", f"{unshown} (TP {sizes} fit)")
+    formats = {heads.mixer: heads.format for heads, _ in d.model.around.heads}
     for each in head_plans(d):
         idle = sum(not each.held(rank) for rank in range(each.ranks))
         groups = "group" if each.mixer.has_state else "KV head"
@@ -74,7 +87,9 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
         if each.groups < each.heads:
             cure += f" with {each.slots} {groups}{'s' * (each.slots > 1)}"
         cure += f", and on {idle} of the ranks they are all zeros" * bool(idle)
-        obstacle = "its weights have activation ordering" * (each.mixer in ordered)
+        obstacle = "its weights have activation ordering" * formats[each.mixer].ordered
+        if each.mixer is Mixer.MAMBA and formats[each.mixer].rows > 16:
+            obstacle = "the heads' gates share their scales, which are by block"
         yield Misfit(each.mixer.fix_id, each.reason, cure, obstacle)
 
 
@@ -86,12 +101,45 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
         reason = f"vLLM pads the vocabulary to {stock}, which {ranks} TP ranks do not divide"
         yield Misfit(plan.PAD_VOCAB, reason, f"it is padded to {rows}")
     yield from _mlps(d)
-    model_type, sizes = around.tower
-    reason = tower_misfit({"model_type": model_type, "vision_config": dict(sizes)}, ranks)
-    flags = d.serve.other_flags
-    if (
-        reason
-        and flags.get("mm-encoder-tp-mode") != "data"
-        and not flags.get("language-model-only")
-    ):
+    if reason := _tower_misfit(d):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")
+
+
+def _cuts_tower(d: Deployment) -> bool:
+    flags = d.serve.other_flags
+    return flags.get("mm-encoder-tp-mode") != "data" and not flags.get("language-model-only")
+
+
+def _tower_misfit(d: Deployment) -> str:
+    model_type, sizes = d.model.around.tower
+    outer = {"model_type": model_type, "vision_config": dict(sizes)}
+    return tower_misfit(outer, d.layout.tp) if _cuts_tower(d) else ""
+
+
+def tower_ranks(d: Deployment) -> int:
+    """Over how many GPUs vLLM spreads the vision tower."""
+    model_type, sizes = d.model.around.tower
+    uneven = any(size % d.layout.tp for key, size in sizes if key.endswith("heads"))
+    whole = model_type == "gemma4" or uneven or _tower_misfit(d) or not _cuts_tower(d)
+    return 1 if whole else d.layout.tp
+
+
+def left_out(d: Deployment) -> Iterator[str]:
+    """The parts that TP cuts and that no rule has judged."""
+    around, ranks = d.model.around, d.layout.tp
+    if ranks == 1 or d.acted is not None:
+        return
+    if around.architecture not in COVERED:
+        name = around.architecture or "this model"
+        yield f"the attention, the other layers of its own and the weight loader of {name}"
+    elif not d.model.heads:
+        yield "attention, whose heads the config does not give"
+    if around.own.unruled:
+        yield around.own.unruled
+    if not around.vocab:
+        yield "the vocabulary, whose size the config does not give"
+    model_type, sizes = around.tower
+    cut = (size for key, size in sizes if key.endswith(("heads", "intermediate_size")))
+    ruled = model_type in (*REPLICATED_TOWERS, *_TOWERS_THAT_COPE)
+    if _cuts_tower(d) and not ruled and any(size % ranks for size in cut):
+        yield f"the vision tower, whose sizes {ranks} TP ranks do not divide"

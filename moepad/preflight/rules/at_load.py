@@ -16,7 +16,6 @@ SCHEMES = {
     "mxfp4": Format.MXFP4_A4,
     "nvfp4_per_token": Format.NVFP4,
     "int8_per_channel_weight_only": Format.W8A8,
-    "int8_per_channel": Format.W8A8,
 }
 
 

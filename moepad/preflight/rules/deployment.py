@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41, GPT_OSS, KIMI_K3, MINIMAX_M3
+from moepad.preflight.inputs.gpu_memory import Memory
 from moepad.preflight.inputs.gpus import Gpu
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.model import Model
@@ -81,6 +82,8 @@ class Deployment:
     seen: Seen | None = None
     acted: frozenset[str] | None = None
     """In a live engine that has built its model: the fixes for its other layers that did act."""
+    memory: Memory | None = None
+    """Of each GPU. None where the weights' size is not judged, as in a live engine."""
 
     def has(self, name: N, names: Names[N]) -> bool:
         """Whether `names` holds `name` in this release."""

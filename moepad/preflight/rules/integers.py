@@ -17,7 +17,7 @@ _REQUESTS = {
 
 def _marlin_takes(d: Deployment) -> bool:
     group = d.quant.group or 1
-    multiple = max(group, 64) if d.release == 24 else group
+    multiple = max(group, 64) if d.release == 24 or d.quant.auto_round else group
     return not d.gpu.rocm and d.hidden % 128 == 0 and d.shard % multiple == 0
 
 

@@ -1,9 +1,17 @@
-"""What one GPU holds beside the routed experts, estimated from the config."""
+"""What the fullest GPU holds, estimated from the config."""
 
 from collections.abc import Iterator
+from itertools import cycle, islice
+from statistics import fmean
 
-from moepad.preflight.rules.around import cuts_shared_expert, head_plans, mlp_width, vocab_rows
+from moepad.preflight.rules.around import (
+    head_plans,
+    mlp_width,
+    tower_ranks,
+    vocab_rows,
+)
 from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.sizes import StockLayer, experts_gib
 from moepad.shared.head_plan import Heads, Mixer
 
 
@@ -28,19 +36,44 @@ def _mixer_weights(d: Deployment, kind: Heads, groups: int, heads: int) -> int:
     return hidden * (matrices * heads * kind.columns + 2 * groups * kind.group_rows)
 
 
-def other_bytes(d: Deployment) -> float:
-    """Of the language model's weights. A pipeline's stages are taken to be equal."""
+def _layers_bits(d: Deployment) -> float:
+    """Of all decoder layers, without their routed experts."""
     around, ranks, matrices = d.model.around, d.layout.tp, 2 + d.model.gated
-    bits = sum(
-        layers * _mixer_weights(d, kind, groups, heads) * kind.format.bits
-        for kind, layers, groups, heads in _shares(d)
-    )
-    for mlp, cut in ((around.dense, True), (around.shared, cuts_shared_expert(d))):
+    own = around.own
+    bits = own.whole_bits + own.cut_bits / ranks
+    for kind, layers, groups, heads in _shares(d):
+        each = kind.format.bits + (16 - kind.format.bits) * min(own.plain_layers / around.layers, 1)
+        bits += (layers - own.mixers) * _mixer_weights(d, kind, groups, heads) * each
+    for mlp, cut in ((around.dense, True), (around.shared, not d.sequence_parallel)):
         width = mlp_width(mlp, ranks if cut else 1)
         bits += mlp.layers * matrices * around.hidden * width * mlp.format.bits
-    routers = d.model.moe_layers * d.model.experts
-    embeddings = (2 - around.tied) * vocab_rows(around.vocab, ranks) // ranks
-    return (bits / 8 + 2 * around.hidden * (routers + embeddings)) / d.layout.pp
+    return bits + 16 * around.hidden * d.model.moe_layers * d.model.experts
+
+
+def _for_scales(layer: StockLayer | None) -> float:
+    """How much more integer experts take for zero points, and for groups that vLLM has halved."""
+    if layer is None or not (group := layer.d.quant.group):
+        return 1
+    quant = layer.d.quant
+    word = quant.bytes_per_weight - 2 / group
+    scales = (2 + word * quant.zeros) * layer.built.finer / group
+    return (word + scales) / quant.bytes_per_weight
+
+
+def weights_gib(d: Deployment, layer: StockLayer | None) -> float:
+    """`layer` has the experts' padding, where vLLM would build one. A draft is left out."""
+    around, layout = d.model.around, d.layout
+    hidden, width = d.model.hidden, d.model.intermediate / layout.shards
+    if layer:
+        widths = layer.own_widths or (layer.allocated.intermediate,)
+        turns = islice(cycle(sorted(widths, reverse=True)), d.model.moe_layers)
+        hidden, width = layer.allocated.hidden, fmean(turns)
+    stage = -(-around.layers // layout.pp) / (around.layers or 1)
+    tables = 1 if around.tied or layout.pp > 1 else 1 + around.own.head_bits / 16
+    embeddings = tables * vocab_rows(around.vocab, layout.tp) // layout.tp * around.hidden
+    tower = around.own.tower / tower_ranks(d) * (not d.serve.other_flags.get("language-model-only"))
+    others = _layers_bits(d) / 8 * stage + 2 * (embeddings + tower)
+    return experts_gib(d, hidden, width) * _for_scales(layer) + others / 2**30
 
 
 def kv_bytes(d: Deployment) -> float:

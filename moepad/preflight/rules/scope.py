@@ -36,8 +36,8 @@ REPEATS = {
     Method.QUARK: "quark",
     Method.COMPRESSED_TENSORS: "compressed-tensors",
     Method.MODELOPT: "modelopt modelopt_fp4 modelopt_mixed modelopt_mxfp8",
-    Method.GPTQ: "gptq gptq_marlin auto_gptq moe_wna16",
-    Method.AWQ: "awq awq_marlin auto_awq moe_wna16",
+    Method.GPTQ: "gptq gptq_marlin auto_gptq moe_wna16 auto-round inc",
+    Method.AWQ: "awq awq_marlin auto_awq moe_wna16 auto-round inc",
 }
 
 

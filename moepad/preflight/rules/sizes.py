@@ -18,6 +18,13 @@ from moepad.shared.plan import OWN_LOADER, Built, Layer, Sizes
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 
 
+def experts_gib(d: Deployment, hidden: int, intermediate: float) -> float:
+    """What experts of this size take on the GPU that has the most of them."""
+    experts = -(-(d.model.experts + d.serve.redundant_experts) // d.layout.ep)
+    matrices = (2 + d.model.gated) * experts * -(-d.model.moe_layers // d.layout.pp)
+    return matrices * hidden * intermediate * d.quant.bytes_per_weight / 2**30
+
+
 class StockLayer(NamedTuple):
     """A MoE layer as stock vLLM would build it."""
 
@@ -62,11 +69,7 @@ class StockLayer(NamedTuple):
         )
 
     def gib(self, hidden: int, intermediate: int) -> float:
-        """What experts of this size take on the GPU that has the most of them."""
-        d = self.d
-        experts = -(-(d.model.experts + d.serve.redundant_experts) // d.layout.ep)
-        matrices = (2 + d.model.gated) * experts * -(-d.model.moe_layers // d.layout.pp)
-        return matrices * hidden * intermediate * d.quant.bytes_per_weight / 2**30
+        return experts_gib(self.d, hidden, intermediate)
 
     @property
     def padding_gib(self) -> tuple[float, ...]:

@@ -1,0 +1,93 @@
+"""The layers that only some architectures have: what they weigh, and what TP must divide."""
+
+import re
+from typing import NamedTuple
+
+from moepad.preflight.inputs.fields import items, number, section, word
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.quant import quant_config, skipped_modules
+from moepad.shared.linear_formats import Part, linear_format
+
+_ATTENTION = Part("self_attn attn o_proj")
+_WHOLE_LAYER = re.compile(r"[a-z_.]*layers\.\d+\.?\*?")
+
+
+class OwnLayers(NamedTuple):
+    mixers: int = 0
+    """The layers whose attention is counted here, and not by its heads."""
+    cut_bits: float = 0
+    whole_bits: float = 0
+    """Of the weights that TP cuts, and of those that every rank holds."""
+    counts: tuple[tuple[str, int], ...] = ()
+    tower: int = 0
+    """The vision tower's number of weights."""
+    unruled: str = ""
+    head_bits: float = 16
+    plain_layers: int = 0
+    """The decoder layers that the quantisation leaves out whole."""
+
+
+def _size(config: Json, *keys: str) -> int:
+    return number(config, *keys, default=0, least=0)
+
+
+def _deepseek_v4(text: Json, bits: float) -> OwnLayers:
+    """Low-rank queries, one KV head, an output in groups, and compressors with indexers."""
+    keys = ("hidden_size", "q_lora_rank", "o_lora_rank", "o_groups", "head_dim")
+    hidden, queries, outputs, groups, size = (_size(text, key) for key in keys)
+    layers, width = _size(text, "num_hidden_layers"), _size(text, "num_attention_heads") * size
+    cut = width * (queries + outputs) + groups * outputs * hidden
+    ratios, index = items(text, "compress_ratios")[:layers], _size(text, "index_head_dim")
+    compressors = (
+        2 * hidden * (size * sum(map(bool, ratios)) + (size + 2 * index) * ratios.count(4))
+    )
+    indexers = ratios.count(4) * queries * index * _size(text, "index_n_heads")
+    whole = bits * (layers * hidden * (queries + size) + indexers) + 16 * compressors
+    return OwnLayers(layers, bits * layers * cut, whole, (("groups of attention heads", groups),))
+
+
+def _kimi_linear(text: Json, bits: float, moe_layers: int) -> OwnLayers:
+    """Delta attention in most layers, gated MLA in the rest, and the experts' projections."""
+    linear, hidden = section(text, "linear_attn_config"), _size(text, "hidden_size")
+    heads, layers = _size(linear, "num_heads"), _size(text, "num_hidden_layers")
+    own = sum(index in range(layers + 1) for index in items(linear, "kda_layers"))
+    matrices = 4 + bool(linear.get("use_full_rank_gate"))
+    cut = own * matrices * heads * _size(linear, "head_dim")
+    if text.get("mla_use_output_gate"):
+        cut += (layers - own) * _size(text, "num_attention_heads") * _size(text, "v_head_dim")
+    whole = 2 * moe_layers * _size(text, "routed_expert_hidden_size")
+    return OwnLayers(own, bits * hidden * cut, 16 * hidden * whole, (("delta heads", heads),))
+
+
+def _tower(tower: Json, model_type: str) -> int:
+    width = _size(tower, "hidden_size", "vt_hidden_size")
+    inner = _size(tower, "intermediate_size", "vt_intermediate_size")
+    depth = _size(tower, "depth", "num_hidden_layers", "vt_num_hidden_layers")
+    out = _size(tower, "out_hidden_size", "text_hidden_size")
+    if model_type == "kimi_k25":  # whose vt_num_hidden_layers vLLM does not read
+        depth = number(tower, "num_hidden_layers", default=27)
+    if model_type == "glm4v_moe":
+        return depth * width * (4 * width + 3 * out) + out * (4 * width + out + 3 * inner)
+    if model_type == "gemma4":
+        places = _size(tower, "position_embedding_size")
+        return width * (depth * (4 * width + 3 * inner) + 2 * places)
+    mergers = 1 + len(items(tower, "deepstack_visual_indexes"))
+    attention = _size(tower, "qkv_hidden_size") or width
+    return width * (depth * (4 * attention + 2 * inner) + mergers * 4 * (4 * width + out))
+
+
+def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
+    own, bits = OwnLayers(), linear_format(outer, text, _ATTENTION).bits
+    if text.get("o_groups"):
+        own = _deepseek_v4(text, bits)
+    elif "kda_layers" in section(text, "linear_attn_config"):
+        own = _kimi_linear(text, bits, moe_layers)
+    elif text.get("hidden_size_per_layer_input"):
+        own = OwnLayers(unruled="the embeddings and gates that each layer has of its own")
+    sizes = {k: v for k, v in section(outer, "vision_config").items() if type(v) in (int, list)}
+    named = quant_config(outer, text)
+    quantised = named.get("lm_head") or "lm_head" in section(named, "quantized_layers")
+    head = linear_format(outer, text, Part("lm_head")).bits if quantised else 16
+    plain = sum(bool(_WHOLE_LAYER.fullmatch(name)) for name in skipped_modules(named))
+    tower = _tower(sizes, word(outer, "model_type"))
+    return own._replace(tower=tower, head_bits=head, plain_layers=plain)
