@@ -59,6 +59,7 @@ _DEFAULTS = {
 SIZES = (*_DEFAULTS, *(key for keys in COUNTS.values() for key in keys), "head_dim")
 _O_PROJ = Part("self_attn attn mixer o_proj")
 _OUT_PROJ = Part("linear_attn attn mixer out_proj")
+OUTPUTS = {mixer: _OUT_PROJ if mixer.has_state else _O_PROJ for mixer in Mixer}
 _GATES = Part("linear_attn attn in_proj_ba")
 
 

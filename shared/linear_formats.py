@@ -120,3 +120,21 @@ def linear_format(outer: Config, text: Config, part: Part, at_load: str = "") ->
         if all(type(size) is int and size > 0 for size in (found.columns, found.rows)):
             return found
     return UNQUANTISED
+
+
+def mean_bits(outer: Config, text: Config, part: Part, layers: int) -> float:
+    """Of a weight, over the `layers` that have the part. A config may leave some unquantised."""
+    with suppress(LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
+        given = outer.get("quantization_config") or text["quantization_config"]
+        config = {**given, **given.get("quantization", {}), "quantization": {}}
+        numbered = {name: found for name in _skipped(config) if (found := _NUMBER.search(name))}
+        plain = {
+            int(found[1])
+            for name, found in numbered.items()
+            if _names(name.replace(found[0], ""), part)
+            if not part.layers or int(found[1]) in part.layers
+        }
+        config |= {key: [n for n in config.get(key) or () if n not in numbered] for key in _SKIPS}
+        bits = linear_format({"quantization_config": config}, {}, part).bits
+        return bits + (16 - bits) * min(len(plain) / layers, 1)
+    return UNQUANTISED.bits

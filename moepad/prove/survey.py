@@ -1,4 +1,4 @@
-"""Finds a model's MoE blocks and MLPs by building it, unsharded, on the meta device, and watching."""
+"""Finds a model's MoE blocks and MLPs by watching it being built, unsharded, without data."""
 
 import inspect
 import traceback

@@ -63,11 +63,12 @@ def test_a_shared_expert_and_a_draft_whose_blocks_tp_cuts(measure, lane_host):
     assert [(n.startswith("draft"), n.endswith("(shared)")) for n in fixed] == [
         (False, False),
         (False, True),
+        (False, False),  # the dense MLP, whose blocks stay whole
         (True, False),
         (True, True),
     ]
-    assert all("divisible" in layer.detail for layer in stock.values())
-    assert [layer.log or layer.kind for layer in fixed.values()] == ["ok"] * 4
+    assert all("divisible" in layer.detail for name, layer in stock.items() if "experts" in name)
+    assert [layer.log or layer.kind for layer in fixed.values()] == ["ok"] * 5
 
 
 def test_padded_layers_that_are_quantised_at_load(measure, lane_host):

@@ -76,6 +76,15 @@ def test_the_shared_expert_is_a_layer_too(measure):
     ] == [("experts", "ok"), ("experts (shared)", "ok")]
 
 
+def test_a_dense_mlp_that_tp_does_not_divide_is_a_layer_too(measure):
+    sizes = {"moe_intermediate_size": 384, "intermediate_size": 640, "mlp_only_layers": [0]}
+    model = (config(**sizes), f"-tp 3 {TRTLLM}")
+    stock, fixed = (measure(model, env=env)[0] for env in ({DISABLE: "pad-dense"}, {}))
+    assert stock["model.layers.0.mlp"].kind == "error"
+    assert [layer.log or layer.kind for layer in fixed.values()] == ["ok", "ok"]
+    assert list(fixed["model.layers.0.mlp"].effects) == ["pad-dense"]
+
+
 def test_without_the_activation_the_unsharded_layer_is_the_reference(measure):
     sharded, whole = (
         only(layers)

@@ -6,9 +6,9 @@ from moepad.preflight.inputs.fields import items, number, section, word
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.own_layers import OwnLayers, read_own_layers
 from moepad.preflight.text import plain
-from moepad.shared.architectures import PADDED, SIZES, Architecture, read_heads
+from moepad.shared.architectures import OUTPUTS, PADDED, SIZES, Architecture, read_heads
 from moepad.shared.head_plan import Heads, Mixer
-from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format
+from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format, mean_bits
 
 COVERED = (
     *PADDED,
@@ -77,13 +77,21 @@ def _heads(
         kinds = read_heads(known, outer, text)
     except (LookupError, TypeError, AttributeError, ArithmeticError):
         return ()
-    counts = _layer_counts(text, layers)
-    if len(kinds) == 1:
-        return ((kinds[0], layers),)
-    first, second = kinds
-    if second.mixer is Mixer.GLOBAL_ATTENTION:
-        return (first, layers - counts["full"]), (second, counts["full"])
-    return (first, counts["full"]), (second, counts["state"])
+    counts, numbers = _layer_counts(text, layers), [layers]
+    if kinds[-1].mixer is Mixer.GLOBAL_ATTENTION:
+        numbers = [layers - counts["full"], counts["full"]]
+    elif kinds[-1].mixer.has_state:
+        numbers = [counts["full"], counts["state"]]
+    found = []
+    for kind, count in zip(kinds, numbers, strict=True):
+        format = kind.format._replace(bits=mean_bits(outer, text, OUTPUTS[kind.mixer], count))
+        found.append((kind._replace(format=format), count))
+    return tuple(found)
+
+
+def _mlp(outer: Json, text: Json, part: Part, size: int, layers: int) -> Mlp:
+    format = linear_format(outer, text, part)._replace(bits=mean_bits(outer, text, part, layers))
+    return Mlp(size * bool(layers), layers, format)
 
 
 def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: int) -> Around:
@@ -106,8 +114,8 @@ def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: i
         bool(outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
         _heads(known, outer, text, layers),
         (queries, keys, rotary),
-        Mlp(size * bool(dense_layers), dense_layers, linear_format(outer, text, dense)),
-        Mlp(shared, moe_layers, linear_format(outer, text, expert)),
+        _mlp(outer, text, dense, size, dense_layers),
+        _mlp(outer, text, expert, shared, moe_layers),
         (word(outer, "model_type"), tower),
         layers,
         read_own_layers(outer, text, moe_layers),

@@ -1,15 +1,13 @@
 """The layers that only some architectures have: what they weigh, and what TP must divide."""
 
-import re
 from typing import NamedTuple
 
 from moepad.preflight.inputs.fields import items, number, section, word
 from moepad.preflight.inputs.files import Json
-from moepad.preflight.inputs.quant import quant_config, skipped_modules
+from moepad.preflight.inputs.quant import quant_config
 from moepad.shared.linear_formats import Part, linear_format
 
 _ATTENTION = Part("self_attn attn o_proj")
-_WHOLE_LAYER = re.compile(r"[a-z_.]*layers\.\d+\.?\*?")
 
 
 class OwnLayers(NamedTuple):
@@ -20,11 +18,10 @@ class OwnLayers(NamedTuple):
     """Of the weights that TP cuts, and of those that every rank holds."""
     counts: tuple[tuple[str, int], ...] = ()
     tower: int = 0
-    """The vision tower's number of weights."""
+    whole_tower: int = 0
+    """The vision tower's number of weights: those that TP may cut, and the others."""
     unruled: str = ""
     head_bits: float = 16
-    plain_layers: int = 0
-    """The decoder layers that the quantisation leaves out whole."""
 
 
 def _size(config: Json, *keys: str) -> int:
@@ -43,6 +40,8 @@ def _deepseek_v4(text: Json, bits: float) -> OwnLayers:
     )
     indexers = ratios.count(4) * queries * index * _size(text, "index_n_heads")
     whole = bits * (layers * hidden * (queries + size) + indexers) + 16 * compressors
+    streams = _size(text, "hc_mult")
+    whole += 32 * layers * 2 * (2 + streams) * streams**2 * hidden
     return OwnLayers(layers, bits * layers * cut, whole, (("groups of attention heads", groups),))
 
 
@@ -59,7 +58,8 @@ def _kimi_linear(text: Json, bits: float, moe_layers: int) -> OwnLayers:
     return OwnLayers(own, bits * hidden * cut, 16 * hidden * whole, (("delta heads", heads),))
 
 
-def _tower(tower: Json, model_type: str) -> int:
+def _tower(tower: Json, model_type: str) -> tuple[int, int]:
+    """The weights in its blocks, and those around them."""
     width = _size(tower, "hidden_size", "vt_hidden_size")
     inner = _size(tower, "intermediate_size", "vt_intermediate_size")
     depth = _size(tower, "depth", "num_hidden_layers", "vt_num_hidden_layers")
@@ -67,13 +67,13 @@ def _tower(tower: Json, model_type: str) -> int:
     if model_type == "kimi_k25":  # whose vt_num_hidden_layers vLLM does not read
         depth = number(tower, "num_hidden_layers", default=27)
     if model_type == "glm4v_moe":
-        return depth * width * (4 * width + 3 * out) + out * (4 * width + out + 3 * inner)
+        return depth * width * (4 * width + 3 * out), out * (4 * width + out + 3 * inner)
     if model_type == "gemma4":
         places = _size(tower, "position_embedding_size")
-        return width * (depth * (4 * width + 3 * inner) + 2 * places)
+        return depth * width * (4 * width + 3 * inner), 2 * places * width
     mergers = 1 + len(items(tower, "deepstack_visual_indexes"))
     attention = _size(tower, "qkv_hidden_size") or width
-    return width * (depth * (4 * attention + 2 * inner) + mergers * 4 * (4 * width + out))
+    return depth * width * (4 * attention + 2 * inner), mergers * 4 * width * (4 * width + out)
 
 
 def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
@@ -86,8 +86,10 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
         own = OwnLayers(unruled="the embeddings and gates that each layer has of its own")
     sizes = {k: v for k, v in section(outer, "vision_config").items() if type(v) in (int, list)}
     named = quant_config(outer, text)
-    quantised = named.get("lm_head") or "lm_head" in section(named, "quantized_layers")
+    table = section(named, "quantized_layers")
+    quantised = "lm_head" in table if table else named.get("lm_head") or named.get("quant_algo")
     head = linear_format(outer, text, Part("lm_head")).bits if quantised else 16
-    plain = sum(bool(_WHOLE_LAYER.fullmatch(name)) for name in skipped_modules(named))
-    tower = _tower(sizes, word(outer, "model_type"))
-    return own._replace(tower=tower, head_bits=head, plain_layers=plain)
+    tower, merger = _tower(sizes, word(outer, "model_type"))
+    if word(outer, "model_type").startswith("kimi"):  # whose projector TP does not cut
+        return own._replace(tower=tower, whole_tower=merger, head_bits=head)
+    return own._replace(tower=tower + merger, head_bits=head)

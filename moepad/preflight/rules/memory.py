@@ -42,8 +42,7 @@ def _layers_bits(d: Deployment) -> float:
     own = around.own
     bits = own.whole_bits + own.cut_bits / ranks
     for kind, layers, groups, heads in _shares(d):
-        each = kind.format.bits + (16 - kind.format.bits) * min(own.plain_layers / around.layers, 1)
-        bits += (layers - own.mixers) * _mixer_weights(d, kind, groups, heads) * each
+        bits += (layers - own.mixers) * _mixer_weights(d, kind, groups, heads) * kind.format.bits
     for mlp, cut in ((around.dense, True), (around.shared, not d.sequence_parallel)):
         width = mlp_width(mlp, ranks if cut else 1)
         bits += mlp.layers * matrices * around.hidden * width * mlp.format.bits
@@ -71,7 +70,8 @@ def weights_gib(d: Deployment, layer: StockLayer | None) -> float:
     stage = -(-around.layers // layout.pp) / (around.layers or 1)
     tables = 1 if around.tied or layout.pp > 1 else 1 + around.own.head_bits / 16
     embeddings = tables * vocab_rows(around.vocab, layout.tp) // layout.tp * around.hidden
-    tower = around.own.tower / tower_ranks(d) * (not d.serve.other_flags.get("language-model-only"))
+    tower = around.own.tower / tower_ranks(d) + around.own.whole_tower
+    tower *= not d.serve.other_flags.get("language-model-only")
     others = _layers_bits(d) / 8 * stage + 2 * (embeddings + tower)
     return experts_gib(d, hidden, width) * _for_scales(layer) + others / 2**30
 
