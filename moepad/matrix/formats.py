@@ -13,6 +13,7 @@ from moepad.shared.errors import BadInputError
 from moepad.shared.text import one_line
 from moepad.shared.text import printable as printable
 
+_MOST_BYTES = 16 * 2**20
 _INCOMPLETE = ("the run finished", "the report is incomplete: the run had not finished")
 
 
@@ -60,11 +61,15 @@ def junit(report: LaneReport) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     """The --json output of one of our commands."""
     try:
-        data = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
+        data = json.loads(raw) if len(raw) <= _MOST_BYTES else None
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{path} is not JSON: {error}") from None
+    if len(raw) > _MOST_BYTES:
+        raise BadInputError(f"{path} is over 16 MiB, too large for a report")
     if not isinstance(data, dict) or "schema" not in data:
         raise BadInputError(f"{path} is not a moepad report: it has no `schema`")
     if data["schema"] != SCHEMA:
