@@ -53,6 +53,7 @@ def test_installing_it_brings_neither_vllm_nor_torch(wheel):
         "wrapt",
         "pyyaml",
         "prometheus-client",
+        "python-dotenv",
         "tree-sitter",
         "tree-sitter-bash",
     }
