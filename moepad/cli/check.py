@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -10,18 +11,29 @@ from typing import Any
 from moepad.cli import output
 from moepad.cli.check_text import render, render_rows
 from moepad.preflight.api import judge
-from moepad.preflight.findings.report import SCHEMA, Report
-from moepad.preflight.fleet import Row, check_all, read_launches, worst_exit
+from moepad.preflight.findings.report import Report
+from moepad.preflight.fleet import Row, check_all, read_launches, with_models, worst_exit
 from moepad.preflight.inputs.command import read_command
 from moepad.preflight.inputs.gpus import NAMES, UnknownGpuError, resolve_gpu
-from moepad.preflight.inputs.launch import docker_span
+from moepad.preflight.inputs.pasted import docker_span
 from moepad.preflight.releases import resolve_release
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError, UndeterminedError
 
 
 def _listed(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",")]
+    """In `NVIDIA B200, 183359 MiB`, as nvidia-smi prints it, the size belongs to the name."""
+    return [each.strip() for each in re.split(r",(?!\s*[\d.]+\s*[MG]i?B\b)", text)]
+
+
+def _model_path(text: str) -> tuple[str, str]:
+    inside, _, here = text.partition("=")
+    if not inside or not here:
+        raise argparse.ArgumentTypeError(f"'{plain(text, 200)}' is not IN_CONTAINER=HERE")
+    here = os.path.abspath(os.path.expanduser(here))
+    if not os.path.exists(here):
+        raise argparse.ArgumentTypeError(f"{plain(here, 200)}: no such file or folder")
+    return os.path.normpath(inside), here
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +61,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="Kubernetes, Compose, systemd or shell files, in place of MODEL; - is stdin",
     )
+    add(
+        "--model-path",
+        type=_model_path,
+        action="append",
+        default=[],
+        metavar="IN_CONTAINER=HERE",
+        help="where this machine has the config of a model that is only in the container",
+    )
     add("--strict", action="store_true", help="exit 1 on an unmended warning, 3 on an assumption")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
@@ -68,13 +88,15 @@ def _rows(ours: argparse.Namespace, flags: list[str]) -> list[Row]:
     for gpu in ours.gpu:
         with suppress(UnknownGpuError):
             resolve_gpu(gpu)
+    paths = dict(ours.model_path)
     if ours.files:
         if flags:
             raise BadInputError(f"--from takes the flags from its files: drop {plain(flags[0])}")
-        return list(
-            check_all(read_launches(ours.files, os.environ), ours.gpu, ours.vllm, ours.gpus)
-        )
+        found = read_launches(ours.files, os.environ)
+        launches = (each._replace(place=with_models(each.place, paths)) for each in found)
+        return list(check_all(launches, ours.gpu, ours.vllm, ours.gpus))
     command, rows = read_command(None, flags, None), []
+    command = command._replace(place=with_models(command.place, paths))
     for gpu, release in product(ours.gpu or [None], ours.vllm or [None]):
         try:
             report = judge(command, gpu, release, ours.gpus)
@@ -91,17 +113,17 @@ def main(argv: list[str]) -> int:
     ours, flags = _split(argv)
     rows = _rows(ours, flags)
     code = worst_exit(rows, ours.strict)
-    if len(rows) == 1 and rows[0].error and (rows[0].verdict == "bad-input" or not ours.json):
-        raise rows[0].error
-    if len(rows) == 1 and rows[0].error:
-        output.progress(f"moepad check: {rows[0].error}")
+    if len(rows) == 1 and (error := rows[0].error):
+        output.progress(f"moepad check: {f'{rows[0].name}: ' * bool(ours.files)}{error}")
+        if rows[0].verdict == "bad-input" or not ours.json:
+            return code
     if ours.json:
-        worst = next(row for row in rows if row.exit_code(ours.strict) == code)
-        top = (
-            rows[0].report.to_json()
-            if len(rows) == 1
-            else {"schema": SCHEMA, "verdict": worst.verdict}
-        )
+        # The worst row's fields stand at the top. Of repeated flags, as is usual, the last wins.
+        judged = [row for row in rows if row.verdict != "no-server"]
+        worst = [row for row in judged if row.exit_code(ours.strict) == code][
+            0 if ours.files else -1
+        ]
+        top = worst.report.to_json() | {"verdict": worst.verdict}
         many = {"deployments": [row.to_json() for row in rows]} if ours.files or rows[1:] else {}
         print(json.dumps(top | many, indent=2))
     else:

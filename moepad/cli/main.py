@@ -9,6 +9,7 @@ from importlib import import_module
 
 from moepad.cli import output
 from moepad.shared.errors import CommandError, Exit
+from moepad.shared.keys import without_keys
 
 # Each command's module has `main(argv) -> int` and loads only when it is the one asked for.
 COMMANDS = {
@@ -53,7 +54,7 @@ def _drop_unwritten_output() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = list(sys.argv[1:] if argv is None else argv)
+    args = without_keys(sys.argv[1:] if argv is None else argv)
     command = _parser().parse_args(args[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -12,11 +12,12 @@ from moepad.preflight.inputs.flags import (
     parse_command_line,
     require_resolved,
 )
-from moepad.preflight.inputs.launch import pasted
+from moepad.preflight.inputs.pasted import pasted
 from moepad.preflight.inputs.place import Launch, Place
 from moepad.preflight.inputs.serve import Serve, read_serve, text_flag
 from moepad.preflight.inputs.source import load_config
 from moepad.shared.errors import BadInputError
+from moepad.shared.keys import without_keys
 from moepad.shared.settings import Settings
 
 # The variables whose values the rules read.
@@ -59,8 +60,8 @@ class Command(NamedTuple):
 
 def command_of(launch: Launch, model: str | None = None) -> Command:
     if launch.problem:
-        raise BadInputError(launch.problem)
-    line = parse_command_line(launch.words, launch.place.read)
+        raise launch.problem
+    line = parse_command_line(without_keys(launch.words), launch.place.read)
     env = {**launch.place.env, **line.variables}
     for name in filter(_MATTERS.fullmatch, env):
         require_resolved(env[name], name)

@@ -3,59 +3,76 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from moepad.preflight.inputs import compose, kubernetes
-from moepad.preflight.inputs.files import read_yaml
+from moepad.preflight.inputs import compose, kubernetes, programs
+from moepad.preflight.inputs.env_files import with_env_file
+from moepad.preflight.inputs.files import LimitError, read_bytes, read_text, read_yaml
 from moepad.preflight.inputs.launch import in_script, launches
-from moepad.preflight.inputs.place import ASSIGNMENT, Launch, Place, split, substitute, unresolved
-from moepad.shared.errors import BadInputError
+from moepad.preflight.inputs.place import (
+    ASSIGNMENT,
+    Launch,
+    Place,
+    not_understood,
+    split,
+    unresolved,
+)
 
-_YAML = re.compile(r"""\A\s*\{|^["']?(apiVersion|kind|services)["']?\s*:""", re.MULTILINE)
+MOST_SERVERS = 5000
+_YAML = re.compile(r"""\A\s*\{|^["']?(apiVersion|kind|services)["']? *:""", re.MULTILINE)
 
 
 def _in_unit(text: str, place: Place) -> Iterator[Launch]:
     """configparser cannot read a unit, whose keys repeat."""
     lines = "\n".join(line for line in text.splitlines() if line.lstrip()[:1] not in ("#", ";"))
-    settings = re.findall(r"^\s*(\w+)\s*=(.*)", re.sub(r"\\\n", " ", lines), re.MULTILINE)
-    place, commands, files = replace(place, env={}), list[str](), []
-    for key, value in settings:
-        value = re.sub(r"%([a-zA-Z])", lambda m: unresolved(m[0]), value.strip())
-        if key == "Environment":
-            matches = filter(None, map(ASSIGNMENT.fullmatch, split(value)))
-            place = (
-                place.with_env({m[1]: m[2] for m in matches}) if value else replace(place, env={})
-            )
-        elif key == "EnvironmentFile":
-            files.append(value)
-        elif key == "WorkingDirectory":
-            place = replace(place, folder=place.folder / value)
-        elif key == "ExecStart":
-            commands = [*commands, value.lstrip("-@:+!")] if value else []
-    for file in files:  # They outrank `Environment=`, wherever they stand.
-        place = place.with_env_file(file.removeprefix("-"))
-    for command in commands:
-        words = []
-        for word in split(command):
-            if re.fullmatch(r"\$\w+", word) and word[1:] in place.env:
-                words += split(place.env[word[1:]])
-            else:
-                words.append(substitute(r"\$\{(\w+)\}", word, place.env))
-        yield from (launch._replace(name="") for launch in launches(words, place))
+    settings: dict[str, list[str]] = {}
+    for key, value in re.findall(r"^[ \t]*(\w+) *=(.*)", lines.replace("\\\n", " "), re.MULTILINE):
+        value = re.sub(r"%([a-zA-Z])", lambda m: unresolved(m[0]), place.bounded(value.strip()))
+        settings[key] = [*settings.get(key, ()), value] if value else []
+    words = (word for value in settings.get("Environment", ()) for word in split(value))
+    env = {match[1]: match[2] for match in map(ASSIGNMENT.fullmatch, words) if match}
+    folder = place.folder.joinpath(*settings.get("WorkingDirectory", [])[-1:])
+    place = replace(place, env=env, folder=folder)
+    for file in settings.get("EnvironmentFile", ()):
+        place = with_env_file(place, file.removeprefix("-"), place, "systemd")
+    for key in ("ExecStartPre", "ExecStart", "ExecStartPost"):
+        for line in settings.get(key, ()):
+            command = []
+            for word in split(line.lstrip("-@:+!")):
+                if re.fullmatch(r"\$\w+", word) and word[1:] in place.env:
+                    command += split(place.bounded(place.env[word[1:]]))
+                else:
+                    command.append(place.substitute(r"\$\{(\w+)\}", word))
+            yield from (each._replace(name="") for each in launches(command, place, line))
+
+
+def _in_file(data: bytes, name: str, place: Place) -> Iterator[Launch]:
+    text, path = read_text(data), place.folder / Path(name).name
+    script = text.startswith("#!") or name.endswith((".sh", ".bash"))
+    if not script and re.search(r"^\[Service\]", text, re.MULTILINE):
+        drop_ins = sorted(Path(f"{path}.d").glob("*.conf"))
+        parts = [data, *(read_bytes(each, may_be_empty=True) for each in drop_ins)]
+        yield from _in_unit("\n".join(read_text(part, short=True) for part in parts), place)
+    elif not script and (_YAML.search(text) or name.endswith((".yaml", ".yml", ".json"))):
+        documents = read_yaml(text, "it")
+        if project := list(filter(compose.is_compose, documents)):
+            yield from compose.in_project(project, path, place)
+        yield from kubernetes.in_documents(
+            [d for d in documents if not compose.is_compose(d)], place
+        )
+    elif not script and (image := re.search(r"^FROM .*", text, re.MULTILINE)):
+        if "vllm" in text.lower() or programs.SIGNS.search(text):
+            yield not_understood("a Dockerfile is not read", image[0], place)
+    else:
+        yield from in_script(read_text(data, short=True), place)
 
 
 def read_manifest(data: bytes, name: str, place: Place) -> list[Launch]:
     """`place` has the file's folder, and the variables of whoever would run it."""
-    text = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )
-    script = text.startswith("#!") or name.endswith((".sh", ".bash"))
     try:
-        if not script and re.search(r"^\[Service\]", text, re.MULTILINE):
-            return list(_in_unit(text, place))
-        if script or not (_YAML.search(text) or name.endswith((".yaml", ".yml"))):
-            return list(in_script(text.encode(), place))
-    except BadInputError as error:
-        raise BadInputError(f"{name}: {error}") from None
-    documents = [each for each in read_yaml(text, name) if isinstance(each, dict)]
-    services = (launch for each in documents for launch in compose.in_file(each, place))
-    return [*services, *kubernetes.in_documents(documents, place)]
+        found = list(_in_file(data, name, place))
+    except RecursionError:
+        raise LimitError("it calls itself, or is nested too deeply to follow") from None
+    if len(found) > MOST_SERVERS:
+        raise LimitError(f"it may start over {MOST_SERVERS:,} servers")
+    return found

@@ -3,17 +3,18 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moepad.preflight.inputs.files import read_bytes
-from moepad.preflight.text import describe, plain
-from moepad.shared.errors import BadInputError
+from moepad.preflight.inputs.files import LimitError, read_bytes, read_text
+from moepad.preflight.text import plain
+from moepad.shared.errors import BadInputError, CommandError, UndeterminedError
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+MOST_STEPS, LONGEST, MOST_NESTED = 100_000, 2**17, 16
+DRY_RUN = "To check it, run the real launcher with VLLM_MOEPAD_DRY_RUN=1"
 
 
 def unresolved(name: str) -> str:
@@ -21,29 +22,9 @@ def unresolved(name: str) -> str:
     return f"${{{name}}}"
 
 
-def substitute(reference: str, text: str, env: Mapping[str, str]) -> str:
-    """As systemd and Kubernetes do it: `$$` is a dollar, and an unknown name stays as it is."""
-    return re.sub(rf"\$\$|{reference}", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
-
-
-def scalar(value: object) -> str:
-    """A YAML value as the word that its container gets."""
-    if isinstance(value, dict | list):
-        raise BadInputError(f"expected a word, not {describe(value)}")
-    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
-
-
-def table(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def tables(value: object) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-
-def split(text: str, comments: bool = False) -> list[str]:
+def split(text: str) -> list[str]:
     try:
-        return shlex.split(text, comments)
+        return shlex.split(text)
     except ValueError as error:
         raise BadInputError(f"cannot split '{plain(text)}': {error}") from None
 
@@ -52,7 +33,7 @@ def split(text: str, comments: bool = False) -> list[str]:
 class Place:
     env: Mapping[str, str] = field(default_factory=dict)
     folder: Path = Path()
-    """Where relative paths are looked for, after the current folder."""
+    """Where relative paths are looked for, before the current folder."""
     mounts: Mapping[str, str] = field(default_factory=dict)
     """From a path in the container to one here."""
     files: Mapping[str, str] = field(default_factory=dict)
@@ -63,44 +44,75 @@ class Place:
     """Then this machine's GPU says nothing of its own."""
     doubts: tuple[str, ...] = ()
     """What could not be read, and may hold settings."""
+    written: set[str] = field(default_factory=set)
+    """The names of the files that a command may change. Shared, as `steps` is."""
+    depth: int = 0
+    steps: list[int] = field(default_factory=lambda: [0], compare=False)
+    """One count for every place that a file leads to."""
 
     def with_env(self, more: Mapping[str, str]) -> "Place":
         return replace(self, env={**self.env, **more})
 
-    def doubting(self, doubt: str) -> "Place":
+    def lacking(self, source: str) -> "Place":
+        doubt = f"{source} is not here: assumed that it sets no variable of vLLM's"
         return replace(self, doubts=(*self.doubts, doubt))
+
+    def deeper(self) -> "Place":
+        if self.depth >= MOST_NESTED:
+            raise LimitError(f"it calls or includes itself, or nests over {MOST_NESTED} deep")
+        return replace(self, depth=self.depth + 1)
+
+    def spend(self, size: int) -> None:
+        self.steps[0] += 1 + size // 200
+        if self.steps[0] > MOST_STEPS:
+            raise LimitError(f"it takes over {MOST_STEPS:,} steps to follow")
+
+    def bounded(self, text: str) -> str:
+        self.spend(len(text))
+        if len(text) > LONGEST:
+            raise LimitError(f"a variable or command grows past {LONGEST // 1024} KiB")
+        return text
+
+    def substitute(
+        self, reference: str, text: str, value: Callable[[re.Match[str]], str] | None = None
+    ) -> str:
+        """`$$` is a dollar. Without `value`, a name that is not known stays as it is."""
+
+        def one(match: re.Match[str]) -> str:
+            if match[0] == "$$":
+                return "$"
+            return self.bounded(value(match) if value else self.env.get(match[1], match[0]))
+
+        return self.bounded(re.sub(rf"\$\$|{reference}", one, text))
+
+    def _mount(self, given: str) -> str | None:
+        inside = (m for m in self.mounts if given == m or given.startswith(m.rstrip("/") + "/"))
+        return max(inside, key=len, default=None)
 
     def path(self, given: str) -> str:
         """Where the file is on this machine, or else `given`, which may be a Hub id."""
-        inside = [m for m in self.mounts if given == m or given.startswith(m.rstrip("/") + "/")]
-        mount = max(inside, key=len, default=None)
+        mount = self._mount(given)
         outside = self.mounts[mount] + "/" + given[len(mount) :] if mount else given
         outside = os.path.normpath(os.path.expanduser(outside))
-        if not mount and os.path.exists(outside):
-            return given
-        found = (each for each in (str(self.folder / outside), outside) if os.path.exists(each))
-        return next(found, given) if given.strip() else given
+        found = [each for each in (str(self.folder / outside), outside) if os.path.exists(each)]
+        return found[0] if found and given.strip() and (mount or found[0] != outside) else given
 
     def read(self, given: str) -> bytes:
-        return (
-            self.files[given].encode()
-            if given in self.files
-            else read_bytes(Path(self.path(given)))
-        )
+        if os.path.basename(given) in self.written:
+            raise UndeterminedError(f"the script itself writes {plain(given, 200)}. {DRY_RUN}")
+        if given in self.files:
+            return self.files[given].encode(errors="replace")
+        return read_bytes(Path(self.path(given)))
 
-    def with_env_file(self, given: str, required: bool = True) -> "Place":
-        """`NAME=value` lines, as Docker, Compose and systemd all read them."""
-        if not os.path.isfile(self.path(given)):
-            doubt = f"{plain(given, 200)} is not here: assumed that it sets no variable of vLLM's"
-            return self.doubting(doubt) if required else self
-        found = {}
-        size = os.path.getsize(self.path(given))
-        for line in self.read(given).decode(errors="replace").splitlines() if size > 1 else ():
-            if match := ASSIGNMENT.fullmatch(line.strip().removeprefix("export ")):
-                found[match[1]] = match[2]
-                with suppress(ValueError):
-                    found[match[1]] = " ".join(shlex.split(match[2], comments=True))
-        return self.with_env(found)
+    def script(self, given: str) -> str | None:
+        """None if it is not here, is a binary, or is not yet what will be run."""
+        here = (self.image is None or self._mount(given)) and os.path.isfile(self.path(given))
+        try:
+            data = self.read(given) if here or given in self.files else b"\0"
+        except CommandError:
+            return None
+        self.spend(len(data))
+        return None if b"\0" in data else read_text(data, short=True) + "\n"
 
 
 class Launch(NamedTuple):
@@ -110,5 +122,21 @@ class Launch(NamedTuple):
     """What follows `serve`."""
     place: Place
     name: str = ""
-    problem: str = ""
-    """Why its command could not be read."""
+    problem: CommandError | None = None
+    """Why there is no command to judge."""
+
+
+def not_understood(why: str, line: str, place: Place) -> Launch:
+    said = f"`{plain(line, 120)}` may start a server, and was not understood ({why}). {DRY_RUN}"
+    return Launch((), place, problem=UndeterminedError(said))
+
+
+def attempt(read: Callable[[], Iterable[Launch]], place: Place, name: str) -> list[Launch]:
+    """One server's bad input costs no other's verdict. A limit ends the whole file."""
+    try:
+        found = list(read())
+    except LimitError:
+        raise
+    except CommandError as error:
+        found = [Launch((), place, problem=error)]
+    return [launch._replace(name=name) for launch in found]

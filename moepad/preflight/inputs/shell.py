@@ -1,276 +1,257 @@
-"""Follows a shell script's variables to its commands, on tree-sitter's parse. Nothing is run.
+"""Follows a small subset of the shell (docs/check.md names it) to its commands. Nothing is run.
 
 A value that only running it could give stays in the words as `${NAME}`.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from itertools import zip_longest
+from os.path import basename
+from typing import Any
 
 from moepad.preflight.inputs.place import Place, unresolved
-from moepad.preflight.text import plain
-from moepad.shared.errors import BadInputError
+from moepad.preflight.inputs.programs import ACTIVATION, SETTERS, WRITERS
+from moepad.preflight.inputs.syntax import Node, arithmetic, holds, operands, parse, text_of
 
-if TYPE_CHECKING:
-    from tree_sitter import Node
-
-Found = Iterator[tuple[list[str], Place, int]]
-"""Each command's words, with its place and its line."""
-Value = str | list[str]
-
-_PARAMETER = re.compile(r"\$\{?(\w+|[@*])(\[[@*]\])?(?:(:?)([-=+?])(.*))?\}?", re.DOTALL)
-_EXPANSIONS = ("simple_expansion", "expansion")
-_COMPUTED = ("command_substitution", "arithmetic_expansion", "process_substitution")
-_BRANCHING = ("if_statement", "case_statement", "while_statement", "c_style_for_statement")
-_BRANCHES = ("elif_clause", "else_clause", "case_item")
-_MOST_STEPS, _LONGEST = 50_000, 2**16
-
-
-@cache
-def _parser() -> Any:
-    import tree_sitter
-    import tree_sitter_bash
-
-    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-
-
-def _text(node: "Node | None") -> str:
-    return node.text.decode(errors="replace") if node and node.text else ""
+_BREAK, _KEEP = "\0", "\1"  # Where another word starts, and that a word stands even if empty.
+_PARAMETER = re.compile(r"\$\{?(\w+|@)(\[@\])?(?:(:?)([-=+?]).*)?\}?", re.DOTALL)
+_MAY_BE_SET = re.compile(r"(?<![\w$-])(?<!\$\{)[A-Za-z_]\w*|\b\w+(?=:?=)")
+_NOT_STRAIGHT = re.compile(r"\b(return|break|continue|local|declare|typeset)\b")
+_ARGUMENTS = (*"0123456789", "@")
+_ANY = "_any_"  # Among the variables once one that the script never names may be set.
 
 
 class Script:
     def __init__(self, place: Place, arguments: Sequence[str] | None = None) -> None:
         """`arguments` start with $0. None if they are not known."""
-        self._place, self._steps = place, 0
-        self._values: dict[str, Value] = dict(place.env)
-        self._exported, self._export_all = set(place.env), False
-        self._functions: dict[str, Node] = {}
-        self._late: dict[int, list[Node]] = {}
-        self._set_arguments(arguments)
+        self.commands: list[tuple[list[str], Place, Node]] = []
+        self._place, self._late = place, dict[int, list[Node]]()
+        # Beside the variables it has "export NAME" and "NAME()", so that branches merge those too.
+        self._state: dict[str, Any] = {**place.env, **{f"export {k}": "" for k in place.env}}
+        self._forget(_ARGUMENTS) if arguments is None else self._set(_numbered(arguments))
 
-    def _set_arguments(self, arguments: Sequence[str] | None) -> None:
-        self._values = {k: v for k, v in self._values.items() if not (k.isdigit() or k in "@*")}
-        if arguments is not None:
-            self._values |= {str(number): word for number, word in enumerate(arguments)}
-            self._values |= {name: list(arguments[1:]) for name in "@*"}
+    def _set(self, values: dict[str, Any]) -> None:
+        self._state = {k: v for k, v in (self._state | values).items() if v is not None}
 
-    def commands(self, source: bytes) -> Found:
-        root = _parser().parse(source.replace(b"\r\n", b"\n") + b"\n").root_node
-        if root.has_error:
-            node = root
-            while broken := next((child for child in node.children if child.has_error), None):
-                node = broken
-            raise BadInputError(f"cannot parse the shell script at line {node.start_point[0] + 1}")
-        try:
-            yield from self._run(root)
-        except RecursionError:
-            raise BadInputError("the shell script is nested too deeply to follow") from None
+    def _forget(self, names: Iterable[str]) -> None:
+        self._set({name: unresolved(name) for name in names})
 
-    def _parameter(self, node: "Node") -> Value:
-        text = _text(node).strip()
-        match = _PARAMETER.fullmatch(text.removesuffix("}"))
-        if not match:
-            return text
-        name, every, colon, operator, _ = match.groups()
-        value = self._values.get(name)
-        unset = value is None or (colon and not value)
+    def _forget_named(self, text: str) -> None:
+        """What a statement outside the subset may change, through a function too."""
+        bodies = {k[:-2]: v for k, v in self._state.items() if k.endswith("()")}
+        if bodies.keys() & text.replace(";", " ").split():
+            text += " ".join(["", *map(text_of, bodies.values())])
+        self._place.spend(len(text))
+        names = _MAY_BE_SET.findall(text)
+        self._forget([*names, *_ARGUMENTS * ("shift" in names or "set" in names)])
+
+    def _parameter(self, node: Node) -> str:
+        if not (match := _PARAMETER.fullmatch(text_of(node).strip())):
+            self.run(*node.children)
+            return text_of(node)
+        name, every, colon, operator = match.groups()
+        value = self._state.get(name, unresolved(name) if _ANY in self._state else None)
+        other = "".join(self._expand(child, True) for child in node.children[3:-1])
+        unset = value is None or bool(colon and not value)
+        if value and value.startswith("$") and operator:
+            return unresolved(name)
         if operator in ("-", "=", "+") and unset != (operator == "+"):
-            after = next(n for n, c in enumerate(node.children) if _text(c).endswith(operator))
-            other = "".join(self._joined(child) for child in node.children[after + 1 : -1])
-            if operator == "=":
-                self._values[name] = other
+            self._set({name: other.replace(_KEEP, "")} if operator == "=" else {})
             return other
         if value is None or operator == "+":
             return "" if operator == "+" else unresolved(name)
-        return value if every or name == "@" or isinstance(value, str) else " ".join(value[:1])
+        return self._place.bounded(value if every or name == "@" else value.partition(_BREAK)[0])
 
-    def _pieces(self, node: "Node", quoted: bool = False) -> Iterator[str | None]:
-        """The text of a word. None stands where the shell would start another."""
-        text = _text(node)
-        if node.type in _EXPANSIONS:
+    def _expand(self, node: Node, quoted: bool = False) -> str:
+        text, kind = text_of(node), node.type
+        if kind in ("simple_expansion", "expansion"):
             value = self._parameter(node)
-            if isinstance(value, str):
-                value = [value] if quoted else re.split(r"\s+", value)
-            for number, part in enumerate(value):
-                yield from [None] * (number > 0)
-                yield from [part] * bool(part or quoted)
-        elif node.type in _COMPUTED:
-            yield "$(" + "_".join(text.strip("$()`<").split()[:1]) + ")"
-        elif node.type == "string":
-            end = node.start_byte + 1
-            for child in node.named_children:
-                if child.type != "string_content":
-                    lead = len(_text(child)) - len(_text(child).lstrip())
-                    yield from self._quoted(node, end, child.start_byte + lead)
-                    yield from self._pieces(child, True)
-                    end = child.end_byte
-            yield from self._quoted(node, end, node.end_byte - 1)
-            yield from [""] * (text == '""')
-        elif node.type in ("raw_string", "ansi_c_string"):
-            yield text.removeprefix("$")[1:-1]
-        elif node.type in ("concatenation", "command_name"):
-            for child in node.children:
-                yield from self._pieces(child)
+            odd = not quoted and ("IFS" in self._state or re.search(r"[\"'\\]", text))
+            value = unresolved(text) if odd and re.search(r"[\s,:]", value) else value
+            return value if quoted else re.sub(r"[ \t\n]+", _BREAK, value)
+        if kind == "arithmetic_expansion" or text.startswith("(("):
+            number = arithmetic(node, lambda n: self._state.get(text_of(n)) or self._expand(n))
+            self._forget_named(text * (number is None and bool(re.search(r"=|\+\+|--", text))))
+            return "".join(text.split()) if number is None else str(number)
+        if kind.endswith("_substitution"):
+            self._apart(*node.children)
+            return "$(" + "".join(re.findall(r"[\w./-]+", text)[:1]) + ")"
+        if kind == "string":
+            end, pieces = 1, [_KEEP * ("@" not in text)]
+            for child in (each for each in node.named_children if each.type != "string_content"):
+                start = child.end_byte - node.start_byte - len(child.text.lstrip())
+                pieces += [_unescaped(node.text[end:start]), self._expand(child, True)]
+                end = child.end_byte - node.start_byte
+            return "".join([*pieces, _unescaped(node.text[end:-1])])
+        if kind in ("concatenation", "command_name"):
+            return "".join(self._expand(child, quoted) for child in node.children)
+        if kind == "ansi_c_string" or (not quoted and re.match(r"\{|[^\\']*\*", text)):
+            return unresolved(text)
+        return _KEEP + text[1:-1] if kind == "raw_string" else re.sub(r"\\(.)|\\\n", r"\1", text)
+
+    def _words(self, nodes: Iterable[Node], quoted: bool = False) -> list[str]:
+        each = (_KEEP * quoted + self._expand(n, quoted) for n in nodes if n.type != "comment")
+        words = self._place.bounded(_BREAK.join(each)).split(_BREAK)
+        return [word.replace(_KEEP, "") for word in words if word]
+
+    def _assign(self, node: Node, export: bool = False) -> None:
+        (name, index, _), value = text_of(node.children[0]).partition("["), node.children[2:]
+        before = self._state.get(name, "") * (node.children[1].type == "+=")
+        if value and value[0].type == "array":
+            items = [_KEEP + word for word in self._words(value[0].named_children)]
+            text = _BREAK.join([before] * bool(before) + items)
         else:
-            yield re.sub(r"\\(.)", r"\1", text.replace("\\\n", ""))
+            text = before + " ".join(self._words(value, True))
+            text = unresolved(name) if index or _BREAK in self._state.get(name, "") else text
+        mark = self._state.get(f"export {name}", self._state.get("set -a"))
+        self._set({name: text, f"export {name}": "" if export else mark})
 
-    def _quoted(self, node: "Node", start: int, end: int) -> list[str]:
-        raw = (node.text or b"")[start - node.start_byte : end - node.start_byte]
-        text = re.sub(r'\\([$`"\\])|\\\n', r"\1", raw.decode(errors="replace"))
-        return [text] * bool(text)
+    def _either(self, status: Any, yes: Callable[[], Any], no: Callable[[], Any] = tuple) -> Any:
+        """If it is not known which runs, neither is what the two leave different."""
+        if status is not None:
+            return yes() if status else no()
+        before, first, left = self._state, yes(), self._state
+        self._state = before
+        second, right = no(), self._state
+        self._forget(name for name in left | right if left.get(name) != right.get(name))
+        return first if first == second else None
 
-    def _words(self, nodes: Sequence["Node"]) -> list[str]:
-        words: list[str] = []
-        for node in nodes:
-            started = False
-            for piece in self._pieces(node):
-                if piece is not None:
-                    words.append((words.pop() if started else "") + piece)
-                started = piece is not None
-        if sum(map(len, words)) + len(words) > _LONGEST:
-            raise BadInputError("a command of the shell script is too long to follow")
-        return words
+    def _apart(self, *nodes: Node) -> None:
+        state, folder = self._state, self._place.folder
+        self.run(*nodes)
+        self._state, self._place = state, replace(self._place, folder=folder)
 
-    def _joined(self, node: "Node | None") -> str:
-        text = "".join(" " if p is None else p for p in self._pieces(node, True)) if node else ""
-        if len(text) > _LONGEST:
-            raise BadInputError("a variable of the shell script is too long to follow")
-        return text
+    def _if(self, *nodes: Node) -> None:
+        kinds = [node.type for node in nodes]
+        then = kinds.index("then") if "then" in kinds else len(nodes)
+        end = next((at for at, kind in enumerate(kinds) if kind.endswith("_clause")), len(nodes))
+        status = self.run(*nodes[:then])
+        if nodes[then:]:
+            rest = [*nodes[end].children, *nodes[end + 1 :]] if nodes[end:] else []
+            self._either(status, lambda: self.run(*nodes[then:end]), lambda: self._if(*rest))
 
-    def _assigned(self, node: "Node") -> tuple[str, Value]:
-        name, value = _text(node.child_by_field_name("name")), node.child_by_field_name("value")
-        if "[" in name:
-            return name.partition("[")[0], unresolved(name.partition("[")[0])
-        before = self._values.get(name, "") if any(c.type == "+=" for c in node.children) else ""
-        if value and value.type == "array":
-            items = self._words([c for c in value.named_children if c.type != "comment"])
-            return name, [*([before] * bool(before) if isinstance(before, str) else before), *items]
-        return name, "".join(before) + self._joined(value)
+    def run(self, *nodes: Node) -> Any:
+        """Whether the last succeeds. None if that is not known."""
+        status = None
+        for node, after in zip(nodes, [*nodes[1:], None], strict=False):
+            if node.is_named and node.type != "comment":
+                self._place.spend(len(self._state))
+                status = (self._apart if after and after.type == "&" else self._statement)(node)
+        return status
 
-    def _assign(self, node: "Node", export: bool = False) -> None:
-        name, self._values[name] = self._assigned(node)
-        if export or self._export_all:
-            self._exported.add(name)
-
-    def _maybe(self, branches: Sequence[Sequence["Node"]], exhaustive: bool = False) -> Found:
-        """Each branch from the same state. What they leave different is then not known."""
-        before, ends = self._values, []
-        for branch in branches:
-            self._values = dict(before)
-            for node in branch:
-                yield from self._run(node)
-            ends.append(self._values)
-        ends += [before] * (not exhaustive)
-        self._values = {
-            name: ends[0][name]
-            if all(end.get(name) == ends[0].get(name) for end in ends)
-            else unresolved(name)
-            for name in {name for end in ends for name in end}
-        }
-
-    def _run(self, node: "Node") -> Found:
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
-            raise BadInputError("the shell script is too long to follow")
-        kind, children = node.type, node.named_children
+    def _statement(self, node: Node) -> Any:
+        kind, children, field = node.type, node.children, node.children_by_field_name
         if kind == "command":
-            yield from self._command(node)
-        elif kind == "variable_assignment":
+            return self._command(node)
+        if children and children[0].type == "((":
+            return holds([self._expand(node), "-ne", "0"])
+        if kind == "test_command":
+            return holds(self._words(operands(node), children[0].type == "[["))
+        if kind == "list":
+            status, right = self.run(children[0]), partial(self.run, *children[2:])
+            ways = (right, lambda: False) if children[1].type == "&&" else (lambda: True, right)
+            return self._either(status, *ways)
+        if kind == "variable_assignment":
             self._assign(node)
-        elif kind == "declaration_command":
-            export = _text(node).startswith("export") or "-x" in map(_text, children)
-            for child in children:
-                if child.type == "variable_assignment":
-                    self._assign(child, export)
-                elif export:
-                    name, equals, value = self._joined(child).partition("=")
-                    self._exported.add(name)
-                    self._values |= {name: value} if equals else {}
-        elif kind == "unset_command":
-            self._values = {k: v for k, v in self._values.items() if k not in map(_text, children)}
+        elif kind in ("declaration_command", "unset_command"):
+            self._declare(node)
         elif kind == "function_definition":
-            self._functions[_text(node.child_by_field_name("name"))] = children[-1]
-        elif kind == "for_statement":
-            name = _text(node.child_by_field_name("variable"))
-            for value in self._words(node.children_by_field_name("value")) or [unresolved(name)]:
-                self._values[name] = value
-                yield from self._run(children[-1])
-        elif kind in _BRANCHING:
-            others = [child.named_children for child in children if child.type in _BRANCHES]
-            first = [child for child in children if child.type not in _BRANCHES]
-            yield from self._maybe([first, *others], children[-1].type == "else_clause")
-        elif kind == "list" and (node.children[1].type == "||" or _is_test(children[0])):
-            yield from self._run(children[0])
-            yield from self._maybe([children[1:]])
-        elif kind == "subshell":
-            before = dict(self._values)
-            yield from self._maybe([children])
-            self._values = before
+            self._set({text_of(field("name")[0]) + "()": field("body")[0]})
+        elif kind == "if_statement":
+            self._if(*children)
         elif kind == "redirected_statement":
             # tree-sitter hands the words after a redirection to the redirection.
-            late = [w for c in children[1:] for w in c.children_by_field_name("destination")[1:]]
-            self._late[_last_command(children[0]).id] = late
-            yield from self._run(children[0])
+            ends = (each.children_by_field_name("destination")[1:] for each in children[1:])
+            self._late[children[0].end_byte] = [word for words in ends for word in words]
+            self.run(*children)
+        elif kind == "file_redirect" and ">" in text_of(node):
+            self._place.written.update(map(basename, self._words(field("destination")[:1])))
+        elif kind in ("subshell", "pipeline") or kind.endswith("_substitution"):
+            for part in zip(children) if kind == "pipeline" else [children]:
+                self._apart(*part)
+        elif kind == "for_statement" and (values := self._turns(node)):
+            for value in values:
+                self._set({text_of(children[1]): value})
+                self.run(children[-1])
+        elif kind.endswith("_statement") and kind != "compound_statement":
+            for child in node.named_children:
+                self._forget_named(text_of(node))
+                self._either(None, partial(self.run, child))
+            self._forget_named(text_of(node))
         else:
-            for child in children:
-                yield from self._run(child)
+            self.run(*children)
+        return None
 
-    def _command(self, node: "Node") -> Found:
-        named = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-        words = self._words([*named, *self._late.pop(node.id, ())])
-        own = [self._assigned(c) for c in node.children if c.type == "variable_assignment"]
-        first, *rest = words or [""]
-        if first in self._functions:
-            before = {k: v for k, v in self._values.items() if k.isdigit() or k in "@*"}
-            self._set_arguments(words)
-            self._values |= dict(own)
-            self._exported |= {name for name, _ in own}
-            yield from self._run(self._functions[first])
-            self._set_arguments(None)
-            self._values |= before
-        elif first in ("source", ".") and rest:
-            yield from self._source(rest[0])
-        elif first == "set" and rest[:1] == ["--"]:
-            self._set_arguments(words[1:])
-        elif first == "set":
-            for word in filter(re.compile(r"[-+]\w*a\w*").fullmatch, rest):
-                self._export_all = word.startswith("-")
-        elif first == "cd" and rest:
+    def _turns(self, loop: Node) -> list[str]:
+        values = self._words(loop.children_by_field_name("value"))
+        return [] if "$" in "".join(values) or _NOT_STRAIGHT.search(text_of(loop)) else values
+
+    def _declare(self, node: Node) -> None:
+        keyword, export = node.children[0].type, re.match(r"export|\w+ -\w*x", text_of(node))
+        for child in node.named_children:
+            if child.type == "variable_assignment":
+                self._assign(child, bool(export))
+            elif not re.fullmatch(r"\w+|-[agrvx]+", name := text_of(child)):
+                self._beyond([keyword], node)
+            elif keyword in ("unset", "local"):
+                self._set({name: None, f"export {name}": None})
+            elif export:
+                self._set({f"export {name}": ""})
+
+    def _beyond(self, words: list[str], node: Node) -> None:
+        """A statement that may start anything, and change any variable."""
+        self._found(words, node)
+        self._forget([_ANY, *filter(re.compile(r"\w+|@").fullmatch, self._state)])
+
+    def _found(self, words: list[str], node: Node) -> None:
+        env = {
+            name: self._state[f"export {name}"] or value
+            for name, value in self._state.items()
+            if f"export {name}" in self._state
+        }
+        self.commands.append((words, replace(self._place, env=env), node))
+
+    def _command(self, node: Node) -> bool | None:
+        field = node.children_by_field_name
+        words = self._words(
+            [*field("name"), *field("argument"), *self._late.pop(node.end_byte, ())]
+        )
+        (first, *rest), line, before = words or [""], " ".join(words), self._state
+        for child in node.children:
+            if child.type == "variable_assignment":
+                self._assign(child, export=True)
+        undo = {k: before.get(k) for k, v in self._state.items() if before.get(k) != v}
+        if (body := self._state.get(first + "()")) and not isinstance(body, str):
+            undo |= {name: before.get(name) for name in _ARGUMENTS}
+            self._set(_numbered(words))
+            self.run(body)
+            self._forget_named(text_of(body) * bool(_NOT_STRAIGHT.search(text_of(body))))
+        elif ACTIVATION.match(line):
+            pass
+        elif first in ("source", ".") and len(rest) == 1 and (text := self._place.script(rest[0])):
+            self.run(parse(text))
+            self._forget_named(text * ("return" in text))
+        elif first in ("source", ".", "eval"):
+            self._beyond(words, node)
+        elif SETTERS.match(line):
+            self._forget_named(line)
+        elif first == "set" and (sign := re.search(r" ([-+])(\w*a|o allexport)", line)):
+            self._set({"set -a": "" if sign[1] == "-" else None})
+        elif first in ("cd", "pushd") and rest and "$" not in line:
             self._place = replace(self._place, folder=self._place.folder / rest[-1])
-        elif first in ("read", "shift", "getopts", "mapfile"):
-            names = ["@", *"123456789"] if first == "shift" else rest
-            self._values |= {name: unresolved(name) for name in names}
         elif words:
-            place = replace(self._place, env=self._environment() | {k: str(v) for k, v in own})
-            yield words, place, node.start_point[0] + 1
-
-    def _environment(self) -> dict[str, str]:
-        values: Mapping[str, Value] = self._values
-        return {name: str(values[name]) for name in self._exported if name in values}
-
-    def _source(self, path: str) -> Found:
-        try:
-            source = self._place.read(path)
-        except BadInputError:
-            if not path.endswith(("activate", "conda.sh")):
-                doubt = (
-                    f"{plain(path, 200)} is not here: assumed that it sets no variable of vLLM's"
-                )
-                self._place = self._place.doubting(doubt)
-            return
-        if not path.endswith("activate"):
-            yield from self.commands(source)
+            self._found(words, node)
+            self._place.written.update(map(basename, rest if WRITERS.match(line) else ()))
+        self._set(undo)
+        return holds(rest) if first == "test" else {"true": True, "false": False}.get(line)
 
 
-def _last_command(node: "Node") -> "Node":
-    return _last_command(node.named_children[-1]) if node.type in ("list", "pipeline") else node
+def _numbered(arguments: Sequence[str]) -> dict[str, Any]:
+    rest = _BREAK.join(_KEEP + word for word in arguments[1:])
+    return dict(zip_longest("0123456789", arguments[:10])) | {"@": rest}
 
 
-def _is_test(node: "Node") -> bool:
-    if node.type == "list":
-        return any(map(_is_test, node.named_children))
-    return node.type in ("test_command", "negated_command") or bool(
-        re.match(r"(test|grep|command|which|type)\b", _text(node))
-    )
+def _unescaped(raw: bytes) -> str:
+    return re.sub(r'\\([$`"\\])|\\\n', r"\1", raw.decode(errors="replace"))

@@ -134,7 +134,6 @@ def test_pasted_commands(capsys, line):
         (f"TP=1\n[ -f big ] && TP=8\nvllm serve {GEMMA} -tp $TP", "${TP}"),
         (f"vllm serve {GEMMA} -tp $(touch MARK)", "$(touch)"),
         (f"export VLLM_ROCM_USE_AITER=$(touch MARK)\nvllm serve {GEMMA}", "VLLM_ROCM_USE_AITER"),
-        (pod({"command": ["/start"]}), "cannot find `vllm serve`"),
         (pod({"args": [str(GEMMA), "-tp", "$(GPUS)"]}), "$(GPUS)"),
         ("kind: Service", "found no `vllm serve`"),
         ("kind: " + "[" * 100_000, "is not valid YAML"),
