@@ -42,7 +42,8 @@ INERT = _starting(rf"""
     whoami nproc free df du ps kill pkill pgrep killall lsof ss netstat ip ifconfig nc ping dig
     getent nslookup sysctl ldconfig sync logger log man ls cat head tail e?grep cut tr sort uniq wc
     seq expr bc awk jq envsubst base64 dirname basename realpath readlink mktemp stat mkdir rmdir rm
-    touch chmod chown tar unzip gzip git aws~s3 gsutil xargs$ apt apt-get dnf yum pip3? hf~(download|auth) huggingface-cli modelscope module scontrol squeue
+    touch chmod chown tar unzip gzip git aws~s3 gsutil xargs$ apt apt-get dnf yum pip3? module
+    hf~(download|auth) huggingface-cli modelscope scontrol squeue
     nvidia-smi rocm-smi amd-smi (uv|conda|mamba|micromamba|poetry|pipenv|pixi)(?!.*\brun\b)
     (docker|podman|nerdctl)($|~(pull|ps|rm|stop|kill|logs|wait|inspect))
     (docker|podman|nerdctl)~(login|images?|network|volume|info|build|tag|push)
@@ -57,7 +58,7 @@ DEVICE = re.compile(r"gpu|nvidia|/dev/kfd")
 SIGNS = re.compile(
     r"\bvllm['\", ]+serve\b|vllm\.entrypoints|dynamo\.vllm|ray\.serve\.llm|\s-(tp|dp)[ =]"
     r"|(?i:(tensor|data|pipeline|expert).?parallel|gpu.?memory.?util|max.?model.?len)"
-    r"|--(model|served.model.name|moe.backend)\b(?!-)|\bVLLM_(ROCM|USE|MOEPAD)_"
+    r"|--(model|served.model.name|moe.backend)\b(?!-)|\bVLLM_(ROCM_|USE_|MOEPAD_(?!DRY))"
 )
 SERVING_KIND = re.compile(r"InferenceService|LLM|NIMService|DynamoGraphDeployment")
 DYNAMO_FLAG = re.compile(

@@ -72,12 +72,14 @@ class Script:
             value = unresolved(text) if odd and re.search(r"[\s,:]", value) else value
             return value if quoted else re.sub(r"[ \t\n]+", _BREAK, value)
         if kind == "arithmetic_expansion" or text.startswith("(("):
-            number = arithmetic(node, lambda n: self._state.get(text_of(n)) or self._expand(n))
+            number = arithmetic(node, self._expand)
             self._forget_named(text * (number is None and bool(re.search(r"=|\+\+|--", text))))
             return "".join(text.split()) if number is None else str(number)
         if kind.endswith("_substitution"):
             self._apart(*node.children)
             return "$(" + "".join(re.findall(r"[\w./-]+", text)[:1]) + ")"
+        if kind == "variable_name":
+            return str(self._state.get(text, ""))
         if kind == "string":
             end, pieces = 1, [_KEEP * ("@" not in text)]
             for child in (each for each in node.named_children if each.type != "string_content"):

@@ -58,7 +58,7 @@ def arithmetic(node: Node, value_of: Callable[[Node], str]) -> Any:
         text = None if result is None else str(int(result))
     elif len(parts) == 3 and parts[0].type in ("(", "((", "$(("):
         return arithmetic(parts[1], value_of)
-    elif not text_of(node).startswith(("(", "$((")):
+    elif node.type in ("number", "variable_name", "simple_expansion", "expansion"):
         text = value_of(node)
     return int(text) if text and _INTEGER.fullmatch(text) else None
 

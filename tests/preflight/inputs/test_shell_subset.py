@@ -11,7 +11,9 @@ from moepad.preflight.inputs.place import Place
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 # It prints the exported W and its words, a line for each call.
-STAND_IN = 'vllm() { shift; printf \'%s|\' "${W-unset}" "$@"; echo; }\n'
+STAND_IN = """
+vllm() { shift; [[ ${W@a} == *x* ]] || unset W; printf '%s|' "${W-unset}" "$@"; echo; }
+"""
 START = "A=1 B='x y' C= N=8 M=3; L=(p 'q r')\n"
 
 
@@ -31,16 +33,17 @@ class Writer:
     def word(self):
         name, other = self.pick("ABCN"), self.pick("ABCN")
         return self.pick([
-            "k", "''", "'s  $'t".replace("$", "#"), '"a \\"b\\""', "c\\ d", f"${name}", f'"${name}"',
+            "k", "''", "'s  #'t", '"a \\"b\\""', "c\\ d", f"${name}", f'"${name}"',
             f"-${{{name}}}.${other}", f'"é ${name} ${{{other}}} "', f"${{{name}:-z}}",
             f'"${{{name}:+y ${other}}}"', f"${{{name}-z}}", f"${{U:-${name}}}", f"${{{name}:=v}}",
-            f"$(({self.number()}))".replace("$(((", "$(( ("), '"${L[@]}"', "${L[@]}", '"$L"',
+            f"$(( {self.number()}))", '"${L[@]}"', "${L[@]}", '"$L"',
         ])  # fmt: skip
 
     def test(self):
         name, sign = self.pick("ABC"), self.pick(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
         known = [
-            f'[ "$N" {sign} "$M" ]', f'[ -z "${name}" ]', f"[[ -n ${name} ]]", f'test "${name}" = k',
+            f'[ "$N" {sign} "$M" ]', f'[ -z "${name}" ]', f"[[ -n ${name} ]]",
+            f'test "${name}" = k',
             f'[ ! "${name}" = 1 ]', f"[[ $N {sign} 8 && ${name} != k ]]", f"(( {self.number()} ))",
             f'[ "$A" = 1 -o "$M" {sign} 3 ]', f'[ "${name}" ]', "true", "false",
         ]  # fmt: skip
@@ -87,7 +90,7 @@ class Writer:
 
 
 def compared(outside):
-    scripts = [Writer(seed, outside).script() for seed in range(300)]
+    scripts = [Writer(seed, outside).script() for seed in range(int(__import__("os").environ.get("N",300)))]
     program = STAND_IN + "".join(f"(\n{script})\n" for script in scripts)
     done = subprocess.run(
         [shutil.which("bash")], input=program, env={}, capture_output=True, encoding="utf-8"
