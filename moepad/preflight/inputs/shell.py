@@ -45,6 +45,7 @@ class Script:
             text += " ".join(["", *map(text_of, bodies.values())])
         self._place.spend(len(text))
         names = _MAY_BE_SET.findall(text)
+        self._forget(f"export {name}" for name in names * ("export" in names or "unset" in names))
         self._forget([*names, *_ARGUMENTS * ("shift" in names or "set" in names)])
 
     def _parameter(self, node: Node) -> str:
@@ -53,7 +54,7 @@ class Script:
             return text_of(node)
         name, every, colon, operator = match.groups()
         value = self._state.get(name, unresolved(name) if _ANY in self._state else None)
-        other = "".join(self._expand(child, True) for child in node.children[3:-1])
+        other = self._joined(node, match.end(4), -1) if operator else ""
         unset = value is None or bool(colon and not value)
         if value and value.startswith("$") and operator:
             return unresolved(name)
@@ -65,12 +66,12 @@ class Script:
         return self._place.bounded(value if every or name == "@" else value.partition(_BREAK)[0])
 
     def _expand(self, node: Node, quoted: bool = False) -> str:
-        text, kind = text_of(node), node.type
+        text, kind = text_of(node).lstrip(), node.type
         if kind in ("simple_expansion", "expansion"):
             value = self._parameter(node)
             odd = not quoted and ("IFS" in self._state or re.search(r"[\"'\\]", text))
             value = unresolved(text) if odd and re.search(r"[\s,:]", value) else value
-            return value if quoted else re.sub(r"[ \t\n]+", _BREAK, value)
+            return value if quoted else re.sub(r"[ \t\n]+", _BREAK, value.replace(_KEEP, ""))
         if kind == "arithmetic_expansion" or text.startswith("(("):
             number = arithmetic(node, self._expand)
             self._forget_named(text * (number is None and bool(re.search(r"=|\+\+|--", text))))
@@ -81,17 +82,22 @@ class Script:
         if kind == "variable_name":
             return str(self._state.get(text, ""))
         if kind == "string":
-            end, pieces = 1, [_KEEP * ("@" not in text)]
-            for child in (each for each in node.named_children if each.type != "string_content"):
-                start = child.end_byte - node.start_byte - len(child.text.lstrip())
-                pieces += [_unescaped(node.text[end:start]), self._expand(child, True)]
-                end = child.end_byte - node.start_byte
-            return "".join([*pieces, _unescaped(node.text[end:-1])])
+            return _KEEP * ("@" not in text) + self._joined(node, 1, -1)
         if kind in ("concatenation", "command_name"):
-            return "".join(self._expand(child, quoted) for child in node.children)
+            return self._joined(node, 0, None, quoted)
         if kind == "ansi_c_string" or (not quoted and re.match(r"\{|[^\\']*\*", text)):
             return unresolved(text)
         return _KEEP + text[1:-1] if kind == "raw_string" else re.sub(r"\\(.)|\\\n", r"\1", text)
+
+    def _joined(self, node: Node, start: int, end: int | None, quoted: bool = True) -> str:
+        """Its bytes from `start` to `end`. tree-sitter puts the blanks among them in no child."""
+        raw, pieces = node.text.lstrip(), []
+        for child in (each for each in node.named_children if each.type != "string_content"):
+            after = len(raw) - (node.end_byte - child.end_byte)
+            if after > start:
+                gap = raw[start : after - len(child.text.lstrip())]
+                pieces, start = [*pieces, _unescaped(gap), self._expand(child, quoted)], after
+        return self._place.bounded("".join([*pieces, _unescaped(raw[start:end])]))
 
     def _words(self, nodes: Iterable[Node], quoted: bool = False) -> list[str]:
         each = (_KEEP * quoted + self._expand(n, quoted) for n in nodes if n.type != "comment")
@@ -100,13 +106,15 @@ class Script:
 
     def _assign(self, node: Node, export: bool = False) -> None:
         (name, index, _), value = text_of(node.children[0]).partition("["), node.children[2:]
+        is_array = bool(value) and value[0].type == "array"
+        words = self._words(value[0].named_children) if is_array else self._words(value, True)
         before = self._state.get(name, "") * (node.children[1].type == "+=")
-        if value and value[0].type == "array":
-            items = [_KEEP + word for word in self._words(value[0].named_children)]
-            text = _BREAK.join([before] * bool(before) + items)
+        if is_array:
+            text = _BREAK.join([before] * bool(before) + [_KEEP + word for word in words])
+        elif index or _BREAK in self._state.get(name, ""):
+            text = unresolved(name)
         else:
-            text = before + " ".join(self._words(value, True))
-            text = unresolved(name) if index or _BREAK in self._state.get(name, "") else text
+            text = before + " ".join(words)
         mark = self._state.get(f"export {name}", self._state.get("set -a"))
         self._set({name: text, f"export {name}": "" if export else mark})
 
@@ -157,7 +165,8 @@ class Script:
             return self._either(status, *ways)
         if kind == "variable_assignment":
             self._assign(node)
-        elif kind in ("declaration_command", "unset_command"):
+            return None if re.search(r"\$\([^(]|`", text_of(node)) else True
+        if kind in ("declaration_command", "unset_command"):
             self._declare(node)
         elif kind == "function_definition":
             self._set({text_of(field("name")[0]) + "()": field("body")[0]})

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moepad.preflight.inputs.place import DRY_RUN
 from moepad.shared.errors import BadInputError, UndeterminedError
 
 Node = Any
@@ -38,7 +39,8 @@ def parse(source: str) -> Node:
     while broken := next((child for child in node.children if child.has_error), None):
         node = broken
     if root.has_error:
-        raise BadInputError(f"cannot parse the shell script at line {node.start_point[0] + 1}")
+        line = node.start_point[0] + 1
+        raise BadInputError(f"cannot parse the shell script at line {line}. {DRY_RUN}")
     return root
 
 

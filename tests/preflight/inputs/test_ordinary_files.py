@@ -44,11 +44,15 @@ PROJECTS = {
     "include": {"a.yaml": "include: [d/b.yaml]", "d/b.yaml": BY_VARIABLE, "d/.env": "TP=8"},
     "long include": {
         "a.yaml": "include: [{path: [b.yaml, c.yaml], env_file: e}]",
-        "b.yaml": ONE, "c.yaml": BY_VARIABLE, "e": "TP=8",
+        "b.yaml": ONE,
+        "c.yaml": BY_VARIABLE,
+        "e": "TP=8",
     },
     "extends": {
         "a.yaml": "services: {x: {extends: {file: d/b.yaml, service: llm}}}",
-        "d/b.yaml": compose(**BY_SHELL, env_file="e"), "d/e": "TP=8", "e": "TP=2",
+        "d/b.yaml": compose(**BY_SHELL, env_file="e"),
+        "d/e": "TP=8",
+        "e": "TP=2",
     },
     "drop-in": {
         "a.service": "[Service]\nEnvironment=TP=1\nExecStart=vllm serve moe.json -tp ${TP}",

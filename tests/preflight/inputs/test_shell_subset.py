@@ -47,7 +47,7 @@ class Writer:
             f'[ ! "${name}" = 1 ]', f"[[ $N {sign} 8 && ${name} != k ]]", f"(( {self.number()} ))",
             f'[ "$A" = 1 -o "$M" {sign} 3 ]', f'[ "${name}" ]', "true", "false",
         ]  # fmt: skip
-        unknown = ["[ -d / ]", "[ -f /absent ]", "[[ $B == x* ]]", "! true", "(( M++ ))"]
+        unknown = ["[ -d /dev ]", "[ -f /absent ]", "[[ $B == x* ]]", "! true", "(( M++ ))"]
         return self.pick(known + unknown * self.outside)
 
     def statement(self, depth=2):
@@ -90,7 +90,7 @@ class Writer:
 
 
 def compared(outside):
-    scripts = [Writer(seed, outside).script() for seed in range(int(__import__("os").environ.get("N",300)))]
+    scripts = [Writer(seed, outside).script() for seed in range(300)]
     program = STAND_IN + "".join(f"(\n{script})\n" for script in scripts)
     done = subprocess.run(
         [shutil.which("bash")], input=program, env={}, capture_output=True, encoding="utf-8"
