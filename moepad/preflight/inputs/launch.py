@@ -19,8 +19,10 @@ _VALUED, _NO_VALUE = re.compile(r"-(?!E|-no-)-?\w[\w-]*"), re.compile(r"^-|^\w+=
 
 def _spelt(words: Sequence[str]) -> str:
     """The command as the tables of programs spell it."""
-    line = " ".join([re.sub(r"^.*\bs?bin/", "", words[0]), *words[1:]]) if words else ""
-    line = re.sub(r"^\S*/(?=(vllm|python[\d.]*) )", "", line)
+    line = (
+        " ".join([re.sub(r"^(/usr(/local)?)?/s?bin/", "", words[0]), *words[1:]]) if words else ""
+    )
+    line = re.sub(r"^\S*/(?=(vllm|python[\d.]*|ray|pip3?|hf|uv|conda|tini) )", "", line)
     return re.sub(r"^(python[\d.]*|\$\S*PY\S*) ", "python ", line)
 
 

@@ -48,7 +48,8 @@ INERT = _starting(rf"""
     (docker|podman|nerdctl)($|~(pull|ps|rm|stop|kill|logs|wait|inspect))
     (docker|podman|nerdctl)~(login|images?|network|volume|info|build|tag|push)
     ray~(start|stop|status)  (\S*/)?multi-node-serving\.sh~(leader|worker)
-    vllm~(bench|chat|complete|collect-env|--version)  python~-c(?!.*(vllm|subprocess|\bos\b))
+    vllm~(bench|chat|complete|collect-env|--version)
+    python~-c(?=.*(print|download))(?!.*(vllm|subprocess|system))
     python~-m~(pip|venv|json\.tool|dynamo\.(frontend|planner|router)\S*)  [A-Z][A-Z0-9_]*$
 """)
 VLLM_IMAGE = re.compile(r"(?!.*(router|exporter|proxy|operator|gateway)).*vllm", re.IGNORECASE)

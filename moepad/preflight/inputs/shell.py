@@ -91,12 +91,13 @@ class Script:
 
     def _joined(self, node: Node, start: int, end: int | None, quoted: bool = True) -> str:
         """Its bytes from `start` to `end`. tree-sitter puts the blanks among them in no child."""
-        raw, pieces = node.text.lstrip(), []
+        raw, pieces = node.text.lstrip(), list[str]()
         for child in (each for each in node.named_children if each.type != "string_content"):
             after = len(raw) - (node.end_byte - child.end_byte)
             if after > start:
                 gap = raw[start : after - len(child.text.lstrip())]
-                pieces, start = [*pieces, _unescaped(gap), self._expand(child, quoted)], after
+                pieces += [_unescaped(gap), self._expand(child, quoted)]
+                start = after
         return self._place.bounded("".join([*pieces, _unescaped(raw[start:end])]))
 
     def _words(self, nodes: Iterable[Node], quoted: bool = False) -> list[str]:
@@ -159,6 +160,8 @@ class Script:
             return holds([self._expand(node), "-ne", "0"])
         if kind == "test_command":
             return holds(self._words(operands(node), children[0].type == "[["))
+        if kind == "negated_command":
+            return {True: False, False: True}.get(self.run(*children))
         if kind == "list":
             status, right = self.run(children[0]), partial(self.run, *children[2:])
             ways = (right, lambda: False) if children[1].type == "&&" else (lambda: True, right)

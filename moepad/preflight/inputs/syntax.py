@@ -35,6 +35,8 @@ def parse(source: str) -> Node:
             f"tree-sitter, which reads shell commands, is missing or too old ({error}): "
             "pip install 'tree-sitter>=0.25' tree-sitter-bash"
         ) from None
+    # tree-sitter would continue a command past the blank line that ends it.
+    source = re.sub(r"\\\n(?=[ \t]*\n)", " \n", source)
     root = node = parser.parse(source.encode(errors="replace") + b"\n").root_node
     while broken := next((child for child in node.children if child.has_error), None):
         node = broken

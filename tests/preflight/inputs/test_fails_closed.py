@@ -24,6 +24,7 @@ def pod(**container):
         "nohup sudo -E ./absent",
         "source absent.env",
         "start-llm",
+        "./bin/install --big",
         "$LAUNCH moe.json",
         "python3 launch.py",
         "ssh gpu7 'vllm serve moe.json -tp 8'",

@@ -45,9 +45,9 @@ class Writer:
             f'[ "$N" {sign} "$M" ]', f'[ -z "${name}" ]', f"[[ -n ${name} ]]",
             f'test "${name}" = k',
             f'[ ! "${name}" = 1 ]', f"[[ $N {sign} 8 && ${name} != k ]]", f"(( {self.number()} ))",
-            f'[ "$A" = 1 -o "$M" {sign} 3 ]', f'[ "${name}" ]', "true", "false",
+            f'[ "$A" = 1 -o "$M" {sign} 3 ]', f'[ "${name}" ]', "true", "false", "! true",
         ]  # fmt: skip
-        unknown = ["[ -d /dev ]", "[ -f /absent ]", "[[ $B == x* ]]", "! true", "(( M++ ))"]
+        unknown = ["[ -d /dev ]", "[ -f /absent ]", "[[ $B == x* ]]", "(( M++ ))"]
         return self.pick(known + unknown * self.outside)
 
     def statement(self, depth=2):
@@ -56,6 +56,7 @@ class Writer:
             f"{name}={word}", f"{name}+={word}", f"{self.pick('NM')}=$(( {self.number()} ))",
             f"export W={word}", f"W={word}", "unset W", f"L+=({word})", f"L=(k {word})",
             f"({name}=sub)", f"{name}=once true", f"{name}=piped | true",
+            f"{{ : continued \\\n\n{name}=next; }}",
         ]  # fmt: skip
         simple += [
             f"read {name} <<< r", f"printf -v {name} p", f"{name}=$(echo e)", "let N=N+1",
