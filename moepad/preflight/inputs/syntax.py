@@ -33,7 +33,7 @@ def parse(source: str) -> Node:
     except (ImportError, TypeError, ValueError) as error:
         raise UndeterminedError(
             f"tree-sitter, which reads shell commands, is missing or too old ({error}): "
-            "pip install 'tree-sitter>=0.25' tree-sitter-bash"
+            "pip install 'tree-sitter>=0.25' 'tree-sitter-bash>=0.25.1'"
         ) from None
     # tree-sitter would continue a command past the blank line that ends it.
     source = re.sub(r"\\\n(?=[ \t]*\n)", " \n", source)

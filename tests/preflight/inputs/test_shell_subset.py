@@ -113,4 +113,4 @@ def test_outside_it_a_word_is_bashs_or_unknown():
         for word, right in zip(ours, real, strict=True):
             assert word == right or "$" in word, script
             known, unknown = known + (word == right), unknown + (word != right)
-    assert known > unknown > 100
+    assert min(known, unknown) > 500  # Neither side of the comparison is idle.
