@@ -115,7 +115,8 @@ def is_a(cls: type, name: str) -> bool:
 
 def _setting(method: object, *names: str) -> Any:
     """From a quantisation method, or from the settings that it holds."""
-    holders = (getattr(method, name, None) for name in ("scheme", "weight_quant", "quant_config"))
+    holders = [getattr(method, name, None) for name in ("scheme", "weight_quant", "quant_config")]
+    holders.append(getattr(holders[0], "layer_config", None))  # auto-round's
     values = (getattr(holder, name, None) for holder in (method, *holders) for name in names)
     return next((value for value in values if value is not None), None)
 

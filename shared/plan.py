@@ -138,7 +138,7 @@ def working_ranks(logical: int, multiple: int) -> list[int]:
 
 
 def refined_blocks_overrun(hidden: int, logical: int, ranks: int, fine: int, times: int) -> bool:
-    """Whether FP8 scales, each repeated `times` over blocks of `fine`, outnumber a rank's."""
+    """Whether scales, each repeated `times` over blocks of `fine`, outnumber a rank's."""
     block = fine * times
     scales = round_up(logical, block) // fine // ranks
     return times > 1 and (hidden % block != 0 or scales != logical // ranks // fine)
@@ -162,9 +162,9 @@ def _cuts_groups(layer: Layer, stock: Built) -> str:
 
 
 def _other_fault(layer: Layer, stock: Built, opted_in: bool) -> str:
-    block, times = layer.encoding.rows, stock.finer
-    if block > 1 and refined_blocks_overrun(*layer.sizes, layer.ranks, block // times, times):
-        return "vLLM cannot cut FP8 blocks finer when the last one is partial"
+    group, times = layer.encoding.unit, stock.finer
+    if refined_blocks_overrun(*layer.sizes, layer.ranks, group // times, times):
+        return "vLLM cannot cut blocks or groups finer when the last one is partial"
     if (tile := missed_tile(layer, stock)) and (tile.certain or opted_in):
         return (
             f"the {stock.kernel.name} kernel cannot take a hidden size of {stock.allocated.hidden} "

@@ -174,6 +174,7 @@ CASES = (
            experts=replace(INT4, quant="ct-int8-channel", intermediate=128)),
 
     align("align-gptq-640-tp8", experts=replace(INT4, intermediate=640), tp=8),
+    align("align-gptq-704-tp1", experts=replace(INT4, intermediate=704), backend="auto"),
     align("align-awq-384-tp2", experts=replace(INT4, quant="awq-int4", intermediate=384), tp=2),
     align("align-ct-int4-384-tp2", experts=CUT_INT4, tp=2, probe=True),
     align("align-512-tp3", experts=replace(CUT_INT4, intermediate=512), tp=3),

@@ -86,4 +86,4 @@ class Case:
     @property
     def in_vllm(self) -> bool:
         """Whether the kernel is one that vLLM ships itself, and that needs no special chip."""
-        return self.backend in ("marlin", "triton")
+        return self.backend in ("marlin", "triton", "auto")

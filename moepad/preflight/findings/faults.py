@@ -10,7 +10,7 @@ from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import GROUPS
 from moepad.preflight.names import Backend, Kind, Method, Request, Storage
 from moepad.preflight.rules.backend import overruns_refined_blocks
-from moepad.preflight.rules.integers import misplaces_zero_points
+from moepad.preflight.rules.integers import misplaces_zero_points, overruns_halved_groups
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
 from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
@@ -152,6 +152,9 @@ def align_shards(layer: StockLayer, _: Settings) -> Fault | None:
         return None
     if overruns_refined_blocks(d):
         return Fault("error", "vLLM refines the FP8 blocks, and cannot load the last, partial one")
+    if overruns_halved_groups(d):
+        detail = f"vLLM halves the routed experts' groups of {d.quant.group}"
+        return Fault("error", f"{detail}, and cannot load the last, partial one")
     if misplaces_zero_points(d):
         return Fault(
             "error", "the zero points are cut by the TP rank alone, and the weights by DP too"

@@ -58,11 +58,15 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
     size = dict(sizes).get("vt_intermediate_size", 0) * (model_type in _TOWERS_THAT_COPE)
     tower = {"vision tower MLP": Mlp(size)} if tower_ranks(d) > 1 else {}
     for name, mlp in ({"dense MLP": around.dense} | shared | tower).items():
+        group = mlp.format.columns
+        if ranks == 1 and mlp.size % group and mlp.format.rows != group:
+            reason = f"the {name}'s {mlp.size} columns are no whole number of groups of {group}"
+            yield Misfit(plan.PAD_DENSE, reason, "", "it pads only what TP cuts, from TP2 on")
         if (width := mlp_width(mlp, ranks)) * ranks == mlp.size:
             continue
         fault = f"do not divide among {ranks} TP ranks"
         if divides := mlp.size % ranks == 0:
-            fault = f"over {ranks} TP ranks are no whole number of groups of {mlp.format.columns}"
+            fault = f"over {ranks} TP ranks are no whole number of groups of {group}"
         yield Misfit(
             plan.PAD_DENSE,
             f"the {name}'s {mlp.size} columns {fault}",

@@ -6,6 +6,7 @@ from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefuse
 from moepad.preflight.names import Backend, Chip, Format, Method, Request
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.kernels import HUMMING, MARLIN
+from moepad.shared.plan import refined_blocks_overrun
 
 FINEST_GROUP = 32
 _REQUESTS = {
@@ -29,6 +30,12 @@ def falls_back(d: Deployment) -> bool:
 
 def misplaces_zero_points(d: Deployment) -> bool:
     return d.quant.zeros and falls_back(d) and d.layout.shards > d.layout.tp
+
+
+def overruns_halved_groups(d: Deployment) -> bool:
+    fine = gcd(d.quant.group, d.shard, d.hidden)
+    sizes = (d.hidden, d.built_intermediate, d.layout.shards)
+    return falls_back(d) and refined_blocks_overrun(*sizes, fine, d.quant.group // fine)
 
 
 def _require_groups(d: Deployment) -> None:
