@@ -15,7 +15,8 @@ AITER_SCOPE = "VLLM_MOEPAD_AITER_SCOPE"
 ALIGN = "VLLM_MOEPAD_ALIGN"
 WIDTHS = "VLLM_MOEPAD_WIDTHS"
 GUARD = "VLLM_MOEPAD_GUARD"
-VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN, WIDTHS, GUARD)
+DRY_RUN = "VLLM_MOEPAD_DRY_RUN"
+VARIABLES = (DISABLE, STRICT, AITER_SCOPE, ALIGN, WIDTHS, GUARD, DRY_RUN)
 
 E = TypeVar("E", bound=Enum)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
@@ -63,6 +64,10 @@ def _choice(env: Mapping[str, str], variable: str, default: E) -> E:
     return kind(_checked(variable, text, [member.value for member in kind]))
 
 
+def _switch(env: Mapping[str, str], variable: str) -> bool:
+    return _SWITCH[_checked(variable, env.get(variable, "").strip() or "0", _SWITCH)]
+
+
 class Settings(NamedTuple):
     disabled: frozenset[str] = frozenset()
     strict: bool = False
@@ -70,6 +75,7 @@ class Settings(NamedTuple):
     align: Align = Align.NEEDED
     widths: Widths = Widths.AUTO
     guard: Guard = Guard.RULES
+    dry_run: bool = False
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> "Settings":
@@ -78,12 +84,12 @@ class Settings(NamedTuple):
             for word in env.get(DISABLE, "").split(",")
             if word.strip()
         }
-        strict = _checked(STRICT, env.get(STRICT, "").strip() or "0", _SWITCH)
         return cls(
             frozenset(FIX_IDS if "all" in disabled else disabled),
-            _SWITCH[strict],
+            _switch(env, STRICT),
             _choice(env, AITER_SCOPE, Scope.ALL),
             _choice(env, ALIGN, Align.NEEDED),
             _choice(env, WIDTHS, Widths.AUTO),
             _choice(env, GUARD, Guard.RULES),
+            _switch(env, DRY_RUN),
         )

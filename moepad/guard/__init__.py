@@ -5,6 +5,7 @@ import wrapt
 from moepad.guard import engine, metrics, start
 from moepad.shared import fix_log
 from moepad.shared.patching import Hooks
+from moepad.shared.settings import Settings
 
 
 def install() -> None:
@@ -19,3 +20,7 @@ def install() -> None:
             fix_log.logger.warning("moepad: %s: %s", name, problem)
 
         Hooks(patches, give_up).start()
+    if Settings.from_env().dry_run:
+        from moepad.guard.dry_run import launcher
+
+        launcher.install()

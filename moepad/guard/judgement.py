@@ -12,4 +12,4 @@ class Judgement(NamedTuple):
     findings: tuple[str, ...] = ()
     """The ids of the errors that nothing mends."""
     fatal: bool = False
-    """A wrong result was measured, so the engine is refused even outside strict mode."""
+    """It stops even an engine that is not strict: a measured wrong result, or a failed build."""

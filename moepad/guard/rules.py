@@ -82,7 +82,7 @@ def _idle_fixes(config: Any, model: Any, layers: Sequence[Any]) -> list[str]:
         return idle
     holders = (*model.modules(), *(layer.moe_config for layer in layers))
     acted = {state_of(holder).resharded_by for holder in holders}
-    on_meta = all(each.is_meta for each in layers[0].parameters())
+    on_meta = any(each.is_meta for each in layers[0].parameters())
     if on_meta and config.load_config.load_format == "ipc_cache":  # the daemon has sharded them
         acted.clear()
     return [*idle, *(fix_id for fix_id in (SPLIT_QUANT_GROUP, ALIGN_SHARDS) if fix_id not in acted)]

@@ -13,6 +13,8 @@ from moepad.shared.settings import GUARD, STRICT, Guard, Settings
 from moepad.shared.text import one_line
 
 _UTILS = "vllm.model_executor.model_loader.utils"
+announced: list[Judgement] = []
+"""By the rules, in this process."""
 
 
 def _safely(question: Function, *args: Any) -> Judgement:
@@ -62,6 +64,7 @@ def _announce(rules: Judgement, proof: Judgement | None, is_draft: bool) -> None
     """A draft model adds a line only if it is broken."""
     if is_draft and rules.verdict != BROKEN:
         return
+    announced.append(rules._replace(words="the draft model: " * is_draft + rules.words))
     fix_log.guard.update(verdict=rules.verdict, findings=list(rules.findings))
     if proof:
         fix_log.guard["proof"] = proof.verdict

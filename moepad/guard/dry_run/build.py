@@ -1,0 +1,125 @@
+"""Builds the model of one rank after the other, under the fixes and the guard."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import utils
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from moepad.guard import start
+from moepad.guard.dry_run import lone_rank, on_meta, outcome
+from moepad.guard.dry_run.outcome import Outcome
+from moepad.guard.judgement import BROKEN, Judgement
+from moepad.shared import fix_log
+
+_FROM_EACH_END = 4
+
+
+def _ranks(config: Any) -> list[int]:
+    """A pipeline stage's ranks differ only in their shares, which fall from its first to its last.
+    So of many, those at both ends are enough."""
+    size, stages = lone_rank.engine_size(config), config.parallel_config.pipeline_parallel_size
+    every = range(lone_rank.engines(config) * size)
+    by_stage = ([rank for rank in every if rank % size * stages // size == n] for n in range(stages))
+    ends = (ranks[:_FROM_EACH_END] + ranks[-_FROM_EACH_END:] for ranks in by_stage)
+    return sorted({rank for ranks in ends for rank in ranks})
+
+
+def _create_worker(config: Any) -> None:
+    """Without `init_device`. A platform or a `--worker-cls` may change vLLM in its constructor."""
+    place = {"local_rank": 0, "rank": 0, "distributed_init_method": "", "is_driver_worker": True}
+    WorkerWrapperBase(rpc_rank=0).init_worker([{"vllm_config": config, **place}])
+
+
+def _build(config: Any, model_config: Any, prefix: str = "") -> Any:
+    utils.get_model_architecture(model_config)  # some files compute as they are imported
+    with set_default_torch_dtype(model_config.dtype), on_meta.without_weights():
+        return utils.initialize_model(config, model_config=model_config, prefix=prefix)
+
+
+def _drafts(config: Any) -> Iterator[Any]:
+    from vllm.distributed import get_pp_group
+
+    speculative = config.speculative_config
+    draft = speculative and speculative.draft_model_config
+    if draft is None or draft is config.model_config or not get_pp_group().is_last_rank:
+        return
+    own = copy.copy(config)
+    if backend := getattr(speculative, "moe_backend", None):
+        own.kernel_config.moe_backend = backend
+    if speculative.method != "draft_model":  # a head, which is built with its target's config
+        yield _build(own, draft)
+        return
+    own.model_config = draft
+    own.quant_config = own.get_quantization_config(draft, own.load_config)
+    yield _build(own, draft, "draft_model")
+
+
+def _weight_bytes(model: Any) -> int | None:
+    """None where they shrink as they load."""
+    methods = (getattr(module, "quant_method", None) for module in model.modules())
+    if any(getattr(method, "uses_meta_device", False) for method in methods):
+        return None
+    return sum(each.nbytes for each in model.parameters() if each.is_meta)
+
+
+def _build_rank(config: Any, rank: int) -> tuple[list[Judgement], int | None]:
+    """What was concluded of it, and the bytes of its weights."""
+    fix_log.guard["verdict"] = "not-run"  # or the guard would take the next model for a draft
+    start.announced.clear()
+    model = None
+    with lone_rank.as_rank(config, rank) as own:
+        try:
+            model = _build(own, own.model_config)
+            list(_drafts(own))
+        except Exception as error:
+            by_rules = [each for each in start.announced if each.verdict == BROKEN]
+            return [*by_rules, outcome.of_build(error, rank, is_draft=model is not None)], None
+    unjudged = outcome.undetermined("the guard did not see the model").judgements
+    return list(start.announced or unjudged), _weight_bytes(model)
+
+
+def _too_large(config: Any, held: int) -> Iterator[Judgement]:
+    offload = config.offload_config
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        return
+    with suppress(Exception):  # not every device says
+        if current_platform.is_cuda_alike() and held > (
+            total := current_platform.get_device_total_memory()
+        ):
+            yield Judgement(
+                BROKEN,
+                f"the weights do not fit: a rank holds {held / 2**30:.1f} GiB, and this GPU has "
+                f"{total / 2**30:.1f} GiB. Spread the model over more GPUs",
+            )
+
+
+def _notes(config: Any, built: int, held: int) -> Iterator[str]:
+    total = lone_rank.engines(config) * lone_rank.engine_size(config)
+    size = f", of which the fullest holds {held / 2**30:.2f} GiB of weights" * bool(held)
+    yield f"built {built} of {total} ranks on the meta device{size}. No weight was read"
+    if 0 < (gpus := torch.cuda.device_count()) < total:
+        yield f"{total} ranks need as many GPUs, and this machine shows {gpus}: assumed more like it"
+    if on_meta.holds_a_context():
+        yield "a library made a CUDA context, which held some GPU memory until now"
+
+
+def every_rank(config: Any) -> Outcome:
+    """Stops at the first that cannot be built."""
+    judgements: list[Judgement] = []
+    built, fullest = 0, 0
+    with on_meta.without_a_context():
+        _create_worker(config)
+        for rank in _ranks(config):
+            found, held = _build_rank(config, rank)
+            judgements += found
+            if found[-1].fatal:
+                break
+            built, fullest = built + 1, max(fullest, held or 0)
+    judgements += _too_large(config, fullest)
+    return Outcome(tuple(dict.fromkeys(judgements)), tuple(_notes(config, built, fullest)))
