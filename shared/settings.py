@@ -68,6 +68,11 @@ def _switch(env: Mapping[str, str], variable: str) -> bool:
     return _SWITCH[_checked(variable, env.get(variable, "").strip() or "0", _SWITCH)]
 
 
+def wants_dry_run(env: Mapping[str, str] = os.environ) -> bool:
+    """Whatever is wrong with the settings, its own value included."""
+    return _SWITCH.get(env.get(DRY_RUN, "").strip().lower() or "0", True)
+
+
 class Settings(NamedTuple):
     disabled: frozenset[str] = frozenset()
     strict: bool = False

@@ -17,7 +17,7 @@ from moepad.guard.dry_run.outcome import Outcome
 from moepad.guard.judgement import BROKEN, Judgement
 from moepad.shared import fix_log
 
-_FROM_EACH_END = 4
+_FROM_EACH_END = 8
 
 
 def _ranks(config: Any) -> list[int]:
@@ -25,7 +25,9 @@ def _ranks(config: Any) -> list[int]:
     So of many, those at both ends are enough."""
     size, stages = lone_rank.engine_size(config), config.parallel_config.pipeline_parallel_size
     every = range(lone_rank.engines(config) * size)
-    by_stage = ([rank for rank in every if rank % size * stages // size == n] for n in range(stages))
+    by_stage = (
+        [rank for rank in every if rank % size * stages // size == n] for n in range(stages)
+    )
     ends = (ranks[:_FROM_EACH_END] + ranks[-_FROM_EACH_END:] for ranks in by_stage)
     return sorted({rank for ranks in ends for rank in ranks})
 
@@ -50,6 +52,7 @@ def _drafts(config: Any) -> Iterator[Any]:
     if draft is None or draft is config.model_config or not get_pp_group().is_last_rank:
         return
     own = copy.copy(config)
+    own.kernel_config = copy.copy(own.kernel_config)
     if backend := getattr(speculative, "moe_backend", None):
         own.kernel_config.moe_backend = backend
     if speculative.method != "draft_model":  # a head, which is built with its target's config
@@ -88,15 +91,15 @@ def _too_large(config: Any, held: int) -> Iterator[Judgement]:
     offload = config.offload_config
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         return
+    total = held
     with suppress(Exception):  # not every device says
-        if current_platform.is_cuda_alike() and held > (
-            total := current_platform.get_device_total_memory()
-        ):
-            yield Judgement(
-                BROKEN,
-                f"the weights do not fit: a rank holds {held / 2**30:.1f} GiB, and this GPU has "
-                f"{total / 2**30:.1f} GiB. Spread the model over more GPUs",
-            )
+        total = current_platform.get_device_total_memory()
+    if held > total:
+        yield Judgement(
+            BROKEN,
+            f"the weights do not fit: a rank holds {held / 2**30:.1f} GiB, and this device has "
+            f"{total / 2**30:.1f} GiB. Spread the model over more GPUs",
+        )
 
 
 def _notes(config: Any, built: int, held: int) -> Iterator[str]:
@@ -104,7 +107,7 @@ def _notes(config: Any, built: int, held: int) -> Iterator[str]:
     size = f", of which the fullest holds {held / 2**30:.2f} GiB of weights" * bool(held)
     yield f"built {built} of {total} ranks on the meta device{size}. No weight was read"
     if 0 < (gpus := torch.cuda.device_count()) < total:
-        yield f"{total} ranks need as many GPUs, and this machine shows {gpus}: assumed more like it"
+        yield f"the layout needs {total} GPUs. This machine shows {gpus}, and the rest are assumed"
     if on_meta.holds_a_context():
         yield "a library made a CUDA context, which held some GPU memory until now"
 

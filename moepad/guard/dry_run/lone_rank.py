@@ -1,4 +1,4 @@
-"""One rank of a layout with no peer: vLLM forms its own groups, over a backend that sends nothing."""
+"""One rank with no peer: vLLM forms its own groups, over a backend that sends nothing."""
 
 import copy
 import inspect

@@ -63,6 +63,8 @@ class _OnMeta(TorchFunctionMode):
         device = kwargs.get("device")
         if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
+        if func is torch._C._nn._parse_to:  # `Module.to`, which goes on to move each tensor
+            return func(*args, **kwargs)
         if func is torch.Tensor.to:
             args = [args[0].device if _is_gpu(each) else each for each in args]
             kwargs |= {"device": args[0].device} if _is_gpu(device) else {}

@@ -67,8 +67,9 @@ def _in_words(error: BaseException) -> str:
 
 def _lacks_a_device(error: BaseException) -> bool:
     for each in _causes(error):
-        modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(each.__traceback__)]
-        if _NO_DEVICE.search(_in_words(each)) or any(_DEVICE_CODE.match(str(m)) for m in modules[-1:]):
+        frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
+        module = frames[-1].f_globals.get("__name__", "") if frames else ""
+        if _NO_DEVICE.search(_in_words(each)) or _DEVICE_CODE.match(module):
             return True
     return False
 
@@ -107,7 +108,10 @@ def _log(error: BaseException) -> None:
 def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
     """It is `fatal`: the rank was not built."""
     _log(error)
-    where, faults = f"{'the draft model: ' * is_draft}{_layer(error)} on rank {rank}", _faults(error)
+    where, faults = (
+        f"{'the draft model: ' * is_draft}{_layer(error)} on rank {rank}",
+        _faults(error),
+    )
     if _lacks_a_device(error):
         why = f"{where} cannot be built without a device"
     elif is_draft and not (faults or isinstance(error, RefusedError)):
