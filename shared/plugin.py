@@ -2,12 +2,14 @@
 
 import functools
 import os
+import sys
 from importlib import import_module
 from types import ModuleType
 
 import wrapt
 
 from moepad.shared import fix_log, settings, worker_rpc
+from moepad.shared.errors import Exit
 from moepad.shared.patching import Installation
 from moepad.shared.registry import FIX_MODULES, load_fix
 
@@ -36,6 +38,9 @@ def register_package(package: str) -> None:
     try:
         disabled = settings.Settings.from_env().disabled
     except settings.SettingsError as error:
+        if settings.wants_dry_run():  # where exit code 1 means a broken layout
+            print(f"moepad: {error}", file=sys.stderr)
+            raise StartupError(int(Exit.BAD_INPUT)) from None
         raise StartupError(f"moepad: {error}") from None
     _install_common_hooks()
     for fix_id, module in FIX_MODULES.items():

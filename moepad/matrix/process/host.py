@@ -17,7 +17,7 @@ from moepad.matrix import aiter_tuning, compat, container
 from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group, RankResult
 from moepad.shared.errors import UndeterminedError
-from moepad.shared.settings import GUARD
+from moepad.shared.settings import DRY_RUN, GUARD
 from moepad.shared.text import one_line
 
 LOOPBACK = {
@@ -45,6 +45,7 @@ def lane_environment(lane: Lane) -> dict[str, str]:
         **({} if lane.real else _STAND_IN),
         **({} if lane.gpus else NO_GPU),
         "PYTHONUNBUFFERED": "1",
+        DRY_RUN: "0",
     }
 
 
