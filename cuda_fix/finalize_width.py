@@ -93,7 +93,11 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/52051",
     retirement="vLLM sizes the modular kernel's output from the experts (0.33.0 and later)",
     signs=(
-        Sign("must match the size of tensor b", r"\((3072|2880)\).*\((2880|3072)\)"),
+        Sign(
+            "must match the size of tensor b",
+            r"\((3072|2880)\).*\((2880|3072)\)",
+            r"(?s)\A(?!.*in (load_weights|weight_loader|_load_))",
+        ),
         Sign(
             "must match the size of tensor b",
             after=r"(?s)in _finalize.*(topk_weight_and_reduce|prepare_finalize)",

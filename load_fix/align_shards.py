@@ -4,7 +4,7 @@ from moepad.load_fix import reshard
 from moepad.load_fix.reshard import dense
 from moepad.shared.fix import Fix
 from moepad.shared.plan import ALIGN_SHARDS
-from moepad.shared.signs import IN_MOE, Sign
+from moepad.shared.signs import IN_MOE, Sign, differ_by_a_factor
 
 FIX = Fix(
     id=ALIGN_SHARDS,
@@ -21,7 +21,11 @@ FIX = Fix(
         Sign("WNA16 MoE with static group scales requires"),
         Sign("Marlin not supported for this layer", "WNA16 MoE backend"),
         Sign("Block-aligned FP8 TP sharding requires"),
-        Sign("must match the size of tensor b", after=r"in _load_(w13|w2|model_weight_or_group)"),
+        Sign(
+            "must match the size of tensor b",
+            after=r"in _load_(w13|w2|model_weight_or_group)",
+            unless=differ_by_a_factor,
+        ),
         Sign("RefusedError: moepad: align-shards: "),
     ),
     patches=(*reshard.PATCHES, *dense.PATCHES),

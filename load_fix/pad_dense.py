@@ -3,9 +3,7 @@
 from moepad.load_fix.reshard import dense, saved_shards
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_DENSE
-from moepad.shared.signs import Sign
-
-_IN_MLP = r"MLP|gate_up_proj|down_proj"
+from moepad.shared.signs import Layer, Sign, cut_in
 
 FIX = Fix(
     id=PAD_DENSE,
@@ -15,8 +13,8 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/12256",
     retirement="vLLM pads an MLP's linear layers to whole groups on every rank",
     signs=(
-        Sign("assert all(output_size % self.tp_size == 0", after=_IN_MLP),
-        Sign("The input size is not aligned with the quantized weight shape", after=_IN_MLP),
+        *cut_in(Layer.DENSE),
+        *cut_in(Layer.SHARED_EXPERT),
         Sign("RefusedError: moepad: pad-dense: "),
     ),
     patches=(*dense.PATCHES, *saved_shards.PATCHES),

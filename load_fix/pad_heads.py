@@ -3,7 +3,7 @@
 from moepad.load_fix.reshard import head_counts, heads, saved_shards
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_HEADS
-from moepad.shared.signs import Sign
+from moepad.shared.signs import Layer, Sign, cut_in
 
 FIX = Fix(
     id=PAD_HEADS,
@@ -12,9 +12,9 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/5367",
     retirement="vLLM takes a TP size that does not divide the heads",
     signs=(
+        *cut_in(Layer.ATTENTION),
         Sign("must be divisible by tensor parallel size", "Total number of attention heads"),
-        Sign("assert self.total_num_kv_heads % tp_size == 0"),
-        Sign("assert tp_size % self.total_num_kv_heads == 0"),
+        Sign("assert ", r"heads % \S{0,20}(tp|world)_size|(tp|world)_size % \S{0,40}heads"),
         Sign("RefusedError: moepad: pad-heads: "),
     ),
     patches=(

@@ -3,7 +3,7 @@
 from moepad.load_fix.reshard import head_counts, heads, saved_shards
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_MAMBA_HEADS
-from moepad.shared.signs import Sign
+from moepad.shared.signs import Layer, Sign, cut_in
 
 FIX = Fix(
     id=PAD_MAMBA_HEADS,
@@ -12,9 +12,9 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/5367",
     retirement="vLLM takes a TP size that does not divide those heads and groups",
     signs=(
+        *cut_in(Layer.MAMBA),
         Sign("Tensor parallel world size must divide num heads"),
         Sign("If tensor parallel world size does not divide num_groups"),
-        Sign("is not divisible by", "AssertionError", r"mamba_utils\.py|gdn_linear_attn\.py"),
         Sign("RefusedError: moepad: pad-mamba-heads: "),
     ),
     patches=(*head_counts.PATCHES, *heads.PATCHES, *saved_shards.PATCHES),

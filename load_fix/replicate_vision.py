@@ -7,7 +7,7 @@ from moepad.shared import fix_log
 from moepad.shared.architectures import tower_misfit
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.plan import REPLICATE_VISION
-from moepad.shared.signs import Sign
+from moepad.shared.signs import Layer, cut_in
 
 _REASON = "moepad_replicated_tower"
 
@@ -48,7 +48,7 @@ FIX = Fix(
     "divisible by 8`",
     upstream="https://github.com/vllm-project/vllm/issues/24004",
     retirement="vLLM replicates such a tower by itself, as it does Kimi-K2.5's",
-    signs=(Sign("is not divisible by", "AssertionError", r"(glm4_1v|qwen2_5_vl|qwen3_vl)\.py"),),
+    signs=cut_in(Layer.VISION),
     patches=(
         Patch(
             head_counts.CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)

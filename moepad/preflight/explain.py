@@ -6,22 +6,18 @@ from typing import BinaryIO, NamedTuple
 
 from moepad.preflight import log_scan
 from moepad.preflight.api import UNNAMED_GPU, USE_AITER, judge
-from moepad.preflight.findings import hazards
-from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
-from moepad.preflight.findings.finding import NO_FIX, Finding
-from moepad.preflight.findings.limits import LIMITS, VLLM
+from moepad.preflight.findings.finding import Finding
+from moepad.preflight.findings.in_a_log import INSTALL, Known, known_faults, signs
 from moepad.preflight.findings.report import SCHEMA, Report
 from moepad.preflight.inputs.command import command_of
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.place import Launch, Place
-from moepad.preflight.inputs.server_log import MARKS, Start
+from moepad.preflight.inputs.server_log import Start
+from moepad.shared import plan
+from moepad.shared.architectures import PADDED
 from moepad.shared.errors import CommandError, Exit
-from moepad.shared.plan import ALIGN_SHARDS
-from moepad.shared.registry import FIX_IDS, load_fix
-from moepad.shared.signs import Sign
 
-_INSTALL = "install vllm-moepad beside vLLM, and check with `moepad status` that the fix is on"
-_AT_THE_START = (b"  version ", b"server version ", b"device_name=", b"gfx9")
+_BY_ARCHITECTURE = (plan.PAD_HEADS, plan.PAD_MAMBA_HEADS)
 
 
 class Explained(NamedTuple):
@@ -29,75 +25,46 @@ class Explained(NamedTuple):
     evidence: str | None
     """The log's line. None for what `check` found, which logs nothing."""
     cure: str
+    layer: str | None = None
+    """Where the log's error is."""
+    pods: tuple[str, ...] = ()
+
+
+class Checked(NamedTuple):
+    """The latest start of a pod."""
+
+    pod: str
+    report: Report | None
+    not_checked: str | None
+    earlier: tuple[str, ...] = ()
+    """The faults that only its earlier starts show."""
+
+    def to_json(self) -> Json:
+        check = self.report and self.report.to_json()
+        return {"check": check, "not_checked": self.not_checked, "earlier": list(self.earlier)}
 
 
 @dataclass(frozen=True)
 class Explanation:
     found: tuple[Explained, ...]
     report: Report | None
+    """Of the first pod with a fault, or else of the first."""
     not_checked: str | None
+    starts: tuple[Checked, ...] = ()
 
     @property
     def exit_code(self) -> Exit:
         return Exit.PROBLEM if self.found else Exit.UNDETERMINED
 
     def to_json(self) -> Json:
-        findings = [
-            {**each.finding._asdict(), "evidence": each.evidence, "cure": each.cure}
-            for each in self.found
-        ]
-        check = self.report and self.report.to_json()
+        findings = [each.finding._asdict() | each._asdict() for each in self.found]
         return {
             "schema": SCHEMA,
-            "findings": findings,
-            "check": check,
+            "findings": [{k: v for k, v in each.items() if k != "finding"} for each in findings],
+            "check": self.report and self.report.to_json(),
             "not_checked": self.not_checked,
+            "starts": [{"pod": each.pod, **each.to_json()} for each in self.starts],
         }
-
-
-def _records() -> Iterator[tuple[Sign, Explained]]:
-    """Each sign, with what can be said of it without knowing the deployment."""
-
-    def record(finding_id: str, symptom: str, upstream: str, cure: str = "") -> Explained:
-        by_size = finding_id in (*ABOUT_THE_SIZE, "shared-expert-split")
-        fix_id = finding_id if finding_id in FIX_IDS else ALIGN_SHARDS if by_size else ""
-        handled = fix_id in FIX_IDS
-        plugin = f"the plugin mends it with {fix_id}" if handled else NO_FIX
-        other = cure or ("add --enable-expert-parallel" if by_size else "")
-        cures = "; or ".join(filter(None, (_INSTALL * handled, other)))
-        detail = "the log has its error"
-        return Explained(
-            Finding(finding_id, "error", detail, symptom, upstream, handled, plugin), None, cures
-        )
-
-    for fix in map(load_fix, FIX_IDS):
-        yield from ((sign, record(fix.id, fix.symptom, fix.upstream)) for sign in fix.signs)
-    for limit in LIMITS:
-        yield from ((sign, record(limit.id, limit.symptom, limit.upstream)) for sign in limit.signs)
-    for name, (cure, signs) in hazards.SIGNS.items():
-        found = record(name, "vLLM stops while it starts", f"{VLLM}/issues", cure)
-        yield from ((sign, found) for sign in signs)
-
-
-def _read(log: BinaryIO) -> tuple[dict[str, Explained], Start]:
-    found: dict[str, Explained] = {}
-    waiting, start, since_start = dict(_records()), Start(), 0
-    for data, fresh in log_scan.windows(log):
-        for sign, line in log_scan.matches(data, fresh, list(waiting)):
-            record = waiting.pop(sign)._replace(evidence=line[:600])
-            if "RefusedError: moepad: " in line:  # Its own message says what works.
-                refused = record.finding._replace(
-                    handled=False, plugin="the plugin refused this layout"
-                )
-                record = record._replace(finding=refused, cure=line.rpartition("moepad: ")[2][:900])
-            found.setdefault(record.finding.id, record)
-        # A start's lines lie together, so only the windows around one are searched for them.
-        since_start = 0 if data.find(MARKS[0], fresh) >= 0 else since_start + 1
-        marks = (*MARKS, *_AT_THE_START) if since_start <= 1 else ()
-        spans = {span for mark in marks for span in log_scan.lines_with(data, fresh, mark)}
-        for first, last in sorted(spans):
-            start.read(log_scan.text(data[first:last]))
-    return found, start
 
 
 def _check(start: Start, gpu: str | None, vllm: str | None, model: str | None) -> Report:
@@ -114,27 +81,70 @@ def _check(start: Start, gpu: str | None, vllm: str | None, model: str | None) -
 def _cure(report: Report, finding: Finding) -> str:
     flags = [f"use `{report.flags_for(other)}`" for other in report.alternatives[:1]]
     return (
-        "; or ".join([_INSTALL] * finding.handled + flags)
+        "; or ".join([INSTALL] * finding.handled + flags)
         or "no layout of these GPUs is known to work"
     )
+
+
+def _doubt(fault: Known, start: Start, report: Report | None) -> str:
+    """Why the plugin's fix for this error may not apply to this model."""
+    if fault.id in plan.WHOLE_MODEL and report and not (report.result or report.unreadable):
+        return "the plugin does not mend it: it pads only MoE models"
+    if fault.id not in _BY_ARCHITECTURE or start.architecture in PADDED:
+        return ""
+    if start.architecture:
+        return f"the plugin does not mend it: it does not pad the heads of {start.architecture}"
+    return f"{fault.id} mends it only in some architectures, and the log does not name this one"
+
+
+def _from_the_log(
+    fault: Known, seen: log_scan.Seen, start: Start, report: Report | None
+) -> Explained:
+    layer = (seen.layer or fault.layer).value
+    finding, cure = fault.finding(layer), fault.cure
+    checked = {each.id: each for each in report.findings} if report else {}
+    if log_scan.REFUSAL in seen.line:  # Its own message says what works.
+        finding = finding._replace(handled=False, plugin="the plugin refused this layout")
+        cure = seen.line.partition(log_scan.REFUSAL)[2]
+    elif report and fault.id in checked:
+        finding, cure = checked[fault.id], _cure(report, checked[fault.id])
+    elif doubt := _doubt(fault, start, report):
+        finding, cure = finding._replace(handled=False, plugin=doubt), fault.way_round
+    return Explained(finding, seen.line[:600], cure, layer)
+
+
+def _faults(pod: log_scan.Pod, report: Report | None) -> Iterator[Explained]:
+    for name, seen in pod.seen.items():
+        yield _from_the_log(known_faults()[name], seen, pod.start, report)
+    if report is None:
+        return
+    for finding in report.findings:
+        risky = finding.severity == "error" or finding.id == "aiter-intermediate-pad"
+        by = plan.ALIGN_SHARDS if plan.ALIGN_SHARDS in finding.plugin else finding.id
+        mended = finding.handled and by in pod.start.took_effect
+        if risky and not mended and finding.id not in pod.seen:
+            yield Explained(finding, None, _cure(report, finding))
 
 
 def explain(
     log: BinaryIO, *, gpu: str | None = None, vllm: str | None = None, model: str | None = None
 ) -> Explanation:
     """`gpu`, `vllm` and `model` stand in for what the log lacks, or outrank it."""
-    found, start = _read(log)
-    try:
-        report = _check(start, gpu, vllm, model)
-    except CommandError as error:
-        return Explanation(tuple(found.values()), None, str(error))
-    for finding in report.findings:
-        seen = found.get(finding.id)
-        risky = finding.severity == "error" or finding.id == "aiter-intermediate-pad"
-        by = ALIGN_SHARDS if ALIGN_SHARDS in finding.plugin else finding.id
-        mended = finding.handled and by in start.took_effect
-        if seen and seen.finding.plugin != "the plugin refused this layout":
-            found[finding.id] = Explained(finding, seen.evidence, _cure(report, finding))
-        elif risky and not mended and not seen:
-            found[finding.id] = Explained(finding, None, _cure(report, finding))
-    return Explanation(tuple(found.values()), report, None)
+    found: dict[Finding, Explained] = {}
+    checks: dict[str, tuple[Report | None, str | None]] = {}  # replicas share one
+    starts, faulty = [], []
+    for name, pod in (log_scan.scan(log, signs()) or {"": log_scan.Pod()}).items():
+        start = pod.start
+        key = repr((start.words, start.version, start.likely_gpu, start.on_aiter))
+        try:
+            checks[key] = checks.get(key) or (_check(start, gpu, vllm, model), None)
+        except CommandError as error:
+            checks[key] = (None, str(error))
+        earlier = tuple(each for each in pod.earlier if each not in pod.seen)
+        starts.append(Checked(name, *checks[key], earlier))
+        for each in _faults(pod, starts[-1].report):
+            first = found.get(each.finding, each)
+            found[each.finding] = first._replace(pods=(*first.pods, *filter(None, [name])))
+            faulty.append(starts[-1])
+    main = (faulty or starts)[0]
+    return Explanation(tuple(found.values()), main.report, main.not_checked, tuple(starts))

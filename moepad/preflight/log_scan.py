@@ -1,89 +1,113 @@
-"""Finds signs in a log of any size, a few megabytes at a time."""
+"""Follows each pod of a log through its starts, and finds the signs in its latest."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple
 
-from moepad.shared.signs import Sign
-from moepad.shared.text import printable
+from moepad.preflight.inputs import server_log
+from moepad.preflight.inputs.log_lines import Line, lines_with
+from moepad.shared.errors import BadInputError
+from moepad.shared.signs import Layer, Sign, layer_of
 
-CHUNK, CONTEXT = 2**22, 2**17
-LONGEST_LINE = 2**15
-_FEW, _MOST_TRIES = 2000, 200
-# Nearly every sign stands on a line with one of these, and few other lines do.
-_ANCHORS = (b"rror", b"assert ", b"Failure")
-_PROCESS = re.compile(r"\(([^()]*pid=\d+[^()]*)\)|\[(rank\d+)\]")
-_TRACEBACK = "Traceback (most recent call last)"
-
-
-def windows(log: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """Each with the offset at which its new lines start. What comes before is context."""
-    kept, fresh = b"", 0
-    while True:
-        more = log.read(CHUNK)
-        data = kept + more
-        end = (
-            max(data.rfind(b"\n", -LONGEST_LINE) + 1, len(data) - LONGEST_LINE)
-            if more
-            else len(data)
-        )
-        end = max(end, fresh)
-        yield data[: end + (0 if data[end - 1 : end] == b"\n" else LONGEST_LINE)], fresh
-        if not more:
-            return
-        start = max(end - CONTEXT, 0)
-        kept, fresh = data[start:], end - start
+MOST_PODS = 1000
+REFUSAL = "RefusedError: moepad: "
+_MOST_PROCESSES, _MOST_FRAMES, _AROUND = 256, 200, 1000
+_TRACEBACK = "Traceback (most recent"
+_IN_A_TRACEBACK = ("File ", "    ")
+_ANCHORS = ("rror", "assert ", "Failure", "divisible ")
+"""Every sign stands on a line with one of these, and few other lines do."""
+Signs = Sequence[tuple[str, Sign]]
+"""Each with the id of its finding."""
 
 
-def _bounds(data: bytes, at: int) -> tuple[int, int]:
-    least = max(at - LONGEST_LINE, 0)
-    end = data.find(b"\n", at, at + LONGEST_LINE)
-    return max(data.rfind(b"\n", least, at) + 1, least), end if end >= 0 else at + LONGEST_LINE
+class Seen(NamedTuple):
+    line: str
+    layer: Layer | None
+    """None where the finding itself says which."""
 
 
-def lines_with(
-    data: bytes, start: int, words: bytes, most: int = _MOST_TRIES
-) -> Iterator[tuple[int, int]]:
-    for _ in range(most):
-        if (at := data.find(words, start)) < 0:
-            return
-        first, start = _bounds(data, at)
-        yield first, start
+@dataclass
+class Pod:
+    start: server_log.Start = field(default_factory=server_log.Start)
+    seen: dict[str, Seen] = field(default_factory=dict)
+    earlier: dict[str, None] = field(default_factory=dict)
+    """The findings of the starts before the latest."""
 
 
-def text(data: bytes) -> str:
-    return printable(data.decode(errors="replace"))
+def _surest_first(each: tuple[str, Sign]) -> tuple[bool, bool]:
+    """A refusal quotes vLLM's words, and every layer has the same ones."""
+    return REFUSAL not in each[1].words, each[1].layer is None
 
 
-def _process(line: str) -> tuple[str, ...]:
-    return tuple(a or b for a, b in _PROCESS.findall(line[:200]))
+def _first_sign(line: str, frames: Iterable[str], signs: Signs) -> tuple[str, Seen] | None:
+    """`frames` are the lines of the traceback that leads to it."""
+    present = [(name, sign) for name, sign in signs if sign.words in line]
+    if not present:
+        return None
+    traceback = "\n".join(frames)
+    layer = layer_of(traceback)
+    for name, sign in sorted(present, key=_surest_first):
+        at = line.index(sign.words)
+        near = line[max(at - 300, 0) : at + _AROUND]
+        if (
+            sign.layer in (None, layer)
+            and re.search(sign.line, near)
+            and not (sign.unless and sign.unless(near))
+            and re.search(sign.after, f"{traceback}\n{near}")
+        ):
+            return name, Seen(near.strip(), sign.layer)
+    return None
 
 
-def _own_traceback(data: bytes, first: int, line: str) -> str:
-    """What the same process logged since its traceback began, without the other ranks' lines."""
-    process, own = _process(line), [line]
-    for earlier in reversed(data[max(first - CONTEXT, 0) : first].splitlines()):
-        each = text(earlier)
-        if _process(each) == process:
-            if _TRACEBACK in each or len(own) > 400:
-                break
-            own.append(each)
-    return "\n".join(reversed(own))
+class _Scan:
+    def __init__(self, signs: Signs) -> None:
+        self.pods: dict[str, Pod] = {}
+        self._signs = signs
+        self._frames: dict[tuple[str, ...], deque[str]] = {}
+
+    def _pod(self, name: str) -> Pod:
+        if name not in self.pods:
+            if len(self.pods) == MOST_PODS:
+                raise BadInputError(f"the log has over {MOST_PODS} pods: pass one server's")
+            self.pods[name] = Pod()
+        return self.pods[name]
+
+    def _read_error(self, line: Line) -> None:
+        process = (line.pod, *line.process)
+        frames = self._frames.pop(process, None)
+        if frames is None or _TRACEBACK in line.text:
+            frames = deque(maxlen=_MOST_FRAMES)
+        self._frames[process] = frames
+        if len(self._frames) > _MOST_PROCESSES:
+            del self._frames[next(iter(self._frames))]  # the one that has been silent for longest
+        if any(words in line.text for words in _IN_A_TRACEBACK):
+            frames.append(line.text[-400:])
+        anchored = any(words in line.text for words in _ANCHORS)
+        if found := anchored and _first_sign(line.text, frames, self._signs):
+            name, seen = found
+            known = self._pod(line.pod).seen
+            if name not in known or REFUSAL in seen.line:  # which follows vLLM's own error
+                known[name] = seen
+
+    def read(self, line: Line) -> None:
+        if any(mark in line.text for mark in server_log.MARKS):
+            pod = self._pod(line.pod)
+            if server_log.begins_a_start(line.text):
+                pod.earlier |= dict.fromkeys(pod.seen)
+                pod.start, pod.seen = pod.start.again(), {}
+                self._frames = {k: v for k, v in self._frames.items() if k[0] != line.pod}
+                pod.start.read(line.text)
+                return
+            pod.start.read(line.text)
+        if not line.harmless:
+            self._read_error(line)
 
 
-def matches(data: bytes, fresh: int, signs: Sequence[Sign]) -> Iterator[tuple[Sign, str]]:
-    """The first line for each sign that is there."""
-    spans = [list(lines_with(data, fresh, anchor, _FEW)) for anchor in _ANCHORS]
-    crowded = any(len(found) == _FEW for found in spans)
-    suspects = (
-        data[fresh:] if crowded else b"\n".join(data[a:b] for found in spans for a, b in found)
-    )
-    present = {words for words in {sign.words for sign in signs} if words.encode() in suspects}
-    for sign in (sign for sign in signs if sign.words in present):
-        for first, last in lines_with(data, fresh, sign.words.encode()):
-            line = text(data[first:last])
-            if "WARNING " in line or not re.search(sign.line, line):
-                continue
-            if not sign.after or re.search(sign.after, _own_traceback(data, first, line)):
-                yield sign, line.strip()
-                break
+def scan(log: BinaryIO, signs: Signs) -> dict[str, Pod]:
+    """By name, those that have a start or a sign."""
+    found = _Scan(signs)
+    for line in lines_with(log, (_TRACEBACK, *_IN_A_TRACEBACK, *_ANCHORS, *server_log.MARKS)):
+        found.read(line)
+    return {name: pod for name, pod in found.pods.items() if pod.start.begun or pod.seen}

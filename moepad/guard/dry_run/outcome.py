@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -88,10 +87,12 @@ def _layer(error: BaseException) -> str:
 
 def _faults(error: BaseException) -> tuple[str, ...]:
     """The known ones that it shows."""
-    from moepad.preflight.explain import explain
+    from moepad.preflight import log_scan
+    from moepad.preflight.findings.in_a_log import signs
 
     log = "".join(traceback.format_exception(error)).encode(errors="replace")
-    return tuple(each.finding.id for each in explain(io.BytesIO(log)).found)
+    pods = log_scan.scan(io.BytesIO(log), signs())
+    return tuple(name for pod in pods.values() for name in pod.seen)
 
 
 def _crash(error: BaseException, where: str, faults: tuple[str, ...]) -> Judgement:

@@ -9,8 +9,15 @@ from typing import Any
 
 from moepad.preflight.inputs.spelling import KNOWN
 
-MARKS = (b"non-default args: ", b"LLM engine (v", b" MoE backend", b"moepad: ")
+_ARGUMENTS = "non-default args: "
+MARKS = (
+    *(_ARGUMENTS, " headless m", "LLM engine (v", " version 0.", "Resolved architecture: "),
+    *(" MoE backend", " took effect", "device_name=", "gfx9"),
+)
+"""Every line that is read here has one of these."""
+_HEADLESS = re.compile(r"Launching .{0,80} headless m")
 _VERSION = re.compile(r"(?:LLM engine \(v|server version |[█▀] +version )(\d[\w.+-]*)")
+_ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,100})")
 _BACKEND = re.compile(r"Using '?([A-Z][A-Z0-9_]+)'? ")
 _DEVICE = re.compile(r"device_name=([\w-]+)|\b(gfx9\d\d)\b")
 
@@ -47,22 +54,34 @@ def _words(printed: str) -> list[str] | None:
     ]
 
 
+def begins_a_start(line: str) -> bool:
+    """A node without an API server does not log its arguments."""
+    return _ARGUMENTS in line or bool(_HEADLESS.search(line))
+
+
 @dataclass
 class Start:
-    """The latest start in the log."""
+    """One start of one pod."""
 
     words: list[str] | None = None
     version: str | None = None
     gpu: str | None = None
     backends: set[str] = field(default_factory=set)
     took_effect: set[str] = field(default_factory=set)
+    architecture: str | None = None
+    begun: bool = False
+
+    def again(self) -> "Start":
+        """The version is logged just before the arguments."""
+        return Start(version=self.version, gpu=self.gpu, begun=True)
 
     def read(self, line: str) -> None:
         if version := _VERSION.search(line):
             self.version = version[1]
-        if "non-default args: " in line:
-            self.words = _words(line.partition("non-default args: ")[2])
-            self.backends, self.took_effect = set(), set()
+        if _ARGUMENTS in line:
+            self.words = _words(line.partition(_ARGUMENTS)[2])
+        if not self.architecture and (named := _ARCHITECTURE.search(line)):  # a draft's is second
+            self.architecture = named[1]
         if device := _DEVICE.search(line):
             self.gpu = device[1] or device[2]
         if " MoE backend" in line and (backend := _BACKEND.search(line)):

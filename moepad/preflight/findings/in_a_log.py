@@ -1,0 +1,71 @@
+"""The faults that show in a log, and what can be said of each without the deployment."""
+
+import functools
+from typing import NamedTuple
+
+from moepad.preflight.findings import hazards
+from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
+from moepad.preflight.findings.finding import NO_FIX, Finding
+from moepad.preflight.findings.limits import LIMITS, VLLM
+from moepad.shared import plan
+from moepad.shared.registry import FIX_IDS, load_fix
+from moepad.shared.signs import Layer, Sign
+
+INSTALL = "install vllm-moepad beside vLLM, and check with `moepad status` that the fix is on"
+_SHARED_EXPERT_SPLIT = "shared-expert-split"
+_OTHER_SIZE = "use a --tensor-parallel-size that fits; `moepad check MODEL --gpus N` lists them"
+_AROUND_THE_EXPERTS = {
+    plan.PAD_DENSE: (Layer.DENSE, _OTHER_SIZE),
+    plan.PAD_VOCAB: (Layer.VOCABULARY, _OTHER_SIZE),
+    plan.PAD_HEADS: (Layer.ATTENTION, _OTHER_SIZE),
+    plan.PAD_MAMBA_HEADS: (Layer.MAMBA, _OTHER_SIZE),
+    plan.REPLICATE_VISION: (Layer.VISION, "add --mm-encoder-tp-mode data"),
+    _SHARED_EXPERT_SPLIT: (Layer.SHARED_EXPERT, ""),
+}
+
+
+class Known(NamedTuple):
+    id: str
+    symptom: str
+    upstream: str
+    signs: tuple[Sign, ...]
+    layer: Layer
+    fix_id: str
+    """Empty if there is none."""
+    way_round: str
+
+    @property
+    def cure(self) -> str:
+        return "; or ".join(filter(None, (self.fix_id and INSTALL, self.way_round)))
+
+    def finding(self, layer: str) -> Finding:
+        plugin = f"the plugin mends it with {self.fix_id}" if self.fix_id else NO_FIX
+        plugin += ", in a MoE model" * (self.fix_id in plan.WHOLE_MODEL)
+        detail = f"the log has its error, in the {layer}"
+        handled = bool(self.fix_id)
+        return Finding(self.id, "error", detail, self.symptom, self.upstream, handled, plugin)
+
+
+def _known(name: str, symptom: str, upstream: str, signs: tuple[Sign, ...], cure: str) -> Known:
+    by_size = name in (*ABOUT_THE_SIZE, _SHARED_EXPERT_SPLIT)
+    fix_id = name if name in FIX_IDS else plan.ALIGN_SHARDS if by_size else ""
+    of_experts = (Layer.EXPERTS, "add --enable-expert-parallel" * by_size)
+    layer, way_round = _AROUND_THE_EXPERTS.get(name, of_experts)
+    fix_id = fix_id if fix_id in FIX_IDS else ""
+    return Known(name, symptom, upstream, signs, layer, fix_id, cure or way_round)
+
+
+@functools.cache
+def known_faults() -> dict[str, Known]:
+    """Where two have a sign on one line, the first is meant."""
+    every = [
+        _known(name, "vLLM stops while it starts", f"{VLLM}/issues", signs, cure)
+        for name, (cure, signs) in hazards.SIGNS.items()
+    ]
+    every += [_known(x.id, x.symptom, x.upstream, x.signs, "") for x in map(load_fix, FIX_IDS)]
+    every += [_known(x.id, x.symptom, x.upstream, x.signs, "") for x in LIMITS]
+    return {each.id: each for each in every if each.signs}
+
+
+def signs() -> list[tuple[str, Sign]]:
+    return [(name, sign) for name, fault in known_faults().items() for sign in fault.signs]
