@@ -18,7 +18,7 @@ from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
 from moepad.shared.formats import ModelLoader
-from moepad.shared.signs import Sign
+from moepad.shared.signs import Layer, Sign
 
 WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
 SOURCE = f"{VLLM}/blob/main/vllm"
@@ -100,9 +100,7 @@ def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
 
 @shows_as(
     "use a smaller --tensor-parallel-size; expert parallelism does not help",
-    Sign(
-        "is not divisible by weight quantization block_", "partition", "shared_?experts?|shared_mlp"
-    ),
+    Sign("is not divisible by weight quantization block_", "partition", layer=Layer.SHARED_EXPERT),
 )
 def shared_expert_split(layer: StockLayer) -> Hazard | None:
     """Error: TP cuts the shared expert's FP8 blocks, with or without expert parallelism.

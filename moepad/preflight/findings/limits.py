@@ -8,7 +8,7 @@ from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.condition import ALWAYS, UNGATED, Condition
 from moepad.preflight.rules.sizes import StockLayer, to_plan
 from moepad.shared.plan import missed_tile
-from moepad.shared.signs import IN_MOE, Sign
+from moepad.shared.signs import IN_MOE, Sign, fits_marlins_tiles
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -104,7 +104,9 @@ TILE_LIMITS = (
         "Marlin stops while repacking, or on the first batch: `Invalid thread config`",
         f"{VLLM}/issues/38022",
         (
-            Sign("Invalid thread config", after=IN_MOE + "|MKN = .*top_k"),
+            Sign(
+                "Invalid thread config", after=IN_MOE + "|MKN = .*top_k", unless=fits_marlins_tiles
+            ),
             Sign("is not divisible by tile_", after=IN_MOE),
             Sign("is invalid for input of size", after="_moe_layer_for_marlin"),
         ),
