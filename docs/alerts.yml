@@ -8,10 +8,18 @@ groups:
           or vllm:moepad_guard_verdict{proof="broken"}
           or vllm:moepad_fix_state{state=~"unrecognised|not-loaded"}
           or vllm:moepad_workers_answered < vllm:moepad_workers
-          or (vllm:num_requests_running unless on (instance) vllm:moepad_workers)
+          or (vllm:num_requests_running unless on (instance, model_name) vllm:moepad_workers)
         for: 5m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.model_name }} on {{ $labels.instance }} may serve wrong output"
           description: Run `moepad status --url` on it, and search its log for `moepad:`.
+      - alert: MoEServerNotJudged
+        expr: vllm:moepad_guard_verdict{verdict=~"unknown|off|not-run"}
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The guard's verdict on {{ $labels.model_name }} is {{ $labels.verdict }}"
+          description: Search the log of {{ $labels.instance }} for `moepad:`, and run `moepad prove`.

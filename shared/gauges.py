@@ -19,6 +19,8 @@ GAUGES = {
 READINGS = ("dirty", "clean", "dummy")
 Sample = tuple[str, Mapping[str, str], float]
 Worker = dict[str, Any]
+Labels = frozenset[tuple[str, str]]
+_WITHIN_A_SERVER = ("engine", "worker", "fix", "state", "verdict", "findings", "proof")
 
 
 def merged(answers: Iterable[Worker]) -> list[Worker]:
@@ -50,17 +52,39 @@ def samples(workers: list[Worker], expected: int) -> Iterator[Sample]:
         yield "padding_bytes", own, worker["padding_bytes"]
 
 
-def workers_from(found: Iterable[Sample]) -> list[Worker]:
-    """Without the layers' names and the log lines. Raises LookupError if a gauge is missing."""
-    tables: dict[int, dict[tuple[str, str], Sample]] = {}
-    total = 0
+def server_labels(labels: Mapping[str, str]) -> Labels:
+    """Those that tell servers apart: the model's name, and whatever a proxy has added."""
+    return frozenset(each for each in labels.items() if each[0] not in _WITHIN_A_SERVER)
+
+
+def by_server(found: Iterable[Sample]) -> dict[tuple[Labels, int], list[Sample]]:
+    """A series that comes again is another server's, under the same name."""
+    servers: dict[tuple[Labels, int], list[Sample]] = {}
+    times: Counter[object] = Counter()
     for name, labels, value in found:
-        if name == "workers":
-            total = int(value)
-        elif "worker" in labels:
-            table = tables.setdefault(int(labels["worker"]), {})
-            table[name, labels.get("fix", "")] = (name, labels, value)
-    return [_worker(rank, total, tables[rank]) for rank in sorted(tables)]
+        if value or name not in ("fix_state", "guard_verdict"):  # at 0, a state that has passed
+            server = server_labels(labels)
+            series = (server, name, labels.get("worker"), labels.get("fix"))
+            servers.setdefault((server, times[series]), []).append((name, labels, value))
+            times[series] += 1
+    return servers
+
+
+def workers_from(found: Iterable[Sample]) -> list[Worker]:
+    """Server by server, without the layers' names and the log lines. Raises LookupError if a
+    gauge is missing."""
+    workers = []
+    for own in by_server(found).values():
+        tables: dict[int, dict[tuple[str, str], Sample]] = {}
+        total = 0
+        for name, labels, value in own:
+            if name == "workers":
+                total = int(value)
+            elif "worker" in labels:
+                table = tables.setdefault(int(labels["worker"]), {})
+                table[name, labels.get("fix", "")] = (name, labels, value)
+        workers += [_worker(rank, total, tables[rank]) for rank in sorted(tables)]
+    return workers
 
 
 def _worker(rank: int, total: int, table: Mapping[tuple[str, str], Sample]) -> Worker:

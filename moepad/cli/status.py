@@ -8,9 +8,10 @@ from typing import Any
 from moepad.audit.status import Status, status
 from moepad.cli import output
 from moepad.matrix import live
+from moepad.matrix.protection import Server
 from moepad.matrix.results import SCHEMA
 from moepad.shared import gauges
-from moepad.shared.errors import Exit
+from moepad.shared.errors import Exit, worst
 from moepad.shared.text import one_line, printable
 
 _HEADLINES = {
@@ -52,9 +53,29 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
         if "padding_bytes" in worker:
             print(f"  {'padding':<24}{worker['padding_bytes'] / 2**30:.2f} GiB")
     total = workers[0]["workers"] if workers else "its"
-    print(
-        f"\n{len(workers)} of {total} workers answered.", _HEADLINES[live.live_exit_code(workers)]
-    )
+    print(f"{len(workers)} of {total} workers answered.")
+
+
+def _report_servers(servers: list[Server], as_json: bool) -> Exit:
+    code = worst(server.exit_code for server in servers)
+    if as_json:
+        rows = [
+            {"name": x.name, "protected": not x.objections, "reasons": list(x.objections)}
+            for x in servers
+        ]
+        answer = {"protected": code is Exit.FINE, "servers": rows}
+        output.print_json({"schema": SCHEMA, **answer, "workers": live.workers_of(servers)})
+        return code
+    for server in servers:
+        if server.name:
+            print(f"Server {one_line(server.name)}")
+        _print_workers(server.workers)
+        print()
+    for server in servers:
+        for words in server.objections:
+            print(output.wrapped(one_line(f"{server.name or 'The server'}: {words}.")))
+    print(_HEADLINES[code])
+    return code
 
 
 def main(argv: list[str]) -> int:
@@ -73,12 +94,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
     if args.url is not None:
-        workers = live.server_statuses(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
-        if args.json:
-            output.print_json({"schema": SCHEMA, "workers": workers})
-        else:
-            _print_workers(workers)
-        return live.live_exit_code(workers)
+        servers = live.ask_servers(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
+        return _report_servers(servers, args.json)
     output.clean_up_on_sigterm()
     found = status()
     if args.json:

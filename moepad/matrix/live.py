@@ -7,17 +7,19 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
+from http.client import responses
 from typing import Any
 
 from moepad.matrix import http
+from moepad.matrix.protection import Server, worker_exit_code
 from moepad.shared import gauges
-from moepad.shared.errors import BadInputError, Exit, UndeterminedError
+from moepad.shared.errors import BadInputError, Exit, UndeterminedError, worst
 from moepad.shared.gauges import Worker
 from moepad.shared.worker_rpc import METHOD
 
 Rpc = Callable[[str], list[Worker]]
 SECONDS = 20.0
-_OUR_LINES = re.compile(rb"^%b.*" % gauges.PREFIX.encode(), re.MULTILINE)
+_VLLM_LINES = re.compile(rb"^vllm:\w+(?<!_bucket)[{ ].*", re.MULTILINE)
 _FIX = {"id": str, "hook": str, "problem": str, "layers": int, "effects": [str]}
 _WORKER = {"rank": int, "workers": int, "fixes": [_FIX], "zero_fill": {}}
 _LATER = {
@@ -26,12 +28,13 @@ _LATER = {
     "guard": {"verdict": str, "proof": str, "findings": [str]},
     "zero_fill_counts": dict.fromkeys(gauges.READINGS, int),
 }
-_JUDGED = ("clean", "mended", "no-moe-layers")
+_NO_METRICS = "it has no moepad metrics, so its plugin is missing or old"
 _CAUSES = {
     401: ": set VLLM_API_KEY to its key",
+    403: ": it, or a proxy before it, does not let this client ask",
     404: ": it has no moepad metrics, so the plugin is missing or old. An old one answers if the "
     "server is started with VLLM_SERVER_DEV_MODE=1",
-    500: ": its workers may not have loaded the plugin; run `moepad status` in its image",
+    500: ": the server's log has the cause",
 }
 
 
@@ -88,10 +91,14 @@ class _Client:
             )
         return code, data
 
+    def _failure(self, path: str, code: int) -> UndeterminedError:
+        status = f"{code} {responses.get(code, '')}".strip()
+        return UndeterminedError(f"{self.url}{path} answered {status}{_CAUSES.get(code, '')}")
+
     def rpc(self, method: str) -> list[Worker]:
         code, data = self._request("/collective_rpc", json.dumps({"method": method}).encode())
         if code != 200:
-            raise UndeterminedError(f"{self.url} answered {code}{_CAUSES.get(code, '')}")
+            raise self._failure("/collective_rpc", code)
         try:
             results: list[Worker] = json.loads(data)["results"]
             if not _is_like(results, [{"peers": [{}]}]):
@@ -102,24 +109,45 @@ class _Client:
             raise UndeterminedError(f"{self.url} did not answer as vLLM does") from None
         return results
 
-    def from_metrics(self) -> list[Worker] | None:
-        """None if the server has none of ours."""
+    def from_metrics(self) -> list[Server]:
         from prometheus_client.parser import text_string_to_metric_families
 
         code, data = self._request("/metrics")
-        lines = _OUR_LINES.findall(data) if code == 200 else []
+        if code not in (200, 404):
+            raise self._failure("/metrics", code)
+        lines = _VLLM_LINES.findall(data) if code == 200 else []
         try:
             families = text_string_to_metric_families(b"\n".join(lines).decode())
-            workers = gauges.workers_from(
-                (each.name.removeprefix(gauges.PREFIX), each.labels, each.value)
-                for family in families
-                for each in family.samples
-            )
-            for worker in workers:
-                _validate(worker)
+            return _servers([(x.name, x.labels, x.value) for f in families for x in f.samples])
         except (ValueError, LookupError, OverflowError):
-            raise UndeterminedError(f"{self.url} has moepad metrics that make no sense") from None
-        return workers if lines else None
+            raise UndeterminedError(f"{self.url} has metrics that make no sense") from None
+
+
+def _name(labels: gauges.Labels) -> str:
+    rest = dict(sorted(labels))
+    return " ".join([rest.pop("model_name", ""), *(f"{k}={v}" for k, v in rest.items())]).strip()
+
+
+def _servers(samples: list[gauges.Sample]) -> list[Server]:
+    """Raises ValueError or LookupError. A proxy may put many servers in one answer."""
+    ours = gauges.by_server(
+        (name.removeprefix(gauges.PREFIX), labels, value)
+        for name, labels, value in samples
+        if name.startswith(gauges.PREFIX)
+    )
+    servers = []
+    for (labels, before), own in ours.items():
+        name = _name(labels) + f" ({before + 1})" * bool(before)
+        servers.append(Server(name, gauges.workers_from(own)))
+        for worker in servers[-1].workers:
+            _validate(worker)
+    # vLLM's own series have more labels, such as a request's `finished_reason`.
+    keys = {"model_name", *(key for labels, _ in ours for key, _ in labels)}
+    every = (frozenset(x for x in labels.items() if x[0] in keys) for _, labels, _ in samples)
+    for labels in dict.fromkeys(every):
+        if "model_name" in dict(labels) and (labels, 0) not in ours:
+            servers.append(Server(_name(labels), [], _NO_METRICS))
+    return servers
 
 
 def over_http(url: str, api_key: str | None = None) -> Rpc:
@@ -133,34 +161,38 @@ def worker_statuses(rpc: Rpc) -> list[Worker]:
     return gauges.merged(rpc(METHOD))
 
 
-def server_statuses(url: str, api_key: str | None = None, seconds: float = SECONDS) -> list[Worker]:
+def ask_servers(url: str, api_key: str | None = None, seconds: float = SECONDS) -> list[Server]:
     """From the metrics. Dev mode adds the layers' names, and is all that older wheels have."""
     client = _Client(url, api_key, seconds)
     client.start_clock()
-    workers = client.from_metrics()
-    if workers == []:  # no worker has the plugin, and calling a missing method can upset them
-        return workers
+    servers = client.from_metrics()
+    has_metrics = any(server.silence != _NO_METRICS for server in servers)
+    if has_metrics and not any(server.workers for server in servers):
+        return servers  # no worker has the plugin, and calling a missing method can upset them
     try:
         detailed = worker_statuses(client.rpc)
     except UndeterminedError:
-        if workers is None:
+        if not has_metrics:
             raise
-        return workers
-    return workers if workers and len(workers) > len(detailed) else detailed
+        return servers
+    if len(servers) > 1:  # the call has reached one of them, and does not say which
+        sound = all(worker_exit_code(worker) is Exit.FINE for worker in detailed)
+        return servers if sound else [*servers, Server("that answered /collective_rpc", detailed)]
+    return [(servers[0] if servers else Server("", [])).with_details(detailed)]
+
+
+def workers_of(servers: list[Server]) -> list[Worker]:
+    return [worker | {"server": server.name} for server in servers for worker in server.workers]
+
+
+def server_statuses(url: str, api_key: str | None = None, seconds: float = SECONDS) -> list[Worker]:
+    """The workers that answered. `ask_servers` also has the servers with none."""
+    return workers_of(ask_servers(url, api_key, seconds))
 
 
 def live_exit_code(workers: list[Worker]) -> Exit:
-    """Fine only if every worker answered, has every fix, and was judged or measured."""
-    guards = [worker.get("guard", {}) for worker in workers]
-    broken = any("broken" in (guard.get("verdict"), guard.get("proof")) for guard in guards)
-    if broken or any(gauges.readings(worker)["dirty"] for worker in workers):
-        return Exit.PROBLEM
-    all_on = all(
-        worker["fixes"] and all(fix["hook"] == "installed" for fix in worker["fixes"])
-        for worker in workers
-    )
-    complete = workers and all(len(workers) == worker["workers"] for worker in workers)
-    judged = all(  # an older wheel has no guard
-        not guard or guard["verdict"] in _JUDGED or guard["proof"] == "right" for guard in guards
-    )
-    return Exit.FINE if all_on and complete and judged else Exit.UNDETERMINED
+    """Fine only if every worker answered, has every fix that it may need, and was judged."""
+    by_name: dict[str, list[Worker]] = {}
+    for worker in workers:
+        by_name.setdefault(worker.get("server", ""), []).append(worker)
+    return worst(Server(*each).exit_code for each in (by_name or {"": []}).items())

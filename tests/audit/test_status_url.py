@@ -2,15 +2,20 @@
 
 import contextlib
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+import yaml
 
 from moepad.cli.main import main
+from moepad.matrix import live
 from moepad.matrix.http import MOST_BYTES
 from moepad.shared import gauges
+from moepad.shared.registry import FIX_IDS
 
 
 @pytest.fixture
@@ -50,21 +55,26 @@ def status(capsys, monkeypatch):
         server.shutdown()
 
 
-def worker(rank, zero_fill="clean", hook="installed", **more):
-    fix = {"id": "finalize-width", "hook": hook, "problem": "", "layers": 36, "effects": []}
-    return {"rank": rank, "workers": 2, "fixes": [fix], "zero_fill": {"layers.0": zero_fill}} | more
+def judged(verdict="clean", proof="not-run"):
+    return {"verdict": verdict, "findings": [], "proof": proof}
+
+
+def worker(rank, zero_fill="clean", hook="installed", ids=FIX_IDS, **more):
+    fixes = [{"id": name, "hook": hook, "problem": "", "layers": 36, "effects": []} for name in ids]
+    own = {"rank": rank, "workers": 2, "fixes": fixes, "zero_fill": {"layers.0": zero_fill}}
+    return own | {"guard": judged()} | more
 
 
 def answer(*peers, **changes):
     return 200, [json.dumps({"results": [worker(0) | {"peers": peers} | changes]}).encode()]
 
 
-def exposed(*workers, verdict="clean", proof="not-run"):
-    guard = {"verdict": verdict, "findings": [], "proof": proof}
+def exposed(*workers, verdict="clean", proof="not-run", **server):
+    guard = judged(verdict, proof)
     whole = [each | {"engine": 0, "padding_bytes": 7, "guard": guard} for each in workers]
     lines = []
     for name, labels, value in gauges.samples(whole, 2):
-        pairs = ",".join(f'{key}="{text}"' for key, text in labels.items())
+        pairs = ",".join(f'{key}="{text}"' for key, text in (server | labels).items())
         lines.append(f"{gauges.PREFIX}{name}{{{pairs}}} {value}\n".encode())
     return 200, lines
 
@@ -78,7 +88,7 @@ def exposed(*workers, verdict="clean", proof="not-run"):
         ([], 3, "1 of 2 workers answered"),
     ],
 )
-def test_metrics_and_an_older_wheels_dev_mode_say_the_same(status, peers, code, words):
+def test_metrics_and_dev_mode_say_the_same(status, peers, code, words):
     for found in (status(rpc=answer(*peers)), status(metrics=exposed(worker(0), *peers))):
         assert found[0] == code and words in found[1]
 
@@ -94,7 +104,9 @@ def test_a_broken_verdict_is_not_protected(status):
         ("unknown", "not-run", 3),
         ("off", "not-run", 3),
         ("not-run", "unknown", 3),
-        ("unknown", "right", 0),
+        ("unknown", "right", 3),
+        ("mended", "right", 0),
+        ("mended", "broken", 1),
     ],
 )
 def test_a_server_that_nothing_judged_is_not_called_protected(status, verdict, proof, code):
@@ -158,3 +170,86 @@ def test_a_v1_suffix_and_a_newline_after_the_key_are_forgiven(status):
     assert {key for _, key in status.seen} == {"Bearer secret"}
     code, text = status(key="sec\nret")
     assert code == 2 and "sec" not in text.replace("second", "")
+
+
+def whole(**given):
+    return exposed(worker(0), worker(1), **given)[1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("bad", "good", "named"),
+    [
+        ({"model_name": "a"}, {"model_name": "b"}, "a: "),
+        ({"model_name": "m", "pod": "0"}, {"model_name": "m", "pod": "1"}, "m pod=0: "),
+        ({"model_name": "m"}, {"model_name": "m"}, ": "),
+    ],
+    ids=["two models", "two replicas", "one name twice"],
+)
+def test_every_server_in_the_answer_counts(status, bad, good, named, order):
+    def both(verdict):
+        first, second = [whole(verdict=verdict, **bad), whole(**good)][::order]
+        return 200, first + second
+
+    code, text = status(metrics=both("broken"))
+    assert code == 1 and f"{named}the guard found the layout broken" in text
+    assert [status(metrics=both(verdict))[0] for verdict in ("unknown", "mended")] == [3, 0]
+    said = json.loads(status("--json", metrics=both("broken"))[1])
+    assert [each["protected"] for each in said["servers"]] == [False, True][::order]
+    assert (said["protected"], live.live_exit_code(said["workers"])) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        (b'vllm:num_requests_running{engine="0",model_name="b"} 0', 3),
+        (b'vllm:moepad_workers{model_name="b"} 2', 3),
+        (b'vllm:request_success_total{finished_reason="stop",model_name="a"} 7', 0),
+    ],
+    ids=["no plugin", "no worker's answer", "the same server"],
+)
+def test_a_server_that_says_nothing_of_the_plugin_counts_too(status, line, code):
+    found, text = status(metrics=(200, [*whole(model_name="a"), line]))
+    assert (found, "\nb: " in text) == (code, code == 3)
+
+
+def test_dev_mode_and_the_metrics_are_both_heard(status):
+    sound, dirty = answer(worker(1)), answer(worker(1, "dirty: w2_weight"))
+    for other in ([], whole(model_name="b")):
+        broken, fine = (whole(model_name="a", verdict=v) + other for v in ("broken", "clean"))
+        assert status(rpc=sound, metrics=(200, broken))[0] == 1
+        assert status(rpc=sound, metrics=(200, fine))[0] == 0
+        code, text = status(rpc=dirty, metrics=(200, fine))
+        assert code == 1 and "layers.0: dirty: w2_weight" in text
+
+
+def test_an_older_wheel_is_not_called_protected(status):
+    few = [worker(rank, ids=FIX_IDS[:-1]) for rank in range(2)]
+    code, text = status(metrics=exposed(*few))
+    assert code == 3 and f"lacks {FIX_IDS[-1]}" in text
+    assert status(metrics=exposed(*few, verdict="no-moe-layers"))[0] == 0
+    unguarded = {key: value for key, value in worker(1).items() if key != "guard"}
+    code, text = status(rpc=answer(unguarded))
+    assert code == 3 and "verdict is missing" in text
+
+
+@pytest.mark.parametrize("said", ["401 Unauthorized", "403 Forbidden", "500 Internal", "503 Serv"])
+def test_an_http_error_is_reported_as_itself(status, said):
+    failure = (int(said[:3]), [])
+    for path, (code, text) in (
+        ("/metrics", status(metrics=failure)),
+        ("/metrics", status(metrics=failure, rpc=answer(worker(1)))),
+        ("/collective_rpc", status(rpc=failure)),
+    ):
+        assert code == 3 and f"{path} answered {said}" in text and "plugin" not in text
+
+
+@pytest.mark.parametrize(
+    "verdict", ["clean", "mended", "no-moe-layers", "broken", "unknown", "off", "not-run"]
+)
+def test_an_alert_selects_each_verdict_that_is_not_protected(status, verdict):
+    [group] = yaml.safe_load((Path(__file__).parents[2] / "docs/alerts.yml").read_text())["groups"]
+    rules = " ".join(rule["expr"] for rule in group["rules"])
+    selectors = re.findall(gauges.PREFIX + r'guard_verdict\{verdict=~?"(.*?)"\}', rules)
+    fires = any(re.fullmatch(selector, verdict) for selector in selectors)
+    assert fires == (status(metrics=(200, whole(verdict=verdict)))[0] != 0)

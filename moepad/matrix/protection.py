@@ -1,0 +1,65 @@
+"""Whether a running server is protected, by what its workers say."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moepad.shared import gauges
+from moepad.shared.errors import Exit, worst
+from moepad.shared.gauges import Worker
+from moepad.shared.registry import FIX_IDS
+
+_DENSE = "no-moe-layers"
+_SOUND = ("clean", "mended", _DENSE)
+
+
+def _objections(worker: Worker) -> Iterator[tuple[Exit, str]]:
+    guard = worker.get("guard") or {"verdict": "missing", "proof": "not-run"}
+    if gauges.readings(worker)["dirty"]:
+        yield Exit.PROBLEM, "a layer's padding is not zero"
+    if "broken" in (guard["verdict"], guard["proof"]):
+        yield Exit.PROBLEM, "the guard found the layout broken"
+    elif guard["verdict"] not in _SOUND:
+        yield Exit.UNDETERMINED, f"the guard's verdict is {guard['verdict']}"
+    if guard["verdict"] == _DENSE:
+        return
+    states = {fix["id"]: fix["hook"] for fix in worker["fixes"]}
+    for fix_id, state in states.items():
+        if state != "installed":
+            yield Exit.UNDETERMINED, f"{fix_id} is {state}"
+    if lacking := ", ".join(fix_id for fix_id in FIX_IDS if fix_id not in states):
+        yield Exit.UNDETERMINED, f"its wheel lacks {lacking}, and cannot say if it needs them"
+
+
+def worker_exit_code(worker: Worker) -> Exit:
+    return worst(code for code, _ in _objections(worker))
+
+
+class Server(NamedTuple):
+    name: str
+    workers: list[Worker]
+    silence: str = "none of its workers answered"
+    """The reason, if there are none."""
+
+    @property
+    def objections(self) -> dict[str, Exit]:
+        """Why it cannot be called protected."""
+        found = {words: code for each in self.workers for code, words in _objections(each)}
+        if not self.workers:
+            found[self.silence] = Exit.UNDETERMINED
+        elif any(worker["workers"] != len(self.workers) for worker in self.workers):
+            found["not all of its workers answered"] = Exit.UNDETERMINED
+        return found
+
+    @property
+    def exit_code(self) -> Exit:
+        return worst(self.objections.values())
+
+    def with_details(self, detailed: list[Worker]) -> "Server":
+        """From a second account of the same workers. Of each, the worse one stands."""
+        by_rank = {worker["rank"]: worker for worker in self.workers}
+        for worker in detailed:
+            known = by_rank.get(worker["rank"], worker)
+            both = {k: v for k, v in known.items() if k != "zero_fill_counts"} | worker
+            codes = [worker_exit_code(each) for each in (both, known)]
+            by_rank[worker["rank"]] = both if worst(codes) == codes[0] else known
+        return self._replace(workers=[by_rank[rank] for rank in sorted(by_rank)])
