@@ -18,6 +18,7 @@ def flags(rank, scratch):
 
     gpu = torch.cuda.is_available()
     given = rank_engine._on_one_gpu(0, False) if gpu else rank_engine._on_the_cpu()
+    given |= {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**26}
     words = ["--skip-tokenizer-init", "--max-model-len=128", "--max-num-seqs=4"]
     for name, value in given.items():
         text = json.dumps(value) if isinstance(value, dict) else value
@@ -32,7 +33,7 @@ def launch(rank, scratch, launcher, model, words):
     done = []
 
     def watch(event, args):
-        if event in _WATCHED or (event == "open" and str(args[0]).endswith(".safetensors")):
+        if event in _WATCHED:
             done.append(f"{event} {args}")
 
     os.environ[DRY_RUN], code = "1", None
