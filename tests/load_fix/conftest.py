@@ -5,6 +5,7 @@ from statistics import mean
 
 import pytest
 
+from moepad.matrix import compat
 from moepad.matrix.lanes import CPU, find_lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host
@@ -20,7 +21,7 @@ _ON_THE_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",
     "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if compat.has_v1_runner() else {}),
     "TORCHDYNAMO_DISABLE": "1",
 }
 

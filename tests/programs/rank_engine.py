@@ -18,7 +18,6 @@ _FOR_ALL = (
     "transformers.models.mixtral.modeling_mixtral",
     "transformers.models.auto.modeling_auto",
     "vllm.model_executor.models.deepseek_v2",
-    "vllm.v1.worker.cpu_model_runner",
 )
 
 
@@ -37,7 +36,8 @@ def preload_cpu():
     from moepad.matrix.standins import install
 
     install._import_moe_code()
-    for name in (*install._SLOW_IMPORTS, "vllm.model_executor.models.qwen3_5"):
+    in_some_releases = ("vllm.model_executor.models.qwen3_5", "vllm.v1.worker.cpu_model_runner")
+    for name in (*install._SLOW_IMPORTS, *in_some_releases):
         with suppress(ImportError):
             import_module(name)
 
