@@ -148,6 +148,11 @@ def test_a_model_may_move_its_vision_tower_to_the_device(engines):
     assert result.value == (True, "torch.bfloat16"), result.log
 
 
+def test_what_fails_only_for_want_of_a_device_is_not_called_broken(engines):
+    [result] = engines.host.run(Group("rank_dry_run:what_only_a_device_can_do"))
+    assert result.value == ["unknown", "broken"], result.log
+
+
 def test_bad_input_exits_2_with_its_cause_and_no_traceback(config_only, dry_run):
     dry = dry_run(config_only(), "--max-model-len=99999", "--api-key=hunter2")
     assert (dry.code, dry.verdict) == (2, "bad-input") and "max_model_len" in dry.said

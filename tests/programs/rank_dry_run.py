@@ -50,6 +50,22 @@ def launch(rank, scratch, launcher, model, words):
     return code, done
 
 
+def what_only_a_device_can_do(rank, scratch):
+    """The verdict on a constructor that reads a weight back, and on one with a plain mistake."""
+    import torch
+
+    from moepad.guard.dry_run import on_meta, outcome
+
+    found = []
+    for step in (lambda: torch.empty(8, device="cuda").sum().item(), lambda: torch.zeros(-1)):
+        try:
+            with on_meta.without_weights():
+                step()
+        except RuntimeError as error:
+            found.append(outcome.of_build(error, rank, is_draft=False).verdict)
+    return found
+
+
 def move_a_module(rank, scratch):
     import torch
 

@@ -1,6 +1,7 @@
 """Builds the model of one rank after the other, under the fixes and the guard."""
 
 import copy
+import gc
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -118,6 +119,7 @@ def every_rank(config: Any) -> Outcome:
     built, fullest = 0, 0
     with on_meta.without_a_context():
         _create_worker(config)
+        gc.freeze()  # or each rank's many modules would have it search all of vLLM again
         for rank in _ranks(config):
             found, held = _build_rank(config, rank)
             judgements += found

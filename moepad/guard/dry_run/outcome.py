@@ -28,6 +28,7 @@ _DEVICE_CODE = re.compile(
 _NO_DEVICE = re.compile(
     r"DeviceNeededError|CUDA (error|driver)|HIP error|NVIDIA driver|No (CUDA|HIP) GPUs"
     r"|libcuda\.so|Failed to infer device type|\bmeta (tensor|device)|device meta\b"
+    r"|with arguments from the '(CPU|Meta)' backend|\.is_cuda\b|(CUDA|GPU) tensor"
 )
 _NO_NETWORK = re.compile(r"Connect(ion)?Error|LocalEntryNotFoundError|OfflineModeIsEnabled")
 
