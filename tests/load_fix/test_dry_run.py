@@ -91,7 +91,7 @@ def test_it_agrees_with_a_start_that_is_refused(engines, model, dry_run, setting
     flags = [f"--{name.replace('_', '-')}" for name in settings]
     dry = dry_run(model / "model", "-tp", 3, *flags, env=env)
     assert (dry.code, dry.verdict) == (1, "broken") and words in dry.said
-    assert ("embed_tokens" in dry.said or "VocabParallelEmbedding" in dry.said) == bool(env)
+    assert ("VocabParallelEmbedding" in dry.said and "(pad-vocab)" in dry.said) == bool(env)
 
 
 def test_a_script_is_checked_by_running_it(engines, config_only, tmp_path):
