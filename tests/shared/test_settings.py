@@ -6,6 +6,7 @@ from moepad.shared.settings import (
     AITER_SCOPE,
     ALIGN,
     DISABLE,
+    DRY_RUN,
     GUARD,
     STRICT,
     WIDTHS,
@@ -31,6 +32,7 @@ def test_case_and_spaces_are_forgiven():
         ALIGN: "Fast",
         WIDTHS: "EQUAL",
         GUARD: " Prove",
+        DRY_RUN: "True ",
     }
     assert Settings.from_env(env) == (
         {"finalize-width", "lora-slice"},
@@ -39,6 +41,7 @@ def test_case_and_spaces_are_forgiven():
         Align.FAST,
         Widths.EQUAL,
         Guard.PROVE,
+        True,
     )
 
 
