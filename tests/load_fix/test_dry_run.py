@@ -143,9 +143,9 @@ def test_weights_that_cannot_fit_exit_1_and_take_no_memory(config_only, dry_run)
     assert (dry.code, dry.verdict) == (1, "broken") and "do not fit" in dry.said
 
 
-def test_a_model_may_move_its_vision_tower_to_the_device(engines):
+def test_a_model_may_make_streams_and_move_a_module_to_the_gpu(engines):
     [result] = engines.host.run(Group("rank_dry_run:move_a_module"))
-    assert result.value == (True, "torch.bfloat16"), result.log
+    assert result.value == (True, "torch.bfloat16", False), result.log
 
 
 def test_what_fails_only_for_want_of_a_device_is_not_called_broken(engines):

@@ -71,6 +71,8 @@ def move_a_module(rank, scratch):
 
     from moepad.guard.dry_run import on_meta
 
-    with on_meta.without_weights():
+    with on_meta.without_a_context(), on_meta.without_weights():
+        torch.cuda.set_stream(torch.cuda.Stream())
+        torch.Stream(device="cuda").synchronize()
         moved = torch.nn.Linear(512, 512).to(device=torch.device("cuda"), dtype=torch.bfloat16)
-    return moved.weight.is_meta, str(moved.weight.dtype)
+    return moved.weight.is_meta, str(moved.weight.dtype), on_meta.holds_a_context()

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  (it registers the backend)
+from torch._C._distributed_c10d import HashStore
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 
@@ -75,7 +76,7 @@ def as_rank(config: Any, rank: int) -> Iterator[Any]:
     """Gives the rank's VllmConfig. Ranks are numbered over all DP engines."""
     own, ranks = _config_of(config, rank), engines(config) * engine_size(config)
     parallel = own.parallel_config
-    dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=rank, world_size=ranks)
+    dist.init_process_group(_BACKEND, store=HashStore(), rank=rank, world_size=ranks)
     with _offline(parallel.nnodes, ranks), set_current_vllm_config(own):
         try:
             parallel_state._WORLD = parallel_state.init_world_group(list(range(ranks)), 0, _BACKEND)

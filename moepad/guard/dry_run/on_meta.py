@@ -17,9 +17,14 @@ _MOST_WITH_VALUES = 2**12
 _WITHOUT_VALUES = (torch.empty, torch.empty_strided, torch.empty_like, torch.Tensor.new_empty)
 # Each would make a CUDA context, which takes some hundred MiB of the GPU.
 _IDLE = {
-    torch.cuda: ("current_stream", "default_stream", "set_stream", "set_device", "synchronize"),
-    torch.accelerator: ("current_stream", "set_stream", "set_device_index", "synchronize"),
+    torch.cuda: "current_stream default_stream _set_stream_by_id set_device synchronize",
+    torch.accelerator: "current_stream set_stream set_device_index synchronize",
 }
+
+
+class _NoStream(torch.Stream):
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        return mock.MagicMock()
 
 
 def _is_gpu(device: object) -> bool:
@@ -78,11 +83,10 @@ def without_a_context() -> Iterator[None]:
     """The GPU still says what it is, so vLLM chooses the kernels that it would choose."""
     with ExitStack() as patches:
         for module, names in _IDLE.items():
-            for name in names:
+            for name in names.split():
                 patches.enter_context(mock.patch.object(module, name))
-        patches.enter_context(
-            mock.patch.object(torch.cuda.Stream, "__new__", lambda *_, **__: mock.MagicMock())
-        )
+        patches.enter_context(mock.patch.object(torch.cuda.Stream, "__new__", _NoStream.__new__))
+        patches.enter_context(mock.patch.object(torch, "Stream", _NoStream))
         yield
 
 
@@ -93,4 +97,4 @@ def without_weights() -> TorchFunctionMode:
 def holds_a_context() -> bool:
     """Whether some library has made one after all."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return any(map(torch._C._cuda_hasPrimaryContext, gpus))
+    return any(torch._C._cuda_hasPrimaryContext(gpu) for gpu in gpus)  # type: ignore[attr-defined]
