@@ -1,5 +1,6 @@
 """A whole engine on a small checkpoint, one process for each rank, and Transformers beside it."""
 
+import faulthandler
 import os
 from contextlib import suppress
 from importlib import import_module
@@ -119,6 +120,7 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
 
     from moepad.shared import fix_log
 
+    faulthandler.dump_traceback_later(110)  # so that the log says where a rank hangs
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port)
