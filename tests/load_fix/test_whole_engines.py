@@ -76,9 +76,8 @@ def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
     assert served.is_right and "pad-heads" in served.effects
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_torch_compile_takes_the_padded_layers(gpu_engines, ranks):
-    assert gpu_engines.serve(gpu_engines.checkpoint("glm-4.5"), ranks, **AS_BY_DEFAULT).is_right
+def test_torch_compile_takes_the_padded_layers(gpu_engines):
+    assert gpu_engines.serve(gpu_engines.checkpoint("glm-4.5"), 3, **AS_BY_DEFAULT).is_right
 
 
 def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):

@@ -1,6 +1,5 @@
 """A whole engine on a small checkpoint, one process for each rank, and Transformers beside it."""
 
-import faulthandler
 import os
 from contextlib import suppress
 from importlib import import_module
@@ -13,6 +12,8 @@ PROMPTS = [
     [(7 * i * i + 13 * n) % 900 + 3 for i in range(n - 1)] + [small_models.VOCAB - 1]
     for n in (75, 5, 37)
 ]
+_kept = []
+"""An engine that is collected shuts NCCL down, which waits for ever on its live CUDA graphs."""
 _FOR_ALL = (
     "moepad.guard.rules",
     "moepad.matrix.serving.small_model",
@@ -120,7 +121,6 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
 
     from moepad.shared import fix_log
 
-    faulthandler.dump_traceback_later(110)  # so that the log says where a rank hangs
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port)
@@ -142,6 +142,7 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
         seed=0,
         **given,
     )
+    _kept.append(llm)
     if then == "reload":
         llm.apply_model(_scramble)
         llm.collective_rpc("reload_weights")
