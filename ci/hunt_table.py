@@ -11,6 +11,7 @@ from typing import Any
 from hunt_grid import Point
 
 from moepad.preflight import Report, Verdict, check
+from moepad.shared.plan import WHOLE_MODEL
 
 Row = dict[str, Any]
 Results = dict[str, dict[str, Row]]
@@ -60,6 +61,12 @@ def _check(point: Point, row: Row) -> Report:
         return check(folder, point.flags, gpu=row["device"], vllm=row["vllm"], env={})
 
 
+def _on_the_experts(report: Report) -> Verdict:
+    """The hunt builds neither attention nor the vocabulary."""
+    own = tuple(each for each in report.findings if each.id not in WHOLE_MODEL)
+    return report.result._replace(findings=own).verdict if report.result else report.verdict
+
+
 def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
     for point in points:
         sides = results.get(point.id, {})
@@ -79,9 +86,9 @@ def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
             if plugin == "right"
             else Verdict.BROKEN
         )
-        if report.verdict is not measured:
+        if (said := _on_the_experts(report)) is not measured:
             found = f"stock {stock}, plugin {plugin}: {_words(sides['plugin'])}"
-            yield f"{point.id}: check says {report.verdict.value}; {found}"
+            yield f"{point.id}: check says {said.value}; {found}"
 
 
 def page(points: Sequence[Point], results: Results) -> Iterator[str]:

@@ -76,7 +76,7 @@ def _global_layers(text: Config) -> tuple[int, int] | None:
 
 def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = "") -> list[Heads]:
     """One entry for each kind of layer. Raises KeyError if the config lacks a size."""
-    text = {**_DEFAULTS, **text}
+    text = _DEFAULTS | {key: value for key, value in text.items() if value is not None}
     count, format = text["num_attention_heads"], linear_format(outer, text, _O_PROJ, at_load)
     if known.mla:
         queries = text["qk_nope_head_dim"] + text["qk_rope_head_dim"]

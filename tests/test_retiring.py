@@ -25,6 +25,11 @@ DEPLOYMENTS = {
     "lora-slice": "gpt-oss-120b --gpu h100 --vllm 0.32.0 -tp 2 --enable-lora",
     "int4-w13-scales": "qwen3-235b --gpu b200 --vllm 0.32.0 -tp 4 -dp 3",
     "align-shards": "qwen3-235b --gpu h100 --vllm 0.32.0 -dp 5",
+    "pad-dense": "deepseek-v3 --gpu h100 --vllm 0.32.0 -tp 32",
+    "pad-vocab": "deepseek-v4 --gpu b200 --vllm 0.32.0 -tp 3",
+    "pad-heads": "qwen3-235b --gpu b200 --vllm 0.32.0 -tp 3",
+    "pad-mamba-heads": "nemotron-3-nano --gpu b200 --vllm 0.32.0 -tp 16",
+    "replicate-vision": "glm-4.5v --gpu h100 --vllm 0.32.0 -tp 8",
 }
 GPTQ = (
     "--hf-overrides",

@@ -90,8 +90,9 @@ def judge(
         experts = read_model(asked.config(load), with_draft=bool(serve.draft))
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
-    if experts is None:
-        return Report(name)
+    if experts is None:  # unless what was not understood names another model
+        doubted = tuple(asked.place.doubts)
+        return Report(name, assumptions=doubted, doubts=doubted)
 
     card, modelled = named or _card(None)
     doubts = list(_doubts(asked, experts))

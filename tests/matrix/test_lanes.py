@@ -83,7 +83,7 @@ def test_hardware_lanes_run_full_sizes_in_every_mode_and_read_nothing_back(name)
 
 
 @pytest.mark.parametrize(
-    ("chip", "backends"), [("sm_80", {"marlin", "triton"}), ("gfx942", {"triton"})]
+    ("chip", "backends"), [("sm_80", {"auto", "marlin", "triton"}), ("gfx942", {"triton"})]
 )
 def test_the_native_lane_runs_the_kernels_that_vllm_ships_for_the_gpu(chip, backends):
     lane = Lane("native", gpus=1, chip=chip)

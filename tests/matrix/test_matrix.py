@@ -65,9 +65,9 @@ def test_every_fix_has_a_probe_for_status(fix_id):
 
 
 def test_a_case_that_downloads_runs_only_by_name():
-    [case] = [case for case in CASES if case.trained]
-    assert case not in select([case.fix], servers=True) + select(servers=True)
-    assert select([case.id]) == [case]
+    trained = [case for case in CASES if case.trained]
+    assert select([case.id for case in trained]) == trained != []
+    assert not any(case.trained for case in select(FIX_IDS, servers=True) + select(servers=True))
 
 
 @pytest.mark.parametrize(

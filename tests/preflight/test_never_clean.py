@@ -96,8 +96,8 @@ def test_the_result_line_has_what_was_assumed(model, run, gemma):
 @pytest.mark.parametrize(
     ("spec", "flags", "strict"),
     [
-        ("qwen3-235b bf16", "--gpu h100 --vllm 0.32.0", 0),
-        ("qwen3-235b bf16", "--gpu h100 --vllm 0.99.0", 3),
+        ("qwen3-235b bf16", "--gpu h100 --vllm 0.32.0 -pp 8", 0),
+        ("qwen3-235b bf16", "--gpu h100 --vllm 0.99.0 -pp 8", 3),
         ("nemotron-3-nano", "--gpu b200 --vllm 0.27.1", 1),
     ],
 )

@@ -68,7 +68,7 @@ def test_a_good_layout_gets_no_suggestion(model):
 
 
 def test_ranking(model, run):
-    args = (model("gpt-oss-120b"), "--gpu b200 --vllm 0.26.0 --gpus 8")
+    args = (model("gpt-oss-120b"), "--gpu b200 --vllm 0.26.0 --gpus 8 -pp 1")
     layouts = json.loads(run(*args, "--json")[1])["layouts"]
     assert [each["verdict"] for each in layouts] == ["clean"] * 2 + ["mended"] * 6
     assert layouts[0]["padding_gib"] < layouts[1]["padding_gib"]
@@ -77,8 +77,8 @@ def test_ranking(model, run):
 
 
 def test_ranking_names_the_impossible_and_fails_if_all_are_broken(model, run):
-    code, out, _ = run(model("gpt-oss-120b ct-mxfp4"), "--gpu h100 --gpus 6")
-    assert code == 1 and "Impossible: TP6: 64 attention heads" in out and "Best:" not in out
+    code, out, _ = run(model("gpt-oss-120b ct-mxfp4", num_local_experts=4), "--gpu h100 --gpus 6")
+    assert code == 1 and "Impossible: TP6 + EP: 4 experts are too few" in out and "Best:" not in out
 
 
 def test_imports_nothing_heavy(model):

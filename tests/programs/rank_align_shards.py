@@ -110,6 +110,7 @@ def shared_expert(rank, folder, job, size, fused):
         down = linear.RowParallelLinear(
             size, hidden, prefix="mlp.shared_experts.down_proj", **given
         )
+        torch.nn.ModuleList([torch.nn.ModuleList([up, down])])  # a layer takes its MLP in
         for name in ("weight", "weight_scale_inv"):
             *halves, last = (tensors.stored(matrix)[name] for matrix in expert)
             parameter = getattr(up, name)

@@ -7,6 +7,7 @@ from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.own_layers import OwnLayers, read_own_layers
 from moepad.preflight.text import plain
 from moepad.shared.architectures import OUTPUTS, PADDED, SIZES, Architecture, read_heads
+from moepad.shared.errors import BadInputError
 from moepad.shared.head_plan import Heads, Mixer
 from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format, mean_bits
 
@@ -18,6 +19,12 @@ COVERED = (
     *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
 )
 """The architectures whose every layer has rules. The sweep holds them to vLLM's own build."""
+_HEAD_SIZES = (
+    (("qwen3_next", "qwen3_5", "gemma4"), 256),
+    (("qwen3_moe", "glm4_moe", "minimax_m2", "nemotron_h"), 128),
+    (("gpt_oss",), 64),
+)
+"""By model type, for a config that has lost its `head_dim`: that of every published checkpoint."""
 _DENSE_SIZES = ("dense_intermediate_size", "intermediate_size_mlp", "ffn_hidden_size")
 
 
@@ -73,10 +80,14 @@ def _heads(
     for key in SIZES:
         number(text, key, default=0, least=int(known is not None))
     known = known or Architecture("", "", mla=bool(text.get("kv_lora_rank")))
+    usual = next((size for start, size in _HEAD_SIZES if known.model_types.startswith(start)), None)
     try:
-        kinds = read_heads(known, outer, text)
+        kinds = read_heads(known, outer, {**text, "head_dim": text.get("head_dim") or usual})
     except (LookupError, TypeError, AttributeError, ArithmeticError):
         return ()
+    if uneven := next((x for x in kinds if known.name and x.heads % x.groups), None):
+        kind = uneven.mixer.value
+        raise BadInputError(f"{uneven.heads} {kind} heads do not make {uneven.groups} equal groups")
     counts, numbers = _layer_counts(text, layers), [layers]
     if kinds[-1].mixer is Mixer.GLOBAL_ATTENTION:
         numbers = [layers - counts["full"], counts["full"]]

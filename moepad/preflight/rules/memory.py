@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from statistics import fmean
 
+from moepad.preflight.names import Method
 from moepad.preflight.rules.around import (
     head_plans,
     mlp_width,
@@ -72,7 +73,8 @@ def weights_gib(d: Deployment, layer: StockLayer | None) -> float:
     embeddings = tables * vocab_rows(around.vocab, layout.tp) // layout.tp * around.hidden
     tower = around.own.tower / tower_ranks(d) + around.own.whole_tower
     tower *= not d.serve.other_flags.get("language-model-only")
-    others = _layers_bits(d) / 8 * stage + 2 * (embeddings + tower)
+    halved = d.quant.method is Method.AT_LOAD and "fp8" in d.serve.quantization
+    others = _layers_bits(d) / (16 if halved else 8) * stage + 2 * (embeddings + tower)
     return experts_gib(d, hidden, width) * _for_scales(layer) + others / 2**30
 
 

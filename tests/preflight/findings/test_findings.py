@@ -7,6 +7,7 @@ import pytest
 
 from moepad.cli.check_text import render
 from moepad.preflight import check
+from moepad.preflight.findings.around import WHEN
 from moepad.preflight.findings.faults import FAULTS
 from moepad.preflight.findings.hazards import HAZARDS
 from moepad.preflight.findings.limits import LIMITS
@@ -17,6 +18,8 @@ from moepad.shared.registry import FIX_IDS, RETIRED_IDS, load_fix
 AITER = "VLLM_ROCM_USE_AITER=1"
 OFF = "VLLM_MOEPAD_DISABLE=align-shards"
 DEEPEP = "--all2all-backend deepep_high_throughput"
+ROOMY = "9999GB"
+"""What fits is tested in test_whole_server.py."""
 OSS, FLASH = "gpt-oss-120b", "deepseek-v4.1-flash"
 
 
@@ -42,7 +45,7 @@ CASES = (
     Case(OSS, "b200 0.35.0", "-dp 8 -ep"),
     Case(OSS, "h100 0.26.0", "-dp 8 -ep"),
     Case(OSS, "b200 0.26.0", "-dp 8 -ep --quantization-config.moe.activation mxfp8"),
-    Case(OSS, "b200 0.35.0", "-tp 16", also="padding-waste"),
+    Case(OSS, "b200 0.35.0", "-tp 16", "pad-heads", also="padding-waste"),
     Case(OSS, "mi355x 0.32.0", AITER, also="aiter-intermediate-pad"),
     Case(FLASH, "mi355x 0.32.0", f"{AITER} -tp 4", "aiter-intermediate-pad"),
     Case(FLASH, "mi355x 0.32.0", "--moe-backend aiter -tp 4", "aiter-intermediate-pad"),
@@ -131,7 +134,7 @@ CASES = (
 
 def report_on(model, name, where, flags="", **changes):
     gpu, vllm = where.split()
-    return check(model(name, **changes), flags, gpu=gpu, vllm=vllm, env={})
+    return check(model(name, **changes), flags, gpu=f"{gpu} {ROOMY}", vllm=vllm, env={})
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -146,7 +149,7 @@ def test_every_rule_has_a_case_and_every_fix_a_rule():
     rules = {*FAULTS, *(limit.id for limit in LIMITS)}
     rules |= {rule.__name__.replace("_", "-") for rule in HAZARDS}
     assert rules <= {name for case in CASES for name in (*case.errors.split(), case.also)}
-    assert set(FAULTS) == {*FIX_IDS, *RETIRED_IDS}
+    assert {*FAULTS, *WHEN} == {*FIX_IDS, *RETIRED_IDS}
 
 
 def test_a_fixed_finding_carries_the_fixs_record(model):
@@ -247,7 +250,7 @@ def test_experts_of_a_second_size_are_checked_too(model):
         model_type="ernie4_5_moe_vl",
         architectures=["Ernie4_5_VLMoeForConditionalGeneration"],
     )
-    [error] = check(folder, "-tp 4", gpu="a100", vllm="0.32.0", env={}).findings
+    [error] = check(folder, "-tp 4", gpu=f"a100 {ROOMY}", vllm="0.32.0", env={}).findings
     assert error.id == "align-shards" and error.detail.startswith("in the experts of 640,")
 
 

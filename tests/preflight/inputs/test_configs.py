@@ -133,7 +133,9 @@ def test_what_is_not_modelled_gets_no_clean_bill(model, run, name, changes, flag
 
 
 def test_an_unknown_model_type_says_what_was_assumed(model, run):
-    code, out, _ = run(model("qwen3-235b", model_type="novel_moe", architectures=["Novel"]), ON)
+    code, out, _ = run(
+        model("qwen3-235b", model_type="novel_moe", architectures=["Novel"]), f"{ON} -tp 4"
+    )
     assert code == 0 and "'novel_moe' is not known" in out
 
 

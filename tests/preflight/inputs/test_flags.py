@@ -110,7 +110,7 @@ def test_bad_config_files(tmp_path, content, cause):
         ("--tensor-paralel-size 8", "did you mean --tensor-parallel-size"),
         ("\N{EM DASH}tensor-parallel-size 8", "typographic dash"),
         ("-tp 7", "2880 does not divide into 7"),
-        ("-tp 3", "64 attention heads"),
+        ("-tp 7", "does not divide into 7 shards"),
         ("-dp 7 -ep", "divides 2880"),
         ("-dp 180 -ep", "128 experts are too few"),
         ("-dp 99999", "the most is 4096"),

@@ -23,3 +23,11 @@ def test_every_architecture_is_read_as_vllm_builds_it():
     report = json.loads(result.stdout)
     assert report["disagreements"] == [], result.stderr[-3000:]
     assert report["architectures"] > 2 * len(report["not_built"]), report["not_built"]
+
+
+def test_whole_models_build_as_it_says_and_weigh_what_it_says():
+    command = [sys.executable, SCRIPT, "--json", "--vendor=whole-models"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    report = json.loads(result.stdout)
+    assert report["disagreements"] == [], result.stderr[-3000:]
+    assert report["whole_models"] >= 20, report["not_built"]

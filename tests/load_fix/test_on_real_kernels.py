@@ -1,0 +1,51 @@
+"""Whole engines in CUDA graphs, whose ranks share one NVIDIA GPU."""
+
+import pytest
+
+AS_BY_DEFAULT = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 32]}}
+"""Compiled, and in piecewise and full CUDA graphs."""
+
+
+@pytest.fixture
+def gpu_engines(engines):
+    if not engines.real:
+        pytest.skip("needs real kernels")
+    return engines
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("quant", ["gptq-int4", "awq-int4", "ct-int4", "fp8-block"])
+def test_every_linear_layer_quantised(gpu_engines, quant, ranks):
+    """At TP4 the heads divide, but groups of the dense MLP and of the shared expert are cut."""
+    served = gpu_engines.serve(gpu_engines.checkpoint("glm-4.5", quant), ranks)
+    assert served.is_right and "pad-dense" in served.effects
+    assert ("pad-heads" in served.effects) == (ranks == 3)
+    assert served.guard["verdict"] == "mended"
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "ranks"),
+    [
+        ("deepseek-v3", "fp8-block", 3),
+        ("qwen3-next", "fp8-block", 3),
+        ("qwen3.5", "awq-int4", 3),
+        ("qwen3", "fp8", 3),
+        ("qwen3", "ct-fp8-channel", 3),
+        ("qwen3", "nvfp4", 3),
+        ("qwen3", "ct-mxfp4", 3),
+        ("qwen3", "ct-int8-channel", 3),
+        ("qwen2", "gptq-int4", 4),  # a head of 64 on each rank, which cuts o_proj's groups
+    ],
+)
+def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
+    served = gpu_engines.serve(gpu_engines.checkpoint(name, quant), ranks)
+    assert served.is_right and "pad-heads" in served.effects
+
+
+def test_torch_compile_takes_the_padded_layers(gpu_engines):
+    assert gpu_engines.serve(gpu_engines.checkpoint("glm-4.5"), 3, **AS_BY_DEFAULT).is_right
+
+
+def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):
+    folder = gpu_engines.checkpoint("qwen3")
+    assert gpu_engines.serve(folder, 3, quantization="fp8", kv_cache_dtype="fp8").is_right
