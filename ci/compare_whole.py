@@ -22,6 +22,7 @@ from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moepad import cuda_fix, load_fix
+from moepad.guard.dry_run.outcome import lacks_a_device
 from moepad.matrix.process.groups import describe_error
 from moepad.matrix.worker.turns import Turns
 from moepad.preflight import Verdict, check
@@ -32,7 +33,7 @@ from moepad.preflight.rules.memory import weights_gib
 from moepad.shared import fix_log
 from moepad.shared.errors import BadInputError
 from moepad.shared.padding import round_up
-from moepad.shared.plan import PAD_DENSE, REPLICATE_VISION, WHOLE_MODEL
+from moepad.shared.plan import REPLICATE_VISION, WHOLE_MODEL
 from moepad.shared.state import state_of
 from moepad.shared.text import one_line
 
@@ -86,9 +87,8 @@ def _own_cases() -> Iterator[Json]:
 def _build(
     folder: Path,
     layout: Layout,
-) -> tuple[float, set[str], bool]:
-    """The GiB of the first rank's weights, the fixes that acted on the layers around the experts,
-    and whether the model's code is Transformers'."""
+) -> tuple[float, set[str]]:
+    """The GiB of the first rank's weights, and the fixes that acted around the experts."""
     fix_log.forget_effects()
     config = EngineArgs(
         model=str(folder),
@@ -116,7 +116,7 @@ def _build(
     acted = {state_of(module).resharded_by for module in model.modules()}
     acted |= {REPLICATE_VISION} if fix_log.entries[REPLICATE_VISION].layers else set()
     gib = sum(each.nbytes for each in model.parameters()) / 2**30
-    return gib, acted & set(WHOLE_MODEL), ".transformers" in type(model).__module__
+    return gib, acted & set(WHOLE_MODEL)
 
 
 def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
@@ -127,15 +127,15 @@ def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
     except BadInputError as error:
         runs, said = False, str(error)
     try:
-        gib, acted, through_transformers = _build(folder, layout)
+        gib, acted = _build(folder, layout)
     except Exception as error:
         traceback.print_exc()
-        return {"preflight": said, "vllm": one_line(describe_error(error))[:300]} if runs else {}
+        differs = runs and not lacks_a_device(error)
+        return {"preflight": said, "vllm": one_line(describe_error(error))[:300]} if differs else {}
     if not runs:
         return {"preflight": said, "vllm": "it builds"}
     named = {each.id for each in report.findings} & set(WHOLE_MODEL)
-    # Through Transformers, vLLM replicates an MLP that TP does not divide.
-    if not acted <= named <= acted | ({PAD_DENSE} if through_transformers else set()):
+    if named != acted:
         return {"preflight": sorted(named), "vllm": sorted(acted)}
     assert report.result
     layer = report.result.aligned or report.result.layer

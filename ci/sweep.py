@@ -29,9 +29,13 @@ COMMANDS = {
         *("-m", "pytest", "--quiet"),
         *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in ("load_paths", "fail_closed")),
     ),
+    "engines": ("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
 }
-# `make test` runs the load paths on the pinned release, which lies between these.
-LOAD_PATHS_ON = (RELEASES[0], RELEASES[-1], NEWEST)
+# `make test` runs both on the pinned release too.
+ONLY_ON = {
+    "load-paths": (RELEASES[0], RELEASES[-1], NEWEST),
+    "engines": (*RELEASES[::3], RELEASES[-1], NEWEST),
+}
 SERVERS = {
     "servers": (
         *COMMANDS["verify"],
@@ -80,7 +84,7 @@ def sweep_one(uv: str, release: str, commands: Mapping[str, Sequence[str]]) -> N
             running = {
                 name: pool.submit(_run, python, args, REPORTS / f"{release}-{name}.log")
                 for name, args in commands.items()
-                if name != "load-paths" or release in LOAD_PATHS_ON
+                if release in ONLY_ON.get(name, [release])
             }
         found |= {name: future.result() for name, future in running.items()}
         report.write_text(json.dumps(found, indent=1))

@@ -1,6 +1,6 @@
 """pad-dense: give a dense MLP or a shared expert zero columns, where TP cannot cut it."""
 
-from moepad.load_fix.reshard import dense, saved_shards
+from moepad.load_fix.reshard import dense, saved_shards, through_transformers
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_DENSE
 from moepad.shared.signs import Layer, Sign, cut_in
@@ -17,5 +17,5 @@ FIX = Fix(
         *cut_in(Layer.SHARED_EXPERT),
         Sign("RefusedError: moepad: pad-dense: "),
     ),
-    patches=(*dense.PATCHES, *saved_shards.PATCHES),
+    patches=(*dense.PATCHES, *through_transformers.PATCHES, *saved_shards.PATCHES),
 )

@@ -1,6 +1,6 @@
 """pad-heads: add whole KV groups of zeros, until every TP rank has as many attention heads."""
 
-from moepad.load_fix.reshard import head_counts, heads, saved_shards
+from moepad.load_fix.reshard import head_counts, heads, saved_shards, through_transformers
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_HEADS
 from moepad.shared.signs import Layer, Sign, cut_in
@@ -22,6 +22,7 @@ FIX = Fix(
         *head_counts.EXPLAINING,
         *heads.PATCHES,
         *heads.OF_MODELS,
+        *through_transformers.PATCHES,
         *saved_shards.PATCHES,
     ),
 )

@@ -1,5 +1,6 @@
 """replicate-vision: vLLM's own `--mm-encoder-tp-mode data`, for a tower that TP cannot cut."""
 
+import inspect
 from typing import Any
 
 from moepad.load_fix.reshard import finished, head_counts
@@ -12,12 +13,19 @@ from moepad.shared.signs import Layer, cut_in
 _REASON = "moepad_replicated_tower"
 
 
+def _copes() -> bool:
+    from vllm.model_executor.models.vision import is_vit_use_data_parallel
+
+    return "num_heads" in inspect.signature(is_vit_use_data_parallel).parameters
+
+
 def _replicate(config: Any) -> None:
     model = config.model_config
     multimodal = model and model.multimodal_config
     if multimodal and multimodal.mm_encoder_tp_mode != "data":
         ranks = config.parallel_config.tensor_parallel_size
-        if reason := tower_misfit(model.hf_config.to_dict(), ranks):
+        outer = model.hf_config.to_dict()
+        if tower_misfit(outer, ranks, False) and (reason := tower_misfit(outer, ranks, _copes())):
             multimodal.mm_encoder_tp_mode = "data"
             setattr(model.hf_config, _REASON, reason)
 

@@ -101,10 +101,13 @@ def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = 
     return found
 
 
-def tower_misfit(outer: Config, ranks: int) -> str:
-    """Why vLLM cannot cut the model's vision tower, if it cannot and can replicate it."""
-    tower = outer.get("vision_config") if outer.get("model_type") in REPLICATED_TOWERS else None
-    for key, words in (("num_heads", "heads"), ("intermediate_size", "MLP columns")):
+def tower_misfit(outer: Config, ranks: int, kimi_copes: bool = True) -> str:
+    """Why vLLM cannot cut the model's vision tower, if it cannot and can replicate it. From 0.26,
+    it replicates Kimi-K2.5's by itself."""
+    known = (*REPLICATED_TOWERS, *["kimi_k25"] * (not kimi_copes))
+    tower = outer.get("vision_config") if outer.get("model_type") in known else None
+    heads = (("num_heads", "heads"), ("vt_num_attention_heads", "heads"))
+    for key, words in (*heads, ("intermediate_size", "MLP columns")):
         if isinstance(tower, dict) and isinstance(size := tower.get(key), int) and size % ranks:
             return f"the vision tower's {size} {words} do not divide among {ranks} TP ranks"
     return ""

@@ -161,6 +161,12 @@ def _cuts_groups(layer: Layer, stock: Built) -> str:
     )
 
 
+def lone_zero_points(encoding: Encoding, built: Built) -> bool:
+    """Whether vLLM fails to convert them for Humming: those of a rank with one, halved group."""
+    lone = built.finer > 1 and built.created.intermediate * built.finer == encoding.unit
+    return lone and encoding.zeros and built.kernel.name == "HUMMING"
+
+
 def _other_fault(layer: Layer, stock: Built, opted_in: bool) -> str:
     group, times = layer.encoding.unit, stock.finer
     if refined_blocks_overrun(*layer.sizes, layer.ranks, group // times, times):
@@ -170,6 +176,8 @@ def _other_fault(layer: Layer, stock: Built, opted_in: bool) -> str:
             f"the {stock.kernel.name} kernel cannot take a hidden size of {stock.allocated.hidden} "
             f"with {stock.allocated.intermediate} columns on a rank"
         )
+    if lone_zero_points(layer.encoding, stock):
+        return "vLLM cannot hand Humming the zero points of a rank with one group"
     if stock.misplaces_zero_points:
         return "vLLM would cut the zero points by the TP rank alone, and the weights by DP too"
     return ""

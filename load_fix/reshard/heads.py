@@ -88,7 +88,7 @@ def _widen_vectors(
             before = widening_of_vector(f"{plan.mixer.fix_id}: {name}.{key or own}", axis, note)
             if key and not plan.mixer.has_state:
                 before = _keeping_the_mean(owner, plan, before)
-            if loader_of(vector):  # gpt-oss's sinks have none
+            if loader_of(vector):  # gpt-oss's sinks may have none
                 befores[own] = before
         precede_each(owner, befores)
 
@@ -174,12 +174,14 @@ def _wrap_deriving(original: Function) -> Function:
 
 
 def _wrap_sinks(original: Function) -> Function:
-    """gpt-oss slices its sinks itself, with no loader."""
+    """In most releases gpt-oss slices its sinks itself, with no loader."""
 
     def load_weights(model: Any, weights: Iterable[tuple[str, "Tensor"]]) -> Any:
         from vllm.distributed import get_tensor_model_parallel_rank
 
-        if not (plan := _plans(model.config).get(Mixer.ATTENTION)):
+        plan = _plans(model.config).get(Mixer.ATTENTION)
+        sinks = (each for name, each in model.named_parameters() if name.endswith("sinks"))
+        if not plan or any(map(loader_of, sinks)):
             return original(model, weights)
         axis = _axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
         widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)

@@ -17,7 +17,11 @@ def test_every_architecture_on_the_list_has_a_model_here():
 @pytest.mark.parametrize("name", MODELS)
 def test_tp3_matches_tp1_and_transformers(engines, name):
     folder, known = engines.checkpoint(name), PADDED[MODELS[name][0]]
-    one, three = engines.serve(folder, 1), engines.serve(folder, 3)
+    try:
+        one = engines.serve(folder, 1)
+    except RuntimeError as error:  # which on the pinned vLLM is a failure, by --strict-skips
+        pytest.skip(f"this vLLM does not run it on one rank here: {str(error).splitlines()[0]}")
+    three = engines.serve(folder, 3)
     assert not one.effects
     assert {"pad-heads", "pad-vocab"} <= three.effects.keys()
     assert ("pad-mamba-heads" in three.effects) == bool(known.state)

@@ -1,10 +1,15 @@
 """Plain torch for the compiled ops that more architectures need than the cpu lane's servers do."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import torch
 from torch.nn import functional
 from vllm import _custom_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
 from moepad.matrix.oracle.activations import GPT_OSS, Activation
@@ -115,6 +120,11 @@ def delta_net_core(mixed_qkv, b, a, output, name):
         gdn_attention._cpu_gdn_attention_nonspec(layer, metadata, mixed_qkv, b, a, output)
 
 
+def text_positions(positions, _, __, rows, starts, ___, computed):
+    for row, span in zip(rows.tolist(), _spans(starts), strict=False):
+        positions[:, span.start : span.stop] = torch.arange(len(span)) + int(computed[row])
+
+
 class Worker(StandInWorker):
     def __init__(self, *args, **kwargs):
         from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
@@ -126,12 +136,18 @@ class Worker(StandInWorker):
         gdn_attention.register_cpu_gdn_attention_ops()
         vars(torch.ops.vllm)["cpu_gdn_attention_core"] = delta_net_core
         replace_everywhere(merge_attn_states, merge_attention)
-        vars(_custom_ops).update(
-            topk_sigmoid=topk_sigmoid,
-            mla_decode_kvcache_cpu=mla_decode,
-            fused_gdn_gating_cpu=delta_gates,
-            chunk_gated_delta_rule_cpu=delta_rule,
-            fused_sigmoid_gating_delta_rule_update_cpu=delta_step,
-            mamba_chunk_scan_fwd_cpu=mamba_scan,
-            selective_state_update_cpu=mamba_step,
-        )
+        vars(torch.ops._C)["prepare_mrope_positions_cpu"] = text_positions
+        GateLinear.forward = ReplicatedLinear.forward  # it has kernels for the pretended GPU
+        ours = {
+            "topk_sigmoid": topk_sigmoid,
+            "mla_decode_kvcache_cpu": mla_decode,
+            "fused_gdn_gating_cpu": delta_gates,
+            "chunk_gated_delta_rule_cpu": delta_rule,
+            "fused_sigmoid_gating_delta_rule_update_cpu": delta_step,
+            "mamba_chunk_scan_fwd_cpu": mamba_scan,
+            "selective_state_update_cpu": mamba_step,
+        }
+        vars(_custom_ops).update(ours)
+        moved = vars(import_module("vllm._cpu_ops")) if find_spec("vllm._cpu_ops") else {}
+        for name in ours.keys() & moved.keys():
+            replace_everywhere(moved[name], ours[name])

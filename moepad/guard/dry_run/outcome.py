@@ -65,7 +65,7 @@ def _in_words(error: BaseException) -> str:
     return f"{type(error).__name__}: {words}"[:1500]
 
 
-def _lacks_a_device(error: BaseException) -> bool:
+def lacks_a_device(error: BaseException) -> bool:
     for each in _causes(error):
         frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
         module = frames[-1].f_globals.get("__name__", "") if frames else ""
@@ -114,7 +114,7 @@ def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
         f"{'the draft model: ' * is_draft}{_layer(error)} on rank {rank}",
         _faults(error),
     )
-    if _lacks_a_device(error):
+    if lacks_a_device(error):
         why = f"{where} cannot be built without a device"
     elif is_draft and not (faults or isinstance(error, RefusedError)):
         why = f"{where} was not built, and a server may set it up in another way"
@@ -127,7 +127,7 @@ def of_flags(error: Exception) -> Outcome:
     """For an error before there is a VllmConfig."""
     if (faults := _faults(error)) or isinstance(error, RefusedError):
         return Outcome((_crash(error, "these flags", faults),))
-    if _lacks_a_device(error):
+    if lacks_a_device(error):
         return undetermined(f"vLLM needs a GPU of the kind that will serve: {_in_words(error)}")
     if any(_NO_NETWORK.search(type(each).__name__) for each in _causes(error)):
         return undetermined(f"the model's config cannot be fetched: {_in_words(error)}")

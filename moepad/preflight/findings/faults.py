@@ -15,6 +15,7 @@ from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
 from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
 from moepad.shared.padding import Sharding, fits_whole_groups, splits_group
+from moepad.shared.plan import lone_zero_points
 from moepad.shared.settings import Settings
 
 FLASHINFER = (
@@ -155,6 +156,8 @@ def align_shards(layer: StockLayer, _: Settings) -> Fault | None:
     if overruns_halved_groups(d):
         detail = f"vLLM halves the routed experts' groups of {d.quant.group}"
         return Fault("error", f"{detail}, and cannot load the last, partial one")
+    if lone_zero_points(d.quant.encoding, layer.built):
+        return Fault("error", "vLLM cannot hand Humming the zero points of a rank with one group")
     if misplaces_zero_points(d):
         return Fault(
             "error", "the zero points are cut by the TP rank alone, and the weights by DP too"

@@ -86,8 +86,8 @@ def _heads(
     except (LookupError, TypeError, AttributeError, ArithmeticError):
         return ()
     if uneven := next((x for x in kinds if known.name and x.heads % x.groups), None):
-        kind = uneven.mixer.value
-        raise BadInputError(f"{uneven.heads} {kind} heads do not make {uneven.groups} equal groups")
+        name = uneven.mixer.value
+        raise BadInputError(f"{uneven.heads} {name} heads do not make {uneven.groups} equal groups")
     counts, numbers = _layer_counts(text, layers), [layers]
     if kinds[-1].mixer is Mixer.GLOBAL_ATTENTION:
         numbers = [layers - counts["full"], counts["full"]]

@@ -117,7 +117,7 @@ def _cuts_tower(d: Deployment) -> bool:
 def _tower_misfit(d: Deployment) -> str:
     model_type, sizes = d.model.around.tower
     outer = {"model_type": model_type, "vision_config": dict(sizes)}
-    return tower_misfit(outer, d.layout.tp) if _cuts_tower(d) else ""
+    return tower_misfit(outer, d.layout.tp, d.release >= 26) if _cuts_tower(d) else ""
 
 
 def tower_ranks(d: Deployment) -> int:

@@ -99,6 +99,7 @@ CASES = (
     Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 8", also="slow-fallback"),
     Case("qwen3-235b ct-int4", "h100 0.35.0", "-tp 8", "align-shards"),
     Case("qwen3-235b ct-int4", "h100 0.35.0", f"{OFF} -tp 8", "align-shards", 1),
+    Case("qwen3-235b awq-int4", "h100 0.32.0", "-tp 16 -dp 3", "align-shards"),
     Case("qwen3-235b", "h100 0.32.0", "-dp 5", "align-shards"),
     Case("qwen3-235b awq-int4", "mi300x 0.32.0", "-tp 8 -ep", "zero-points-under-ep", 1),
     Case(

@@ -122,7 +122,7 @@ def test_a_missing_or_wrong_size_is_named(model, run, key, value):
         ("qwen3-235b", {}, "--moe-backend deep_gemm_mega_moe", "deep_gemm_mega_moe"),
         ("qwen3-235b", {}, "-dp 2 -ep --all2all-backend moonep", "moonep"),
         ("qwen3-235b bf16", {}, "-q torchao", "--quantization torchao"),
-        ("kimi-k3", {}, "--vllm 0.26.0", "only from 0.27.1"),
+        ("kimi-k3", {}, "--vllm 0.26.0 -tp 8 -pp 2", "only from 0.27.1"),
     ],
 )
 def test_what_is_not_modelled_gets_no_clean_bill(model, run, name, changes, flags, cause):
