@@ -109,7 +109,7 @@ def judge(
             raise UnknownGpuError(card.name)
         ranks, pipelines = _ranks(serve, gpus), "pipeline-parallel-size" not in line.flags
         ranking, impossible = survey(d, ranks, pipelines)
-        # Where none fits, the one that comes nearest says by how much.
+        # Where none fits, the nearest says by how much.
         unbounded = [] if ranking else survey(replace(d, memory=None), ranks, pipelines)[0]
         if not ranking and not unbounded:
             reasons = "; ".join(list(dict.fromkeys(impossible.values()))[:3])

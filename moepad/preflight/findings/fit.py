@@ -5,12 +5,15 @@ from contextlib import suppress
 
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.finding import Finding
+from moepad.preflight.findings.limits import VLLM
 from moepad.preflight.rules.deployment import Deployment
 
 DOES_NOT_FIT = "weights-do-not-fit"
-WHEN = "Error: the weights exceed what vLLM may use of a GPU. A warning with offloading, or if the "
-WHEN += "GPU's memory is not known."
-_UPSTREAM = "https://docs.vllm.ai/en/latest/configuration/conserving_memory/"
+WHEN = (
+    "Error: the weights exceed what vLLM may use of a GPU. A warning with offloading, or if the "
+    "GPU's memory is not known."
+)
+_UPSTREAM = f"{VLLM}/blob/main/vllm/config/cache.py"
 _ACCURACY = 0.05
 _DEFAULT_SHARE = 0.92
 _OFFLOADS = ("cpu-offload-gb", "offload-group-size")

@@ -20,7 +20,7 @@ from moepad.shared.settings import Settings
 
 SCHEMA = 1
 RELOAD = "reload-padding"
-DRY_RUN_HINT = "`VLLM_MOEPAD_DRY_RUN=1 vllm serve` builds the whole model"
+DRY_RUN_HINT = " (`VLLM_MOEPAD_DRY_RUN=1 vllm serve` builds the whole model)"
 EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
 
 
@@ -119,7 +119,8 @@ class Report:
             + ", ".join(dict.fromkeys(left)),
         }[self.verdict]
         if self.left_out and self.verdict in (Verdict.CLEAN, Verdict.MENDED):
-            words += f"; not checked: {'; '.join(self.left_out)} ({DRY_RUN_HINT})"
+            built = self.result and self.result.d.acted is not None
+            words += f"; not checked: {'; '.join(self.left_out)}" + DRY_RUN_HINT * (not built)
         if self.doubts:
             words += f"; but {'; '.join(self.doubts)}"
         if self.release_assumed and self.result:

@@ -131,10 +131,11 @@ def tower_ranks(d: Deployment) -> int:
 def left_out(d: Deployment) -> Iterator[str]:
     """The parts that TP cuts and that no rule has judged."""
     around, ranks = d.model.around, d.layout.tp
-    if ranks == 1 or d.acted is not None:
+    name, covered = around.architecture or "this model", around.architecture in COVERED
+    if ranks == 1 or d.acted is not None:  # vLLM has built the rest
+        yield from [f"the weight loader of {name}"] * (ranks > 1 and not covered)
         return
-    if around.architecture not in COVERED:
-        name = around.architecture or "this model"
+    if not covered:
         yield f"the attention, the other layers of its own and the weight loader of {name}"
     elif not d.model.heads:
         yield "attention, whose heads the config does not give"
