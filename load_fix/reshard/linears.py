@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LINEAR = "vllm.model_executor.layers.linear"
+_BLOCKS = (32, 64, 128)
 _QKV: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
 
 
@@ -38,18 +39,32 @@ def cut_sizes(linear: Any) -> list[int]:
 
 
 def _widening(
-    subject: str, axes: Sequence[Axis], dim: int, step: int, whole: bool, note: Callable[[], None]
+    subject: str,
+    axes: Sequence[Axis],
+    dim: int,
+    steps: Sequence[int],
+    whole: bool,
+    note: Callable[[], None],
 ) -> Before:
+    """An entry of the checkpoint's tensor stands for one of `steps` columns."""
+
     def before(given: dict[str, Any]) -> "Tensor":
         import torch
 
         tensor: Tensor = given["loaded_weight"]
         if tensor.ndim <= dim:
             return tensor
-        ids = given.get("loaded_shard_id")
+        passed_on = (
+            *given.get("args", ()),
+            *given.get("kwargs", {}).values(),
+            None,
+        )  # by a wrapper
+        ids = given.get("loaded_shard_id", passed_on[0])
         ids = range(len(axes)) if ids is None else ids if isinstance(ids, tuple) else [ids]
         own = [axes[_QKV.get(each, each)] for each in ids]
-        sizes = [-(-axis.logical // step) for axis in own]
+        by_step = {step: [-(-axis.logical // step) for axis in own] for step in steps}
+        step = next((step for step in steps if sum(by_step[step]) == tensor.shape[dim]), steps[0])
+        sizes = by_step[step]
         if sum(sizes) != tensor.shape[dim]:
             raise fix_log.RefusedError(
                 f"moepad: {subject} cannot shard a tensor of shape {tuple(tensor.shape)}: the "
@@ -64,6 +79,10 @@ def _widening(
         return torch.cat([part.view(bits) for part in parts], dim).view(tensor.dtype)
 
     return before
+
+
+def _keeps_whole(axes: Sequence[Axis], step: int) -> bool:
+    return not any(a.width % step or (a.columns and a.columns.start % step) for a in axes)
 
 
 def widen_linear(linear: Any, fix_id: str, axes: Sequence[Axis], note: Callable[[], None]) -> None:
@@ -82,15 +101,17 @@ def widen_linear(linear: Any, fix_id: str, axes: Sequence[Axis], note: Callable[
         if dim is None:
             continue
         step, rest = divmod(held, parameter.shape[dim] or held + 1)
-        if rest or any(a.width % step or (a.columns and a.columns.start % step) for a in axes):
+        if rest or not _keeps_whole(axes, step):
             raise fix_log.RefusedError(
                 f"moepad: {subject} cannot be padded without cutting the groups of its {name}. "
                 f"Use {UNPADDED}."
             )
-        befores[name] = _widening(f"{subject}.{name}", axes, dim, step, whole, note)
+        # A method may repeat the scales of a block for each of its rows, as it loads them.
+        blocks = (size for size in _BLOCKS if "scale" in name and _keeps_whole(axes, size))
+        befores[name] = _widening(f"{subject}.{name}", axes, dim, (step, *blocks), whole, note)
     remember(linear, LayerState(Share(axes[0].logical, axes[0].columns), fix_id))
     precede_each(linear, befores)
 
 
 def widening_of_vector(subject: str, axis: Axis, note: Callable[[], None]) -> Before:
-    return _widening(subject, [axis], 0, 1, True, note)
+    return _widening(subject, [axis], 0, (1,), True, note)

@@ -24,6 +24,11 @@ def _ignores_zeros(activation: Any, halves: int) -> bool:
         return False
 
 
+def _is_formats(loader: object) -> bool:
+    """Whether it is a quantisation method's wrapper around the layer's loader."""
+    return getattr(loader, "__module__", "").startswith("vllm.model_executor.layers.quantization")
+
+
 def why_no_mlp(module: Any, sizes: Mapping[Any, list[int]]) -> str:
     """`sizes` are those that the model asked of each linear layer that is to be padded."""
     downs = [linear for linear in sizes if is_row_parallel(linear)]
@@ -37,7 +42,7 @@ def why_no_mlp(module: Any, sizes: Mapping[Any, list[int]]) -> str:
         ):
             return "its ranks exchange the MLP's columns"
         loaders = (loader_of(each) for each in linear.parameters(recurse=False))
-        if not all(is_method_of(linear, loader) for loader in loaders if loader):
+        if not all(is_method_of(linear, each) or _is_formats(each) for each in loaders if each):
             return "the model loads it in a way of its own"
     halves = max(map(len, sizes.values()))
     for name, child in module.named_children():

@@ -129,6 +129,11 @@ def test_a_shared_experts_fp8_blocks(in_ranks, fused):
     numpy.testing.assert_allclose(sum(parts), wholes[0], atol=1e-3)
 
 
+def test_scales_that_a_loader_repeats_for_each_row_of_a_block(in_ranks):
+    results = in_ranks("rank_align_shards:scales_in_small_blocks", layout("fp8-block", 512, 2), 96)
+    assert [result.value for result in results] == [[1, 2, 11, 12], [3, 0, 13, 0]]
+
+
 def test_equal_widths_can_be_asked_for(in_ranks):
     results = in_ranks("rank_align_shards:widths_of_two_layers", CUT, env={WIDTHS: "equal"})
     assert [result.value for result in results] == [[256, 256]] * 2

@@ -131,3 +131,26 @@ def shared_expert(rank, folder, job, size, fused):
         return ((x @ gate.T * (x @ inner.T)) @ last.T).numpy()
 
     return through(*dense(up).chunk(2), dense(down)), through(*(m.dense() for m in expert))
+
+
+def scales_in_small_blocks(rank, folder, job, size):
+    """This rank's gate and up scales, of a DeepSeek-V4.1 shared expert. Each is its block's number."""
+    from vllm.model_executor.layers import linear
+    from vllm.model_executor.layers.quantization import modelopt
+    from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
+
+    modelopt.select_linear_kernel = mock.MagicMock()  # a GPU's
+    settings = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [32] * 2,
+    }
+    with started(job, rank, folder):
+        given = {"bias": False, "quant_config": DeepseekV4FP8Config.from_config(settings)}
+        up = linear.MergedColumnParallelLinear(64, [size] * 2, prefix="shared_experts.up", **given)
+        down = linear.RowParallelLinear(size, 64, prefix="shared_experts.down_proj", **given)
+        torch.nn.ModuleList([torch.nn.ModuleList([up, down])])
+        numbers = torch.arange(1, size // 32 + 1, dtype=torch.uint8)[:, None].repeat(1, 2)
+        for half in (0, 1):
+            up.weight_scale.weight_loader(up.weight_scale, numbers + 10 * half, half)
+    return up.weight_scale[::32, 0].tolist()

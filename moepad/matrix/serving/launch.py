@@ -16,6 +16,7 @@ from moepad.matrix.process.host import group_members, stop_process_group
 
 _TRACEBACK = "Traceback (most recent call last)"
 _ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+|AssertionError$)", re.MULTILINE)
+_CAUSE = re.compile(r"Value error, (.+?) \[type=")
 _ASSERTION = re.compile(r"\bassert .+")
 # The shell leads the group and holds our pipe. If we are killed outright, it ends the server.
 _GUARD = """
@@ -42,6 +43,8 @@ def first_error(log: str) -> str:
         return ""
     if found[1] == "AssertionError" and (lines := _ASSERTION.findall(trace, 0, found.start())):
         return f"AssertionError: {lines[-1]}"
+    if cause := _CAUSE.search(trace, found.end()) if "ValidationError" in found[1] else None:
+        return f"ValidationError: {cause[1]}"
     return found[1].strip()
 
 
