@@ -46,7 +46,9 @@ GPT_OSS = Family(
     bias=True,
     loader=MODEL_LOADERS["gpt_oss"],
 )
-DEEPSEEK_V4 = Family("DeepSeek-V4", routing=Routing.DEEPSEEK_V4, clamps=True)
+DEEPSEEK_V4 = Family(
+    "DeepSeek-V4", routing=Routing.DEEPSEEK_V4, clamps=True, sequence_parallel_since=27
+)
 DEEPSEEK_V41 = DEEPSEEK_V4._replace(name="DeepSeek-V4.1", since=30)
 KIMI_K3 = Family("Kimi-K3", activation=None, routing=Routing.GROUPED, since=27)
 MINIMAX_M3 = Family(

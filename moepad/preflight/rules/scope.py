@@ -55,6 +55,8 @@ def _why_only_in_part(d: Deployment) -> str | None:
         return None
     if d.layout.ep > 1 and d.serve.all2all_backend not in ("auto", "allgather_reducescatter"):
         return f"{d.quant.format} experts are modelled only with the all-gather all2all backend"
+    if d.quant.auto_round and d.gpu.rocm:
+        return "auto-round is not modelled on AMD, where older releases refuse it"
     if d.model.family.bias:
         return f"{d.model.family.name} is not modelled with {d.quant.format} experts"
     if asked not in (Request.AUTO, *REQUESTS[storage]):
