@@ -65,6 +65,7 @@ def _keeping_the_mean(norm: Any, plan: HeadPlan, widen: Before) -> Before:
     """MiniMax-M2 normalises over all its heads, of which only `share` are now real."""
     share = plan.groups * plan.parts / plan.padded[0]
     norm.variance_epsilon *= share
+    norm.workspace = None  # as without peer access: its fused kernel refuses three or six ranks
 
     def before(given: dict[str, Any]) -> "Tensor | None":
         return widen(given | {"loaded_weight": given["loaded_weight"].float() * share**0.5})
