@@ -10,7 +10,7 @@ from moepad.preflight.findings.price import Price, price_of
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.releases import KNOWN
-from moepad.preflight.rules.around import left_out
+from moepad.preflight.rules.coverage import left_out
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.scope import FIGURES_ONLY
 from moepad.preflight.rules.sizes import StockLayer

@@ -3,17 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moepad.preflight.inputs.around import COVERED, Mlp
+from moepad.preflight.inputs.around import Mlp
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
 from moepad.preflight.inputs.layout import why_heads_unfit
 from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.tower import TOWERS_THAT_COPE, tower_ranks, why_tower_unfit
 from moepad.shared import plan
-from moepad.shared.architectures import REPLICATED_TOWERS, tower_misfit
 from moepad.shared.head_plan import HeadPlan, Mixer, plan_heads
 from moepad.shared.padding import round_up
-
-_TOWERS_THAT_COPE = ("gemma4", "kimi_k25", "kimi_k3")
-"""vLLM gives each rank the whole, always or where TP does not divide the heads."""
 
 
 class Misfit(NamedTuple):
@@ -55,7 +52,7 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
     in_blocks = d.model.shared_block > 1 and around.shared.size % ranks == 0
     shared = {"shared expert": around.shared} if cuts_shared_expert(d) and not in_blocks else {}
     model_type, sizes = around.tower
-    size = dict(sizes).get("vt_intermediate_size", 0) * (model_type in _TOWERS_THAT_COPE)
+    size = dict(sizes).get("vt_intermediate_size", 0) * (model_type in TOWERS_THAT_COPE)
     tower = {"vision tower MLP": Mlp(size)} if tower_ranks(d) > 1 else {}
     for name, mlp in ({"dense MLP": around.dense} | shared | tower).items():
         group = mlp.format.columns
@@ -105,46 +102,5 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
         reason = f"vLLM pads the vocabulary to {stock}, which {ranks} TP ranks do not divide"
         yield Misfit(plan.PAD_VOCAB, reason, f"it is padded to {rows}")
     yield from _mlps(d)
-    if reason := _tower_misfit(d):
+    if reason := why_tower_unfit(d):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")
-
-
-def _cuts_tower(d: Deployment) -> bool:
-    flags = d.serve.other_flags
-    return flags.get("mm-encoder-tp-mode") != "data" and not flags.get("language-model-only")
-
-
-def _tower_misfit(d: Deployment) -> str:
-    model_type, sizes = d.model.around.tower
-    outer = {"model_type": model_type, "vision_config": dict(sizes)}
-    return tower_misfit(outer, d.layout.tp, d.release >= 26) if _cuts_tower(d) else ""
-
-
-def tower_ranks(d: Deployment) -> int:
-    """Over how many GPUs vLLM spreads the vision tower."""
-    model_type, sizes = d.model.around.tower
-    uneven = any(size % d.layout.tp for key, size in sizes if key.endswith("heads"))
-    whole = model_type == "gemma4" or uneven or _tower_misfit(d) or not _cuts_tower(d)
-    return 1 if whole else d.layout.tp
-
-
-def left_out(d: Deployment) -> Iterator[str]:
-    """The parts that TP cuts and that no rule has judged."""
-    around, ranks = d.model.around, d.layout.tp
-    name, covered = around.architecture or "this model", around.architecture in COVERED
-    if ranks == 1 or d.acted is not None:  # vLLM has built the rest
-        yield from [f"the weight loader of {name}"] * (ranks > 1 and not covered)
-        return
-    if not covered:
-        yield f"the attention, the other layers of its own and the weight loader of {name}"
-    elif not d.model.heads:
-        yield "attention, whose heads the config does not give"
-    if around.own.unruled:
-        yield around.own.unruled
-    if not around.vocab:
-        yield "the vocabulary, whose size the config does not give"
-    model_type, sizes = around.tower
-    cut = (size for key, size in sizes if key.endswith(("heads", "intermediate_size")))
-    ruled = model_type in (*REPLICATED_TOWERS, *_TOWERS_THAT_COPE)
-    if _cuts_tower(d) and not ruled and any(size % ranks for size in cut):
-        yield f"the vision tower, whose sizes {ranks} TP ranks do not divide"

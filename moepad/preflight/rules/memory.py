@@ -8,11 +8,11 @@ from moepad.preflight.names import Method
 from moepad.preflight.rules.around import (
     head_plans,
     mlp_width,
-    tower_ranks,
     vocab_rows,
 )
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.sizes import StockLayer, experts_gib
+from moepad.preflight.rules.tower import tower_ranks
 from moepad.shared.head_plan import Heads, Mixer
 
 

@@ -1,0 +1,30 @@
+"""The parts of a model that a verdict does not cover."""
+
+from collections.abc import Iterator
+
+from moepad.preflight.inputs.around import COVERED
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.tower import TOWERS_THAT_COPE, cuts_tower
+from moepad.shared.architectures import REPLICATED_TOWERS
+
+
+def left_out(d: Deployment) -> Iterator[str]:
+    """The parts that TP cuts and that no rule has judged."""
+    around, ranks = d.model.around, d.layout.tp
+    name, covered = around.architecture or "this model", around.architecture in COVERED
+    if ranks == 1 or d.acted is not None:  # vLLM has built the rest
+        yield from [f"the weight loader of {name}"] * (ranks > 1 and not covered)
+        return
+    if not covered:
+        yield f"the attention, the other layers of its own and the weight loader of {name}"
+    elif not d.model.heads:
+        yield "attention, whose heads the config does not give"
+    if around.own.unruled:
+        yield around.own.unruled
+    if not around.vocab:
+        yield "the vocabulary, whose size the config does not give"
+    model_type, sizes = around.tower
+    cut = (size for key, size in sizes if key.endswith(("heads", "intermediate_size")))
+    ruled = model_type in (*REPLICATED_TOWERS, *TOWERS_THAT_COPE)
+    if cuts_tower(d) and not ruled and any(size % ranks for size in cut):
+        yield f"the vision tower, whose sizes {ranks} TP ranks do not divide"
