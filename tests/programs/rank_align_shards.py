@@ -134,7 +134,7 @@ def shared_expert(rank, folder, job, size, fused):
 
 
 def scales_in_small_blocks(rank, folder, job, size):
-    """This rank's gate and up scales, of a DeepSeek-V4.1 shared expert. Each is its block's number."""
+    """This rank's gate and up scales of a DeepSeek-V4.1 shared expert: their blocks' numbers."""
     from vllm.model_executor.layers import linear
     from vllm.model_executor.layers.quantization import modelopt
     from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
