@@ -17,5 +17,10 @@ FIX = Fix(
         *cut_in(Layer.SHARED_EXPERT),
         Sign("RefusedError: moepad: pad-dense: "),
     ),
-    patches=(*dense.PATCHES, *through_transformers.PATCHES, *saved_shards.PATCHES),
+    patches=(
+        *dense.PATCHES,
+        *through_transformers.PATCHES,
+        *through_transformers.CHECKING,
+        *saved_shards.PATCHES,
+    ),
 )

@@ -1,41 +1,83 @@
-"""Has vLLM's Transformers backend cut a shared expert that TP does not divide.
+"""Has vLLM's Transformers backend place a shared expert as its MoE layer takes it to be placed.
 
-It would leave the whole on every rank, and still add up the ranks' outputs. Once it is cut,
-`pad-dense` pads it, or else vLLM refuses its size.
+The layer adds up the ranks' outputs, so the expert must be cut; but the backend leaves it whole if
+TP does not divide it. Under sequence parallelism each rank has tokens of its own, so it must be
+whole; but the backend cuts it. Both are wrong with no error.
 """
 
 import copy
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, ref
 
+from moepad.load_fix.reshard import finished
+from moepad.load_fix.reshard.linears import is_cut
+from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
+from moepad.shared.plan import PAD_DENSE
+from moepad.shared.state import LayerState, remember
 
 _FUSERS = "vllm.model_executor.models.transformers.fusers"
-_summed: "WeakSet[Any]" = WeakSet()
+_blocks: "WeakKeyDictionary[Any, ref[Any]]" = WeakKeyDictionary()
+"""By their shared experts."""
+
+
+def _has_own_tokens(expert: Any) -> bool:
+    block: Any = _blocks[expert]()
+    configs = (getattr(each, "moe_config", None) for each in block.modules())
+    return any(getattr(config, "is_sequence_parallel", False) for config in configs)
 
 
 def _wrap_shared_experts(original: Function) -> Function:
-    def shared_experts(*args: Any, **kwargs: Any) -> Any:
-        if (holder := original(*args, **kwargs)) is not None:
-            _summed.add(holder.shared_experts)
+    def shared_experts(fuser: Any, moe_block: Any, *args: Any, **kwargs: Any) -> Any:
+        if (holder := original(fuser, moe_block, *args, **kwargs)) is not None:
+            _blocks[holder.shared_experts] = ref(moe_block)
         return holder
 
     return shared_experts
 
 
 def _wrap_validate(original: Function) -> Function:
+    """A fuser that takes a module cuts it. `pad-dense` then pads it, or vLLM refuses its size."""
+
     def validate(fuser: Any, module: Any, config: Any) -> Any:
-        parallel = getattr(config, "parallel_config", None)
-        if module in _summed and parallel and not parallel.use_sequence_parallel_moe:
+        if module not in _blocks or not hasattr(config, "parallel_config"):
+            return original(fuser, module, config)
+        if not _has_own_tokens(module):
             config = copy.copy(config)
-            config.parallel_config = copy.copy(parallel)
+            config.parallel_config = copy.copy(config.parallel_config)
             config.parallel_config.tensor_parallel_size = 1
+        elif original(fuser, module, config) and fix_log.is_patched(PAD_DENSE):
+            remember(module, LayerState(resharded_by=PAD_DENSE))
+            effect = "under sequence parallelism, each rank holds the whole shared expert"
+            fix_log.took_effect(PAD_DENSE, id(module), effect)
+            return False
         return original(fuser, module, config)
 
     return validate
 
 
+def _wrap_initialize(original: Function) -> Function:
+    """A model's own plan for TP outranks the fusers."""
+
+    def initialize_model(*args: Any, **kwargs: Any) -> Any:
+        model = original(*args, **kwargs)
+        experts = (each for each in model.modules() if each in _blocks) if _blocks else ()
+        if any(_has_own_tokens(each) and any(map(is_cut, each.modules())) for each in experts):
+            reason = "vLLM's Transformers backend cuts the shared expert, which would be wrong"
+            raise fix_log.RefusedError(
+                f"moepad: {PAD_DENSE}: {reason} under sequence parallelism. Drop "
+                "--enable-expert-parallel, or use --tensor-parallel-size 1."
+            )
+        return model
+
+    return initialize_model
+
+
 PATCHES = (
     Patch(f"{_FUSERS}.moe", "MoEBlockFuser.shared_experts", _wrap_shared_experts, optional=True),
-    Patch(f"{_FUSERS}.glu", "GLUFuser.validate", _wrap_validate, ("self", "module"), optional=True),
+    *(
+        Patch(f"{_FUSERS}.{file}", f"{name}.validate", _wrap_validate, ("self",), optional=True)
+        for file, name in (("glu", "GLUFuser"), ("merged_column", "MergedColumnParallelFuser"))
+    ),
 )
+CHECKING = (Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),)

@@ -16,14 +16,24 @@ def test_every_architecture_on_the_list_has_a_model_here():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_tp3_matches_tp1_and_transformers(engines, name):
+    """The skips are for the sweep. On the pinned vLLM, --strict-skips makes each a failure."""
     folder, known = engines.checkpoint(name), PADDED[MODELS[name][0]]
     try:
         one = engines.serve(folder, 1)
-    except RuntimeError as error:  # which on the pinned vLLM is a failure, by --strict-skips
+    except RuntimeError as error:
         pytest.skip(f"this vLLM does not run it on one rank here: {str(error).splitlines()[0]}")
     three = engines.serve(folder, 3)
     assert not one.effects
     assert {"pad-heads", "pad-vocab"} <= three.effects.keys()
     assert ("pad-mamba-heads" in three.effects) == bool(known.state)
-    assert one.is_right and three.is_right
     assert three.distance_from(one) < (0.05 if engines.real else 1e-4)
+    if not one.is_right:
+        pytest.skip("this vLLM differs from Transformers on one rank too")
+    assert three.is_right
+
+
+def test_a_shared_expert_under_sequence_parallelism(engines):
+    """From 0.35, vLLM serves this model through Transformers, and is wrong here by itself."""
+    layout = {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}
+    layout["all2all_backend"] = "allgather_reducescatter"
+    assert engines.serve(engines.checkpoint("qwen2"), 4, **layout).is_right

@@ -77,8 +77,9 @@ def test_ranking(model, run):
 
 
 def test_ranking_names_the_impossible_and_fails_if_all_are_broken(model, run):
-    code, out, _ = run(model("gpt-oss-120b ct-mxfp4", num_local_experts=4), "--gpu h100 --gpus 6")
-    assert code == 1 and "Impossible: TP6 + EP: 4 experts are too few" in out and "Best:" not in out
+    flags = "--gpu h100 --gpus 6 --gpu-memory-utilization 0.14"
+    code, out, _ = run(model("gpt-oss-120b ct-mxfp4"), flags)
+    assert code == 1 and "Impossible: DP6: each GPU would hold" in out and "Best:" not in out
 
 
 def test_imports_nothing_heavy(model):

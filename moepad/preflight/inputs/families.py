@@ -23,6 +23,8 @@ class Family(NamedTuple):
     """The model passes the config's `swiglu_limit` to its experts."""
     sequence_parallel: bool = True
     sequence_parallel_since: int = 0
+    via_transformers: bool = False
+    """Whether vLLM serves it through Transformers, from `sequence_parallel_since` on."""
     routing_since: int = 0
     """Before this release it routes in a way that no kernel does."""
     always_moe: bool = True
@@ -107,7 +109,9 @@ _GRANITE = _plain("Granite", Routing.SOFTMAX, size_key="intermediate_size", alwa
 
 def _via_transformers(name: str, since: int, size_key: str | None, **more: Any) -> Family:
     """Served through Transformers, with sequence parallelism from that release."""
-    return Family(name, size_key, sequence_parallel_since=since)._replace(**more)
+    return Family(name, size_key, sequence_parallel_since=since, via_transformers=True)._replace(
+        **more
+    )
 
 
 _STEP = _plain("Step-3.5", None, scoring="sigmoid", step_limits="swiglu_limits")

@@ -78,8 +78,6 @@ def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> 
         )
     if model.family is GPT_OSS and model.intermediate % layout.gpus:
         return f"gpt-oss needs a number of GPUs that divides {model.intermediate}"
-    if layout.ep > model.experts:
-        return f"{model.experts} experts are too few for {layout.ep} EP ranks"
     if eplb and layout.ep == 1:
         return "--enable-eplb needs expert parallelism over several GPUs"
     if eplb and (model.experts + redundant) % layout.ep:

@@ -102,5 +102,10 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
         reason = f"vLLM pads the vocabulary to {stock}, which {ranks} TP ranks do not divide"
         yield Misfit(plan.PAD_VOCAB, reason, f"it is padded to {rows}")
     yield from _mlps(d)
+    if d.model.family.via_transformers and d.sequence_parallel and around.shared.size:
+        reason = "vLLM's Transformers backend cuts the shared expert under sequence parallelism"
+        if around.shared.size % ranks == 0:
+            cure = "each rank holds all of it"
+            yield Misfit(plan.PAD_DENSE, f"{reason}, with wrong output", cure, silent=True)
     if reason := why_tower_unfit(d):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")

@@ -79,6 +79,9 @@ def why_not_modelled(d: Deployment) -> str | None:
     serve = d.serve
     if serve.moe_backend not in MODELLED_BACKENDS:
         return f"--moe-backend {plain(serve.moe_backend)} is not modelled"
+    if d.layout.ep > d.model.experts + serve.redundant_experts:
+        ranks = f"{d.layout.ep} EP ranks, and a rank without one is not modelled"
+        return f"{d.model.experts} experts are too few for {ranks}"
     fixed = d.quant.storage is Storage.MXFP4 and d.mxfp4_oracle is Oracle.FIXED
     if d.has(
         Request(serve.moe_backend),

@@ -121,6 +121,7 @@ def test_a_missing_or_wrong_size_is_named(model, run, key, value):
         ("dense", {"ffn_config": {"moe_num_experts": 16}}, "", "moe_num_experts"),
         ("qwen3-235b", {}, "--moe-backend deep_gemm_mega_moe", "deep_gemm_mega_moe"),
         ("qwen3-235b", {}, "-dp 2 -ep --all2all-backend moonep", "moonep"),
+        ("qwen3-235b", {}, "-dp 180 -ep", "128 experts are too few"),
         ("qwen3-235b bf16", {}, "-q torchao", "--quantization torchao"),
         ("kimi-k3", {}, "--vllm 0.26.0 -tp 8 -pp 2", "only from 0.27.1"),
     ],

@@ -112,7 +112,6 @@ def test_bad_config_files(tmp_path, content, cause):
         ("-tp 7", "2880 does not divide into 7"),
         ("-tp 7", "does not divide into 7 shards"),
         ("-dp 7 -ep", "divides 2880"),
-        ("-dp 180 -ep", "128 experts are too few"),
         ("-dp 99999", "the most is 4096"),
         ("-tp 2 --enable-eplb", "needs expert parallelism"),
         ("-tp 2 --gpus 8", "takes 2 GPUs"),
