@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from moepad.preflight.findings.advice import standing
 from moepad.preflight.findings.assess import Assessment, Verdict
@@ -82,9 +83,13 @@ class Report:
         """On the fullest GPU."""
         return self.result.weights_gib if self.result else None
 
+    @cached_property
+    def _standings(self) -> list[tuple[int, int, float]]:
+        return [standing(each) for each in self.ranking]
+
     def place_of(self, other: Assessment) -> int:
         """In the ranking, from 1. Layouts that tie share a place."""
-        return 1 + sum(standing(each) < standing(other) for each in self.ranking)
+        return 1 + self._standings.index(standing(other))
 
     def flags_for(self, other: Assessment) -> str:
         """What to paste in place of the present layout flags."""
