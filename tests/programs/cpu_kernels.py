@@ -137,6 +137,8 @@ class Worker(StandInWorker):
         vars(torch.ops.vllm)["cpu_gdn_attention_core"] = delta_net_core
         replace_everywhere(merge_attn_states, merge_attention)
         vars(torch.ops._C)["prepare_mrope_positions_cpu"] = text_positions
+        for name in ("silu_and_mul", "gelu_tanh_and_mul"):  # which some releases only look up
+            vars(torch.ops._C).setdefault(name, None)
         GateLinear.forward = ReplicatedLinear.forward  # it has kernels for the pretended GPU
         ours = {
             "topk_sigmoid": topk_sigmoid,
