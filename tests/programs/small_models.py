@@ -90,7 +90,8 @@ MODELS = {
     "nemotron-h": ("NemotronHForCausalLM", "nemotron_h", _DEEPSEEK | {"head_dim": 64,
         "hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mamba_num_heads": 32,
         "mamba_head_dim": 64, "n_groups": 4, "ssm_state_size": 128, "chunk_size": 16,
-        "moe_shared_expert_intermediate_size": 512}),
+        "moe_shared_expert_intermediate_size": 512,
+        "time_step_min": 1e-6}),  # to which only Transformers clamps
     "gemma-4": ("Gemma4ForConditionalGeneration", "gemma4", {"enable_moe_block": True,
         "num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": 256,
         "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW,
@@ -132,6 +133,7 @@ def _seed(model):
 def _model(name, changes):
     import transformers
 
+    transformers.set_seed(0)  # some vectors start from random values
     _, model_type, text, *outer = MODELS[name]
     text = _COMMON | text | changes
     settings = {"text_config": text, **outer[0]} if outer else text
