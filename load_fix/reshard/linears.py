@@ -54,11 +54,8 @@ def _widening(
         tensor: Tensor = given["loaded_weight"]
         if tensor.ndim <= dim:
             return tensor
-        passed_on = (
-            *given.get("args", ()),
-            *given.get("kwargs", {}).values(),
-            None,
-        )  # by a wrapper
+        # A wrapper around the loader takes the shard's id without naming it.
+        passed_on = (*given.get("args", ()), *given.get("kwargs", {}).values(), None)
         ids = given.get("loaded_shard_id", passed_on[0])
         ids = range(len(axes)) if ids is None else ids if isinstance(ids, tuple) else [ids]
         own = [axes[_QKV.get(each, each)] for each in ids]

@@ -96,9 +96,11 @@ def _heading(report: Report, result: Assessment) -> Iterator[str]:
 
 def _one_layout(report: Report, result: Assessment) -> list[list[str]]:
     blocks = [list(_sizes(result.layer)), list(_costs(result.layer))] if result.layer else []
-    blocks += [[f"Weights  about {result.weights_gib:,.1f} GiB on each GPU"]] * (not report.price)
+    if not (price := report.price):
+        blocks.append([f"Weights  about {result.weights_gib:,.1f} GiB on each GPU"])
     blocks += [list(finding_lines(finding)) for finding in result.findings]
-    blocks += [[_wrap(str(price), "Price    ")] for price in [report.price] if price]
+    if price:
+        blocks.append([_wrap(str(price), "Price    ")])
     if report.alternatives:
         rows = [["  " + report.flags_for(other), _remark(other)] for other in report.alternatives]
         blocks.append(

@@ -109,13 +109,11 @@ def judge(
             raise UnknownGpuError(card.name)
         ranks, pipelines = _ranks(serve, gpus), "pipeline-parallel-size" not in line.flags
         ranking, impossible = survey(d, ranks, pipelines)
-        # Where none fits, the nearest says by how much.
-        unbounded = [] if ranking else survey(replace(d, memory=None), ranks, pipelines)[0]
-        if not ranking and not unbounded:
+        best = ranking[0] if ranking else _nearest_to_fitting(d, ranks, pipelines)
+        if best is None:
             reasons = "; ".join(list(dict.fromkeys(impossible.values()))[:3])
             raise BadInputError(f"no layout of {gpus} GPUs is possible: {reasons}")
-        best = ranking[0] if ranking else min(unbounded, key=lambda each: each.weights_gib)
-        result = assess(replace(best.d, memory=memory))
+        result = best
     else:
         _require_possible(d, gpus)
         result = assess(d) if modelled else on_every_gpu(d, card.name)
@@ -130,6 +128,13 @@ def judge(
         release_assumed=assumed is not None,
         doubts=tuple(doubts),
     )
+
+
+def _nearest_to_fitting(d: Deployment, ranks: int, pipelines: bool) -> Assessment | None:
+    """Its finding says by how much the weights exceed the GPU."""
+    possible = survey(replace(d, memory=None), ranks, pipelines)[0]
+    lightest = min(possible, key=lambda each: each.weights_gib, default=None)
+    return lightest and assess(replace(lightest.d, memory=d.memory))
 
 
 def _is_named(flag: str, result: Assessment) -> bool:

@@ -84,8 +84,8 @@ def assess(d: Deployment) -> Assessment:
     """Sizes are those of the commonest kind of layer; findings cover every kind."""
     main = _assess_format(d)
     findings, not_modelled = [*around_findings(d), *main.findings], main.not_modelled
-    if not not_modelled:  # or the flags may change what the weights take
-        findings += fit_findings(d, main.weights_gib)
+    if d.memory and not not_modelled:  # or the flags may change what the weights take
+        findings += fit_findings(d, d.memory, main.weights_gib)
     if d.serve.draft.endswith("mtp") and d.model.draft_quants is None:
         not_modelled = not_modelled or "the format of the MTP draft's experts is not modelled"
     for words, layers in _other_layers(d):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.finding import Finding
 from moepad.preflight.findings.limits import VLLM
+from moepad.preflight.inputs.gpu_memory import Memory
 from moepad.preflight.rules.deployment import Deployment
 
 DOES_NOT_FIT = "weights-do-not-fit"
@@ -25,23 +26,21 @@ def _number(d: Deployment, flag: str, default: float) -> float:
     return default
 
 
-def fit_findings(d: Deployment, weights_gib: float) -> Iterator[Finding]:
-    if d.memory is None:
-        return
+def fit_findings(d: Deployment, memory: Memory, weights_gib: float) -> Iterator[Finding]:
     share = _number(d, "gpu-memory-utilization", _DEFAULT_SHARE)
     if "kv-cache-memory-bytes" in d.serve.other_flags or not 0 < share <= 1:
         share = 1
-    usable = d.memory.gib * share
+    usable = memory.gib * share
     if weights_gib * (1 - _ACCURACY) <= usable:
         return
     offloads = [f"--{flag}" for flag in _OFFLOADS if _number(d, flag, 0) > 0]
     detail = (
         f"each GPU would hold about {weights_gib:,.0f} GiB of weights, and vLLM may use "
-        f"{'' if d.memory.known else 'at most '}{usable:,.0f} GiB of one"
+        f"{'' if memory.known else 'at most '}{usable:,.0f} GiB of one"
     )
     if offloads:
         detail += f"; {offloads[0]} has to make up the difference"
-    elif not d.memory.known:
-        detail += f"; state its size, as in --gpu '{d.gpu.name} {d.memory.gib:.0f}GB'"
-    severity: Severity = "error" if d.memory.known and not offloads else "warning"
+    elif not memory.known:
+        detail += f"; state its size, as in --gpu '{d.gpu.name} {memory.gib:.0f}GB'"
+    severity: Severity = "error" if memory.known and not offloads else "warning"
     yield Finding(DOES_NOT_FIT, severity, detail, "vLLM runs out of GPU memory at start", _UPSTREAM)

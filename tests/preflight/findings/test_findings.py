@@ -212,6 +212,13 @@ def test_a_mended_size_names_the_new_widths_and_still_describes_stock(model):
     )
 
 
+@pytest.mark.parametrize(("gpu", "errors"), [("h100", ["align-shards"]), ("a100", [])])
+def test_one_halved_awq_group_on_a_rank_is_an_error_only_on_humming(model, gpu, errors):
+    args = ("qwen3-235b awq-int4", f"{gpu} 0.32.0", "-tp 8")
+    report = report_on(model, *args, moe_intermediate_size=256)
+    assert [f.id for f in report.findings if f.severity == "error"] == errors
+
+
 def test_fast_is_advised_and_then_followed(model):
     advised, chosen = (
         report_on(model, "qwen3-235b gptq-int4", "b200 0.32.0", f"VLLM_MOEPAD_ALIGN={value} -tp 8")
