@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -36,7 +36,8 @@ _writing = threading.Lock()
 def request_for(point: Point) -> Request:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "config.json")).write_text(json.dumps(point.config))
-        return make_request(read_command(file, point.flags, {}))
+        request = make_request(read_command(file, point.flags, {}))
+    return replace(request, routed=point.layer == "experts")
 
 
 def _hunt(host: Host, points: list[Point], side: str, args: argparse.Namespace) -> None:
@@ -56,7 +57,8 @@ def _hunt(host: Host, points: list[Point], side: str, args: argparse.Namespace) 
             print(points[number].id, side, layer.kind, file=sys.stderr)
 
     requests = [request_for(point) for point in points]
-    measure_all(host, requests, STOCK if side == "stock" else {}, args.timeout, record)
+    env = (points[0].env if points else {}) | (STOCK if side == "stock" else {})
+    measure_all(host, requests, env, args.timeout, record, "hunt_worker:work")
 
 
 def _measure(host: Host, points: list[Point], args: argparse.Namespace) -> None:
@@ -64,7 +66,7 @@ def _measure(host: Host, points: list[Point], args: argparse.Namespace) -> None:
     kernel."""
     done = hunt_table.read(args.results)
     runs: dict[object, list[list[Point]]] = {}
-    for _, run in groupby(points, lambda point: (point.format, point.backend)):
+    for _, run in groupby(points, lambda p: (p.format, p.backend, p.layer, p.fast)):
         own = list(run)
         runs.setdefault(own[0].kernel, []).append(own)
 
@@ -111,7 +113,8 @@ def main() -> int:
         except CommandError as error:
             print(f"hunt: {error}", file=sys.stderr)
             return error.exit_code
-        with Host(lane) as host:
+        path = os.pathsep.join(filter(None, (str(ROOT / "ci"), os.environ.get("PYTHONPATH"))))
+        with Host(lane, {"PYTHONPATH": path}) as host:
             args.vllm = host.versions()["vllm"]
             _measure(host, points, args)
     results = hunt_table.read(args.results)

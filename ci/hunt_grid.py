@@ -1,22 +1,25 @@
 """The seeded layouts of `make hunt`: every format and backend of a Hopper GPU, at real sizes."""
 
+import copy
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moepad.matrix.encodings import CHECKPOINTS
 from moepad.shared.formats import MXFP8
+from moepad.shared.plan import DENSE_TILE
+from moepad.shared.settings import ALIGN
 
-# The values of --moe-backend.
+# The values of --moe-backend, beside `auto`.
 BACKENDS = {
     "bf16": "triton",
     "fp8": "triton marlin humming",
-    "fp8-block": "triton marlin humming",
-    "ct-fp8-block": "triton marlin",
+    "fp8-block": "triton marlin humming deep_gemm",
+    "ct-fp8-block": "triton marlin deep_gemm",
     "ct-fp8-channel": "cutlass triton marlin",
     "mxfp8": "marlin humming",
     "mxfp4": "marlin humming triton_unfused",
-    "ct-mxfp4": "auto",
+    "ct-mxfp4": "",
     "nvfp4": "marlin humming emulation",
     "ct-nvfp4": "marlin",
     "gptq-int4": "marlin triton humming",
@@ -44,9 +47,19 @@ GATED = (
     (2880, 2880),
 )
 UNGATED = ((2688, 1856), (1024, 2688))
+# By whether they are gated. Shared experts: Qwen3-Next, GLM-4.5-Air, DeepSeek-V2-Lite, Qwen1.5-MoE
+# and GLM-4.6; then Nemotron-3 Nano. Dense MLPs: DeepSeek-V2-Lite, Gemma-4, Qwen3-30B, GLM-4.7-Flash.
+MLPS = {
+    ("shared", True): ((2048, 512), (4096, 1408), (2048, 2816), (2048, 5632), (5120, 1536)),
+    ("shared", False): ((2688, 3712),),
+    ("dense", True): ((2048, 10944), (2816, 2112), (2048, 6144), (2048, 10240)),
+    ("dense", False): ((2688, 1856),),
+}
 SHARDS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16)
 # These compile a kernel for every size, so they get fewer draws.
-DRAWS, FEWER = 19, {"humming": 1, "emulation": 5, "triton_unfused": 5}
+DRAWS, FEWER = 19, {"humming": 1, "emulation": 5, "triton_unfused": 5, "deep_gemm": 6, "auto": 6}
+MLP_DRAWS = 2
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Point(NamedTuple):
@@ -58,20 +71,30 @@ class Point(NamedTuple):
     tp: int
     dp: int = 1
     ep: bool = False
+    layer: str = "experts"
+    """Or `shared` or `dense`: the MLP of that size, in a model whose experts suit any kernel."""
+    fast: bool = False
 
     @property
     def id(self) -> str:
         layout = f"tp{self.tp}" + f"-dp{self.dp}" * (self.dp > 1) + "-ep" * self.ep
         sizes = f"{self.hidden}x{self.intermediate}" + "-ungated" * (not self.gated)
-        return f"{self.format}/{self.backend}/{sizes}/{layout}"
+        sizes += f"-{self.layer}" * (self.layer != "experts")
+        return f"{self.format}/{self.backend}/{sizes}/{layout}" + "-fast" * self.fast
+
+    @property
+    def env(self) -> dict[str, str]:
+        """With DeepGEMM installed, vLLM also has Triton round its FP8 scales as DeepGEMM does."""
+        without = {} if self.backend in ("auto", "deep_gemm") else {"VLLM_USE_DEEP_GEMM": "0"}
+        return without | ({ALIGN: "fast"} if self.fast else {})
 
     @property
     def kernel(self) -> object:
         """Equal for layouts that compile the same code."""
         encoding = CHECKPOINTS[self.format].encoding
-        if self.backend in ("marlin", "auto"):
+        if self.backend == "marlin":
             return encoding.values, encoding.bits, encoding.zeros, encoding == MXFP8
-        return self.format, self.backend
+        return self.format, self.backend, self.layer
 
     @property
     def flags(self) -> list[str]:
@@ -82,24 +105,29 @@ class Point(NamedTuple):
 
     @property
     def config(self) -> dict[str, Any]:
+        routed, dense = self.layer == "experts", self.layer == "dense"
+        shared = self.intermediate * (self.layer == "shared")
         config: dict[str, Any] = {
             "dtype": "bfloat16",
             "vocab_size": 256,
             "max_position_embeddings": 2048,
-            "num_hidden_layers": 1,
+            "num_hidden_layers": 1 + dense,
             "num_attention_heads": 48,
             "num_key_value_heads": 48,
             "head_dim": 64,
             "hidden_size": self.hidden,
-            "moe_intermediate_size": self.intermediate,
+            "moe_intermediate_size": self.intermediate if routed else 256 * self.tp,
             "num_experts_per_tok": 4,
             "norm_topk_prob": True,
         }
+        if dense:
+            config |= {"intermediate_size": self.intermediate, "mlp_only_layers": [1]}
         if self.gated:
             config |= {
                 "architectures": ["Qwen3MoeForCausalLM"],
                 "model_type": "qwen3_moe",
                 "num_experts": 64,
+                "shared_expert_intermediate_size": shared,
             }
         else:
             config |= {
@@ -108,20 +136,30 @@ class Point(NamedTuple):
                 "n_routed_experts": 64,
             }
             config |= {
-                "hybrid_override_pattern": "E",
+                "hybrid_override_pattern": "E" + "-" * dense,
                 "mlp_hidden_act": "relu2",
-                "n_shared_experts": 0,
+                "n_shared_experts": int(shared > 0),
                 "n_group": 1,
                 "topk_group": 1,
             }
-            config |= {"moe_shared_expert_intermediate_size": 0}
+            config |= {"moe_shared_expert_intermediate_size": shared}
         if quantization := CHECKPOINTS[self.format].quantization_config:
             router = ["model.layers.0.mlp.gate"]
             key = {"fp8": "ignored_layers", "awq": "modules_to_not_convert"}.get(
                 quantization["quant_method"], "ignore"
             )
+            quantization = quantization if routed else _with_mlps(quantization)
             config["quantization_config"] = quantization | {key: router}
         return config
+
+
+def _with_mlps(quantization: dict[str, Any]) -> dict[str, Any]:
+    """The cases' GPTQ and compressed-tensors checkpoints quantise only the routed experts."""
+    quantization = copy.deepcopy(quantization)
+    quantization.get("modules_in_block_to_quantize", []).extend(_PROJECTIONS)
+    for group in quantization.get("config_groups", {}).values():
+        group["targets"] += [f"re:.*{name}" for name in _PROJECTIONS]
+    return quantization
 
 
 # Layouts that a draw would seldom hit.
@@ -135,17 +173,47 @@ CHOSEN = (
     Point("fp8", "marlin", True, 2880, 2880, 3),
     Point("mxfp4", "marlin", True, 5120, 2304, 16),
     Point("nvfp4", "marlin", False, 2688, 1856, 8),
+    Point("awq-int4", "auto", True, 2048, 512, 8),
+    Point("gptq-int4", "auto", True, 4096, 1536, 8),
+    Point("ct-int4", "auto", True, 4096, 1408, 8),
+    Point("ct-int8-channel", "auto", True, 2816, 704, 16),
+    Point("ct-mxfp4", "auto", False, 2688, 1856, 1),
+    Point("ct-mxfp4", "auto", False, 2688, 1856, 4, 1, True),
+    Point("ct-mxfp4", "auto", False, 1024, 2688, 2),
+    Point("fp8-block", "auto", True, 4096, 1536, 8, 1, True),
+    Point("fp8-block", "auto", True, 2880, 2880, 2, 1, True),
+    Point("fp8-block", "deep_gemm", True, 2880, 1536, 2),
+    Point("fp8-block", "humming", True, 2880, 1536, 2),
+    Point("gptq-int4", "auto", True, 2048, 5632, 8, layer="shared"),
+    Point("ct-int4-g32", "auto", True, 4096, 10944, 4, layer="dense"),
+)
+# Where VLLM_MOEPAD_ALIGN=fast acts.
+FAST = (
+    Point("gptq-int4", "marlin", True, 4096, 1536, 8),
+    Point("gptq-int4", "marlin", True, 2048, 512, 8),
+    Point("gptq-int4", "marlin", True, 4096, 1408, 8),
+    Point("gptq-int4", "marlin", False, 1024, 2688, 8),
+    Point("awq-int4", "marlin", True, 2048, 768, 4),
+    Point("awq-int4", "marlin", True, 2048, 512, 8),
+    Point("awq-int4", "marlin", True, 2560, 640, 2, 2),
+    Point("ct-int4", "marlin", True, 2048, 768, 4),
+    Point("ct-int4-asym", "marlin", True, 2560, 640, 4),
+    Point("ct-int8", "marlin", True, 2048, 768, 4),
 )
 
 
-def _draw(rng: random.Random, format: str, backend: str) -> Point | None:
+def _draw(rng: random.Random, format: str, backend: str, layer: str) -> Point | None:
     gated = rng.random() < 0.8 or format == "mxfp4"  # which vLLM builds only gated
-    hidden, size = rng.choice(GATED if gated else UNGATED)
+    gated = gated or (format == "ct-mxfp4" and layer != "experts")  # or its experts are refused
+    hidden, size = rng.choice(MLPS.get((layer, gated), GATED if gated else UNGATED))
     shards, encoding = rng.choice(SHARDS), CHECKPOINTS[format].encoding
     # No tool writes a checkpoint that ends in part of a group, except in FP8 blocks.
     partial = (
         encoding.group and encoding.rows == 1 and (hidden % encoding.group or size % encoding.group)
     )
+    if layer != "experts":  # only where TP leaves a rank part of a tile
+        cut = shards > 1 and size % (shards * DENSE_TILE) and not partial
+        return Point(format, backend, gated, hidden, size, shards, layer=layer) if cut else None
     if partial or (size % shards and rng.random() < 0.8):
         return None
     dp = 2 if shards % 2 == 0 and rng.random() < 0.12 else 1
@@ -154,12 +222,25 @@ def _draw(rng: random.Random, format: str, backend: str) -> Point | None:
     )
 
 
+def _drawn(seed: int, format: str, backend: str, layer: str, count: int) -> Iterator[Point]:
+    name = f"{seed} {format} {backend}" + f" {layer}" * (layer != "experts")
+    rng, points = random.Random(name), dict[Point, None]()
+    while len(points) < count:
+        if point := _draw(rng, format, backend, layer):
+            points[point] = None
+    chosen = (p for p in CHOSEN if (p.format, p.backend, p.layer) == (format, backend, layer))
+    return iter(points | dict.fromkeys(chosen))
+
+
 def grid(seed: int = 0) -> Iterator[Point]:
+    for format in reversed(BACKENDS):  # Humming's first, since they take longest
+        yield from _drawn(seed, format, "auto", "experts", FEWER["auto"])
     for format, backends in BACKENDS.items():
         for backend in backends.split():
-            rng, points = random.Random(f"{seed} {format} {backend}"), dict[Point, None]()
-            while len(points) < FEWER.get(backend, DRAWS):
-                if point := _draw(rng, format, backend):
-                    points[point] = None
-            yield from points
-            yield from (p for p in CHOSEN if p[:2] == (format, backend) and p not in points)
+            yield from _drawn(seed, format, backend, "experts", FEWER.get(backend, DRAWS))
+    yield from (point._replace(fast=True) for point in FAST)
+    for format in BACKENDS:
+        # vLLM's `mxfp4` leaves linear layers unquantised.
+        for layer in ("shared", "dense") * (format != "mxfp4"):
+            backend = "marlin" if format == "ct-int8-channel" else "auto"  # none other builds it
+            yield from _drawn(seed, format, backend, layer, MLP_DRAWS)

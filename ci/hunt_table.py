@@ -11,7 +11,8 @@ from typing import Any
 from hunt_grid import Point
 
 from moepad.preflight import Report, Verdict, check
-from moepad.shared.plan import WHOLE_MODEL
+from moepad.preflight.findings.finding import Finding
+from moepad.shared.plan import PAD_DENSE, WHOLE_MODEL
 
 Row = dict[str, Any]
 Results = dict[str, dict[str, Row]]
@@ -58,12 +59,18 @@ def outcome(row: Row) -> str:
 def _check(point: Point, row: Row) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(point.config))
-        return check(folder, point.flags, gpu=row["device"], vllm=row["vllm"], env={})
+        return check(folder, point.flags, gpu=row["device"], vllm=row["vllm"], env=point.env)
 
 
-def _on_the_experts(report: Report) -> Verdict:
-    """The hunt builds neither attention nor the vocabulary."""
-    own = tuple(each for each in report.findings if each.id not in WHOLE_MODEL)
+def _findings(point: Point, report: Report) -> tuple[Finding, ...]:
+    """The hunt builds neither attention nor the vocabulary, and an MLP only where it says so."""
+    left_out = set(WHOLE_MODEL) - ({PAD_DENSE} if point.layer != "experts" else set())
+    return tuple(each for each in report.findings if each.id not in left_out)
+
+
+def _verdict(point: Point, row: Row) -> Verdict:
+    report = _check(point, row)
+    own = _findings(point, report)
     return report.result._replace(findings=own).verdict if report.result else report.verdict
 
 
@@ -76,9 +83,13 @@ def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
         stock, plugin = outcome(sides["stock"]), outcome(sides["plugin"])
         if plugin == "wrong":
             yield f"{point.id}: silently wrong with the plugin"
-        if stock == "right" and (plugin != "right" or sides["plugin"]["effects"]):
+        if plugin == "crashed":
+            yield f"{point.id}: crashed with the plugin: {_words(sides['plugin'])}"
+        if point.fast and not sides["plugin"]["effects"]:
+            yield f"{point.id}: `fast` did not act"
+        acted = sides["plugin"]["effects"] and not point.fast
+        if stock == "right" and (plugin != "right" or acted):
             yield f"{point.id}: the plugin acted on a layout that stock vLLM runs right"
-        report = _check(point, sides["stock"])
         measured = (
             Verdict.CLEAN
             if stock == "right"
@@ -86,7 +97,7 @@ def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
             if plugin == "right"
             else Verdict.BROKEN
         )
-        if (said := _on_the_experts(report)) is not measured:
+        if (said := _verdict(point, sides["stock"])) is not measured:
             found = f"stock {stock}, plugin {plugin}: {_words(sides['plugin'])}"
             yield f"{point.id}: check says {said.value}; {found}"
 

@@ -1,7 +1,7 @@
 """How a checkpoint stores a matrix, and the one reader of that from a layer that vLLM has built."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -47,6 +47,10 @@ class Encoding:
     def transposed(self) -> bool:
         """Whether the checkpoint has a matrix's input dimension first."""
         return self.packing in ("gptq", "awq", "quark")
+
+    def finer(self, times: int) -> "Encoding":
+        """The same weights, with each scale repeated over that many smaller groups."""
+        return replace(self, group=self.group // times)
 
     def __str__(self) -> str:
         if self.values == "float":

@@ -92,10 +92,20 @@ KERNELS = (
         "Int4EmulationTritonExperts Mxfp8TritonExpertsBase Nvfp4QuantizationEmulationTritonExperts "
         "OCP_MXQuantizationEmulationTritonExperts",
     ),
-    Kernel("HUMMING", "HummingExpertsBase"),
+    Kernel(
+        "HUMMING",
+        "HummingExpertsBase",
+        # It pads the weights itself, but reads activations 8 at a time and takes only whole blocks.
+        (
+            Tile("humming-alignment", ("fp8-block",), 128, 128),
+            Tile("humming-alignment", get_args(Kind), 8, 8),
+        ),
+        own_widths=True,
+    ),
     Kernel(
         "DEEPGEMM BATCHED_DEEPGEMM DEEPGEMM_MXFP4 DEEPGEMM_MEGA_MOE",
         "DeepGemmExperts TritonOrDeepGemmExperts BatchedDeepGemmExperts DeepGemmFP4Experts",
+        (Tile("deepgemm-alignment", ("fp8-block",), 128, 128),),
     ),
     Kernel(
         "VLLM_CUTLASS BATCHED_VLLM_CUTLASS CUTLASS_MXFP4_MXFP4",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,8 @@ def encoding_of(layer: RoutedExperts) -> Encoding:
     """The checkpoint's. The layer must not have been converted for its kernel yet."""
     (method, hidden, width), tensors = loaded_sizes(layer), matrix_tensors(layer, "w13")
     rows = len(weight_and_scale(tensors)[0]) * width * (1 + layer.moe_config.is_act_and_mul)
-    return read_encoding(tensors, method, rows, hidden)
+    built = read_encoding(tensors, method, rows, hidden)
+    return replace(built, group=built.group * state_of(layer.moe_config).finer)
 
 
 def live_columns(config: MoEConfig, layer: RoutedExperts | None = None) -> range:

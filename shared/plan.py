@@ -82,6 +82,8 @@ class Plan(NamedTuple):
     widths: tuple[int, ...]
     """What each shard is padded to."""
     for_speed: bool = False
+    finer: int = 1
+    """Over how many smaller groups each scale is repeated, so that the shards are more even."""
 
     @property
     def own_widths(self) -> bool:
@@ -193,11 +195,15 @@ def _why_unfit(layer: Layer, built: Built | None) -> str:
     return ""
 
 
-def _aligned(
-    layer: Layer, build: Build, settings: Settings, reason: str, columns: tuple[range, ...]
-) -> Plan | Refusal:
+def _columns(layer: Layer) -> tuple[range, ...]:
+    logical, ranks, group = layer.sizes.intermediate, layer.ranks, layer.encoding.unit
+    return tuple(columns_of(logical, ranks, rank, group) for rank in range(ranks))
+
+
+def _aligned(layer: Layer, build: Build, settings: Settings, reason: str) -> Plan | Refusal:
     """At the smallest sizes that vLLM builds and the kernel takes."""
     encoding, given, group = layer.encoding, layer.sizes.hidden, layer.encoding.unit
+    columns = _columns(layer)
     # Without that fix, Marlin would misread the scales of a rank of one integer group.
     misread = encoding.packing != "plain" and "int4-w13-scales" in settings.disabled
 
@@ -228,17 +234,40 @@ def _aligned(
     return Refusal(ALIGN_SHARDS, reason, obstacle)
 
 
+def _in_halves(layer: Layer, build: Build, settings: Settings, whole: Plan) -> Plan:
+    """Marlin takes groups of 64 too, so a group of 128 can lie on two ranks, each with its scale.
+    Other kernels gain nothing: Humming pads to 128 itself, and Triton is the slow one."""
+    encoding = layer.encoding
+    if encoding.group != 2 * TILE or any(size % encoding.group for size in layer.sizes):
+        return whole
+    found = _aligned(layer._replace(encoding=encoding.finer(2)), build, settings, whole.reason)
+    if isinstance(found, Refusal) or found.widths[0] >= whole.widths[0]:
+        return whole
+    built = build(Sizes(found.hidden, found.widths[0]))
+    return found._replace(finer=2) if built and built.kernel.name == "MARLIN" else whole
+
+
 def plan(
-    layer: Layer, stock: Built | None, build: Build, settings: Settings
+    layer: Layer,
+    stock: Built | None,
+    build: Build,
+    settings: Settings,
+    halved: Build | None = None,
 ) -> Plan | Refusal | None:
-    """None leaves the layer as stock vLLM builds it: as `stock`, or not at all if that is None."""
+    """None leaves the layer as stock vLLM builds it: as `stock`, or not at all if that is None.
+
+    `halved` is `build` for the same weights in groups of half the size.
+    """
     logical, ranks, group = layer.sizes.intermediate, layer.ranks, layer.encoding.unit
     aligns, splits = (fix not in settings.disabled for fix in (ALIGN_SHARDS, SPLIT_QUANT_GROUP))
     opted_in = settings.align is Align.FAST and not layer.obstacle
     build = cache(build)
 
-    def columns() -> tuple[range, ...]:
-        return tuple(columns_of(logical, ranks, rank, group) for rank in range(ranks))
+    def aligned(reason: str) -> Plan | Refusal:
+        found = _aligned(layer, build, settings, reason)
+        if opted_in and halved and layer.encoding.packing != "plain" and isinstance(found, Plan):
+            return _in_halves(layer, cache(halved), settings, found)
+        return found
 
     if logical % ranks:
         reason = f"the experts' {logical} columns do not divide among {ranks} ranks"
@@ -258,12 +287,15 @@ def plan(
                     return None
                 if layer.obstacle:
                     return Refusal(SPLIT_QUANT_GROUP, cut, layer.obstacle)
-                return Plan(SPLIT_QUANT_GROUP, cut, layer.sizes.hidden, columns(), (room,) * ranks)
+                widths = (room,) * ranks
+                return Plan(SPLIT_QUANT_GROUP, cut, layer.sizes.hidden, _columns(layer), widths)
         if not reason and stock.slow and opted_in and aligns:
-            reason = f"{ALIGN}=fast, and {room} columns on a rank would run on a slower kernel"
-            found = _aligned(layer, build, settings, reason, columns())
+            found = aligned(
+                f"{ALIGN}=fast, and {room} columns on a rank would run on a slower kernel"
+            )
             if isinstance(found, Refusal) or found.widths[0] > room * MOST_GROWTH:
                 return None
             built = build(Sizes(found.hidden, found.widths[0]))
-            return found._replace(for_speed=True) if built and not built.slow else None
-    return _aligned(layer, build, settings, reason, columns()) if reason and aligns else None
+            wins = found.finer > 1 or (built and not built.slow)
+            return found._replace(for_speed=True) if wins else None
+    return aligned(reason) if reason and aligns else None

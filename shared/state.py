@@ -39,6 +39,8 @@ class LayerState(NamedTuple):
     """The fix that chose `share`, which vLLM does not know of."""
     own_width: bool = False
     """Whether the ranks differ in width, and take the fuller shares in turn."""
+    finer: int = 1
+    """Over how many of the layer's groups each of the checkpoint's scales is repeated."""
     checkpoint_size: int | None = None
     """The intermediate size in the checkpoint, where vLLM is asked for a wider layer."""
     converted: bool = False

@@ -5,16 +5,14 @@ So stock vLLM builds it first, and a layer that needs no plan stays exactly that
 dropped while still empty, tried at other sizes without memory, and built again.
 """
 
-import functools
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from moepad.load_fix.reshard import built, loads, ranks, saved_shards
+from moepad.load_fix.reshard import built, conversion, halves, loads, ranks, saved_shards
 from moepad.load_fix.reshard.widen import REFUSALS
 from moepad.shared import fix_log, plan
 from moepad.shared.fix import Function, Patch
-from moepad.shared.layers import FUSED_MOE, engine_setting, logical_intermediate
+from moepad.shared.layers import FUSED_MOE, encoding_of, engine_setting, logical_intermediate
 from moepad.shared.padding import round_up
 from moepad.shared.plan import ALIGN_SHARDS, SPLIT_QUANT_GROUP, Built, Layer, Plan, Refusal, Sizes
 from moepad.shared.protocols import MoEConfig, RoutedExperts
@@ -29,13 +27,14 @@ class _Builder:
     """Builds one layer as often as needed, each time from the state in which it came."""
 
     def __init__(
-        self, layer: RoutedExperts, config: MoEConfig, construct: Callable[[], None]
+        self, layer: RoutedExperts, config: MoEConfig, construct: Function, quant_config: Any
     ) -> None:
-        self.layer, self.config, self._construct = layer, config, construct
+        self.layer, self.config = layer, config
+        self._construct, self._quant_config = construct, quant_config
         self._as_given = [(each, dict(vars(each))) for each in (layer, config)]
         self.tried = False
 
-    def build(self, sizes: Sizes | None = None) -> None:
+    def build(self, sizes: Sizes | None = None, finer: int = 1) -> None:
         for each, attributes in self._as_given:
             vars(each).clear()  # which frees the weights of the last attempt
             vars(each).update(attributes)
@@ -47,15 +46,15 @@ class _Builder:
             config.intermediate_size, config.hidden_dim = width * config.tp_size, hidden
             config.intermediate_size_per_partition = width
             config.intermediate_size_per_partition_unpadded = width
-        self._construct()
+        self._construct(halves.with_finer_groups(self._quant_config, finer))
 
-    def builds(self, sizes: Sizes) -> bool:
+    def builds(self, sizes: Sizes, finer: int = 1) -> bool:
         import torch
 
         self.tried = True
         try:
             with torch.device("meta"):
-                self.build(sizes)
+                self.build(sizes, finer)
         except REFUSALS:
             return False
         return True
@@ -74,15 +73,29 @@ def _decide(
     spec = built.read_layer(layer)
     if not refused and fix_log.is_patched(ALIGN_SHARDS) and built.loses_zero_points_under_ep(layer):
         reason = "vLLM's Triton fallback for AWQ and GPTQ would crash on the zero points"
-        return spec, Refusal(ALIGN_SHARDS, reason, "")
+        return spec, Refusal(ALIGN_SHARDS, f"{reason}. Drop --enable-expert-parallel", "")
     stock = None if refused else built.read_built(layer, spec, stock=True)
+
+    def convert() -> None:
+        builder.tried = True
+        builder.build(Sizes(round_up(spec.sizes.hidden, plan.HIDDEN_TILE), _ANY_FORMATS_WIDTH))
+        layer.quant_method.process_weights_after_loading(layer)
+
+    if fix_log.is_patched(ALIGN_SHARDS) and (crash := conversion.crash(layer, spec, convert)):
+        return spec, Refusal(ALIGN_SHARDS, crash, "")
 
     def trial(sizes: Sizes) -> Built | None:
         return built.read_built(layer, spec, stock=False) if builder.builds(sizes) else None
 
+    def halved(sizes: Sizes) -> Built | None:
+        """A config may name the layer's group size in a place of its own."""
+        halves = builder.builds(sizes, 2) and encoding_of(layer) == spec.encoding.finer(2)
+        return built.read_built(layer, spec, stock=False) if halves else None
+
     idle = {fix for fix in _FIXES if not fix_log.is_patched(fix)}
     idle |= {fix for fix in ("int4-w13-scales",) if not fix_log.is_installed(fix)}
-    outcome = plan.plan(spec, stock, trial, Settings.from_env()._replace(disabled=frozenset(idle)))
+    settings = Settings.from_env()._replace(disabled=frozenset(idle))
+    outcome = plan.plan(spec, stock, trial, settings, halved)
     if outcome is None and stock and (stock.slow or plan.missed_tile(spec, stock)):
         ranks.tell_of_stock_columns(builder.config, name)  # another may have `fast`
     return spec, outcome
@@ -91,7 +104,7 @@ def _decide(
 def _refusal(name: str, spec: Layer, refusal: Refusal, vllm_says: str) -> str:
     fix_id, reason, obstacle = refusal
     if not obstacle:
-        return f"moepad: {fix_id}: {name}: {reason}. Drop --enable-expert-parallel."
+        return f"moepad: {fix_id}: {name}: {reason}."
     multiple = spec.encoding.unit
     if fix_id == ALIGN_SHARDS:
         multiple = plan.padded_width(range(1), multiple)
@@ -116,19 +129,20 @@ def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
     if chosen.own_widths and saved_shards.need_equal_widths():
         chosen = chosen.with_equal_widths()
     if chosen.own_widths:
-        sizes = (logical, spec.ranks, spec.encoding.unit)
+        sizes = (logical, spec.ranks, spec.encoding.finer(chosen.finer).unit)
         number = plan.shard_in_layer(number, _aligned_so_far(), *sizes)
     columns, width = chosen.columns[number], chosen.widths[number]
     if chosen.fix_id == ALIGN_SHARDS:
-        builder.build(Sizes(chosen.hidden, width))
+        builder.build(Sizes(chosen.hidden, width), chosen.finer)
     else:  # Kernels that are told the unpadded size would skip the rest of the last group.
         config.intermediate_size_per_partition_unpadded = len(columns)
     state = state_of(config)._replace(share=Share(logical, columns), resharded_by=chosen.fix_id)
-    remember(config, state._replace(own_width=chosen.own_widths))
+    remember(config, state._replace(own_width=chosen.own_widths, finer=chosen.finer))
     held = f"columns {columns.start} to {columns.stop}" if columns else "none of the columns"
     zeros = f", padded with zeros to a width of {width}" * (width > len(columns))
     hidden = f"; the hidden size is padded to {chosen.hidden}" * (chosen.hidden != spec.sizes[0])
-    effect = f"{chosen.reason}, so this rank holds {held}{zeros}{hidden}"
+    groups = f", in groups of {spec.encoding.group // chosen.finer}" * (chosen.finer > 1)
+    effect = f"{chosen.reason}, so this rank holds {held}{groups}{zeros}{hidden}"
     loads.widen_loads(builder.layer, spec.encoding, effect)
 
 
@@ -138,15 +152,16 @@ def _wrap_layer(original: Function) -> Function:
         layer_name: str,
         params_dtype: object,
         moe_config: MoEConfig,
+        quant_config: Any,
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        construct = functools.partial(
-            original, layer, layer_name, params_dtype, moe_config, *args, **kwargs
-        )
-        builder, vllm_says = _Builder(layer, moe_config, construct), ""
+        def construct(quant_config: Any) -> None:
+            original(layer, layer_name, params_dtype, moe_config, quant_config, *args, **kwargs)
+
+        builder, vllm_says = _Builder(layer, moe_config, construct, quant_config), ""
         try:
-            construct()
+            construct(quant_config)
         except REFUSALS as error:  # not kept, since its frames would keep the weights alive
             if not fix_log.is_patched(ALIGN_SHARDS):
                 raise
@@ -217,7 +232,7 @@ PATCHES = (
         _LAYER,
         "RoutedExperts.__init__",
         _wrap_layer,
-        ("self", "layer_name", "params_dtype", "moe_config"),
+        ("self", "layer_name", "params_dtype", "moe_config", "quant_config"),
     ),
     Patch(f"{FUSED_MOE}.config", "FusedMoEConfig.__post_init__", _wrap_config),
 )

@@ -7,6 +7,7 @@ same columns, or are refused.
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from moepad.load_fix.reshard import ranks, saved_shards
+from moepad.load_fix.reshard.halves import repeated
 from moepad.load_fix.reshard.widen import Axis, Before, loaders_of, precede_each, preceded, widened
 from moepad.shared import fix_log
 from moepad.shared.formats import Encoding, weight_and_scale
@@ -57,7 +58,8 @@ def _widening(layer: RoutedExperts, encoding: Encoding, loaded: set[object]) -> 
     logical, size = logical_intermediate(config), config.hidden_dim_unpadded
     inner = Axis(logical, live_columns(config), width, config.tp_size, config.tp_rank)
     hidden, gated = Axis(size, range(size), hidden_width), config.is_act_and_mul
-    steps = (*_PACKED_WORDS, encoding.group or 1, encoding.rows or 1)
+    finer = state_of(config).finer
+    steps = (*_PACKED_WORDS, encoding.group // finer or 1, encoding.rows or 1)
     subject = f"{state_of(config).resharded_by}: {layer.layer_name}"
 
     def before(given: dict[str, Any]) -> "Tensor | None":
@@ -82,6 +84,10 @@ def _widening(layer: RoutedExperts, encoding: Encoding, loaded: set[object]) -> 
         axes = dict(enumerate(matrix, tensor.ndim - 2))  # after any dimension of experts
         if parameter.ndim == 2 or tensor.ndim == 1:
             axes = {0: columns if "g_idx" in name else rows}
+        elif finer > 1:
+            along = -2 if encoding.transposed else -1
+            if tensor.shape[along] * encoding.group == columns.logical:  # scales or zero points
+                tensor = repeated(tensor, along, finer)
         try:
             # A quantisation method's own loader may take another shard than the layer's does.
             return widened(tensor, axes, steps, every_shard=owner is None)

@@ -1,135 +1,204 @@
-"""One rank of a real layer on real kernels: stock's fallback, our padding, and the alternatives."""
+"""What a step waits for: the slowest rank of one layer on real kernels, in each way to spread it."""
 
 import fcntl
 import os
-import statistics
+import re
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
+from moepad.bench import cold, routing
+from moepad.bench.layouts import TOKENS, Layout
 from moepad.matrix.job import Job
+from moepad.matrix.lanes import Lane
 from moepad.matrix.oracle import checkpoint, weights
-from moepad.matrix.worker import modes
+from moepad.matrix.spec import Case
+from moepad.matrix.worker import engine, modes
 from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 from moepad.matrix.worker.turns import Turns
+from moepad.shared import fix_log
 from moepad.shared.patching import rebind
-from moepad.shared.plan import columns_of, padded_width
-from moepad.shared.settings import ALIGN
-from moepad.shared.state import state_of
+from moepad.shared.plan import ALIGN_SHARDS
+from moepad.shared.settings import VARIABLES
 
-ROUNDS, REPLAYS = 15, 10
-Replay = Callable[[], None]
-
-
-def _first_rank(job: Job, config: Any, device: torch.device, variant: str) -> Layer:
-    """Every expert has the same weights, which a kernel cannot tell."""
-    spec, tp = job.case.experts, job.case.tp
-    if variant == "widened":
-        group = spec.encoding.unit
-        width = padded_width(columns_of(spec.intermediate, tp, 0, group), group)
-        spec = replace(spec, intermediate=tp * width)
-    os.environ[ALIGN] = "fast" if variant == "fast" else "needed"
-    config.parallel_config.enable_expert_parallel = variant == "ep"
-    config.compilation_config.static_forward_context.clear()
-    config.compilation_config.static_all_moe_layers.clear()
-    layer = Layer(spec, config, device)
-    expert = weights.Expert(*(part.to(device) for part in weights.expert(spec, 0)))
-    for name, shard_id, tensor in checkpoint.expert_tensors(expert):
-        for index in range(spec.count):
-            load_tensor(layer.experts, name, shard_id, index, tensor)
-    layer.process()
-    layer.experts.moe_config.skip_final_all_reduce = True
-    return layer
+DRAWS, ROUNDS = 10, 3
+SKEWS = {"skewed": routing.SKEW, "uniform": 0.0}
+PROFILED = (1, 8, 64)
 
 
-def _captured(layer: Layer, tokens: int) -> Replay:
-    inputs = [part.to(layer.device) for part in weights.inputs(layer.spec, tokens, 0, 0)]
-    with modes.step(layer, (tokens,)):
-        layer.runner(*inputs)
-    graph = torch.cuda.CUDAGraph()
-    with modes.step(layer, (tokens,)), torch.cuda.graph(graph):
-        layer.runner(*inputs)
-    return lambda kept=(inputs, layer): graph.replay()  # type: ignore[misc]
+class FullestRank:
+    """Rank 0 of a layer. Under EP it stands for each rank in turn, by a shift of the routing.
+
+    Every expert has the same weights, which a kernel cannot tell.
+    """
+
+    def __init__(self, case: Case, folder: Path, device: torch.device) -> None:
+        self.case, self._config = case, engine.case_config(case, 0, folder)
+        self._turns = Turns(self._config, device, case.tp)
+        expert = weights.Expert(*(part.to(device) for part in weights.expert(case.experts, 0)))
+        fix_log.forget_effects()
+        with self._current():
+            self.layer = Layer(case.experts, self._config, device)
+            self._held = self.layer.experts.moe_config.num_local_experts
+            for name, shard_id, tensor in checkpoint.expert_tensors(expert):
+                for index in range(self._held):
+                    load_tensor(self.layer.experts, name, shard_id, index, tensor)
+            self.layer.process()
+        self.layer.experts.moe_config.skip_final_all_reduce = True
+        self.facts = {
+            "kernel": self.layer.kernel().partition(",")[0],
+            "width": self.layer.experts.moe_config.intermediate_size_per_partition,
+            "bytes": sum(each.nbytes for each in self.layer.experts.parameters()),
+            "acts": bool(fix_log.entries[ALIGN_SHARDS].layers),
+        }
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        from vllm.config import set_current_vllm_config
+
+        with (
+            mock.patch.dict(os.environ, self.case.env),
+            set_current_vllm_config(self._config),
+            self._turns.rank(0),
+        ):
+            yield
+
+    def __call__(self, states: torch.Tensor, logits: torch.Tensor) -> None:
+        with self._current(), modes.step(self.layer, (len(states),)):
+            self.layer.runner(states.clone(), logits.clone())
+
+    def on_each_rank(self, draws: torch.Tensor) -> torch.Tensor:
+        """Router logits by draw, then by rank."""
+        firsts = range(0, draws.shape[-1], self._held)
+        return torch.stack([draws.roll(-first, -1) for first in firsts], 1)
+
+    def bytes_read(self, draws: torch.Tensor) -> float:
+        """The weights of the experts that get a token, on the rank that has most of them."""
+        chosen = draws.topk(self.case.experts.top_k).indices.flatten(1)
+        used = torch.zeros_like(draws[:, 0]).scatter_(1, chosen, 1).float()
+        most = used.unflatten(1, (-1, self._held)).sum(-1).amax(-1).mean()
+        return float(most) * self.facts["bytes"] / self._held
 
 
-def _tilings(layer: Layer, tokens: int) -> list[dict[str, int]]:
-    """The Triton configurations to choose among. A step along K may not span two scales."""
-    experts = layer.experts
-    step = getattr(experts, "group_size", None) or experts.weight_block_size[1]
-    rows = (16,) if tokens <= 256 else (64, 128)
-    common = {"GROUP_SIZE_M": 1, "SPLIT_K": 1, "num_warps": 4, "num_stages": 3}
-    return [
-        {"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": n, "BLOCK_SIZE_K": k, **common}
-        for m in rows
-        for n in (32, 64, 128)
-        for k in dict.fromkeys((32, step))
-    ]
+class _Batch:
+    """One number of tokens, with a graph for each variant."""
+
+    def __init__(self, ranks: dict[str, FullestRank], graphs: cold.ColdGraphs, tokens: int) -> None:
+        layer = ranks["ep"].layer
+        self._ranks, self._tokens = ranks, tokens
+        given = [part.to(layer.device) for part in weights.inputs(layer.spec, tokens, 0, 0)]
+        self._states, self._logits = given
+        for rank in ranks.values():
+            rank(*given)
+        # The copies of the inputs bring them into the cache, as the layer before would have.
+        self._idle = graphs.capture(lambda: [part.clone() for part in given])
+        self.graphs = {
+            name: graphs.capture(lambda rank=rank: rank(*given))  # type: ignore[misc]
+            for name, rank in ranks.items()
+        }
+
+    def draws(self, skew: float) -> torch.Tensor:
+        return routing.logits(DRAWS, *self._logits.shape, skew).to(self._logits)
+
+    def slowest(self, draws: torch.Tensor) -> dict[str, float]:
+        """The mean over the draws, of the slowest rank's median over alternating rounds."""
+        rounds: dict[str, list[torch.Tensor]] = {name: [] for name in self.graphs}
+        for _ in range(ROUNDS):
+            idle = cold.microseconds(self._idle, self._logits, list(draws)).median()
+            for name, graph in self.graphs.items():
+                each = list(self._ranks[name].on_each_rank(draws).flatten(0, 1))
+                times = cold.microseconds(graph, self._logits, each) - idle
+                rounds[name].append(times.view(DRAWS, -1))
+        return {
+            name: float(torch.stack(times).median(0).values.amax(1).mean())
+            for name, times in rounds.items()
+        }
+
+    def profile(self, name: str) -> dict[str, float]:
+        """Microseconds in each kernel on rank 0, with skewed routing."""
+        draws, spent = list(self.draws(routing.SKEW)), []
+        for graph in (self._idle, self.graphs[name]):
+            with _profiler() as profiler:
+                cold.microseconds(graph, self._logits, draws)
+            spent.append(defaultdict[str, float](float))
+            for event in profiler.events():
+                if event.device_type.name == "CUDA":
+                    kernel = re.sub(r"^void |\(anonymous namespace\)::", "", event.name)
+                    spent[-1][re.split("[<(]", kernel)[0]] += event.device_time / (DRAWS + 1)
+        own = {kernel: us - spent[0][kernel] for kernel, us in spent[1].items()}
+        return {kernel: round(us, 1) for kernel, us in own.items() if us >= 0.5}
 
 
-def _microseconds(replay: Replay) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(REPLAYS):
-        replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3 / REPLAYS
+def _profiler() -> Any:
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
 
 
-def _alternate(replays: dict[str, Replay]) -> dict[str, float]:
-    rounds = [
-        {name: _microseconds(replay) for name, replay in replays.items()} for _ in range(ROUNDS)
-    ]
-    return {name: statistics.median(each[name] for each in rounds) for name in replays}
+@contextmanager
+def alone(file: Path) -> Iterator[None]:
+    with open(file, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
-def _wait_for_all(rank: int, folder: Path, count: int) -> None:
+def wait_for_all(rank: int, folder: Path, count: int) -> None:
     (folder / f"ready-{rank}").touch()
     while len(list(folder.glob("ready-*"))) < count:
         time.sleep(0.2)
 
 
-def time_layer(rank: int, folder: Path, jobs: list[Job], sizes: tuple[int, ...]) -> dict[str, Any]:
-    """Each process compiles for its own job, side by side. Then they are timed one at a time."""
-    from vllm.model_executor.layers.fused_moe import override_config
-    from vllm.utils import import_utils
-    from vllm.v1.worker.workspace import current_workspace_manager
+def _build(layout: Layout, folder: Path, device: torch.device) -> dict[str, FullestRank]:
+    """Each runs the largest batch, since a graph keeps the address of vLLM's growing workspace."""
+    ranks = {}
+    for name, case in layout.variants().items():
+        rank = FullestRank(case, folder / name, device)
+        if name == "fast" and rank.facts == ranks["default"].facts:
+            continue
+        inputs = weights.inputs(case.experts, max(TOKENS), 0, 0)
+        # The driver may compile Marlin at first use, which one process can do for all.
+        with (
+            alone(folder.with_name(layout.quant)) if layout.marlin and not ranks else nullcontext()
+        ):
+            rank(*(part.to(device) for part in inputs))
+        ranks[name] = rank
+    return ranks
 
-    job, found = jobs[rank], dict[str, Any](kernels={}, bytes={}, us={})
-    # Humming takes any size, so where vLLM prefers it there is no fallback to compare with.
-    if has_humming := getattr(import_utils, "has_humming", None):
+
+def time_layer(rank: int, folder: Path, layouts: list[Layout], lane: Lane) -> dict[str, Any]:
+    """Each process compiles for its own layout, side by side. Then they are timed one at a time."""
+    from vllm.utils import import_utils
+
+    layout, own = layouts[rank], folder / str(rank)
+    for name in VARIABLES:
+        os.environ.pop(name, None)
+    if layout.hides_humming and (has_humming := getattr(import_utils, "has_humming", None)):
         rebind("has_humming", has_humming, lambda: False)
-    with (
-        started(job, 0, folder / str(rank)) as (config, device),
-        Turns(config, device, job.case.tp).rank(0),
-    ):
-        # Once and for all: a graph would keep the address of a workspace that has grown since.
-        current_workspace_manager().get_simultaneous(((2**31,), torch.uint8))
-        replays: dict[int, dict[str, Replay]] = {tokens: {} for tokens in sizes}
-        tunings: dict[int, list[Replay]] = {tokens: [] for tokens in sizes}
-        for variant in ("ep", "widened", "fast", "stock"):
-            layer = _first_rank(job, config, device, variant)
-            found["kernels"][variant] = layer.kernel().partition(",")[0]
-            found["bytes"][variant] = sum(p.nbytes for p in layer.experts.parameters())
-            if variant == "fast":
-                found["acts"] = bool(state_of(layer.experts.moe_config).resharded_by)
-            for tokens in sorted(sizes, reverse=True):
-                replays[tokens][variant] = _captured(layer, tokens)
-                for tiling in _tilings(layer, tokens) if variant == "stock" else ():
-                    with override_config(tiling):
-                        tunings[tokens].append(_captured(layer, tokens))
-        _wait_for_all(rank, folder, len(jobs))
-        with open(folder / "gpu", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            for tokens in sizes:
-                best = min(
-                    [replays[tokens]["stock"], *tunings[tokens]],
-                    key=lambda r: min(_microseconds(r) for _ in range(3)),
-                )
-                found["us"][tokens] = _alternate(replays[tokens] | {"tuned": best})
-    return found
+    with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
+        ranks, graphs = _build(layout, own, device), cold.ColdGraphs(device)
+        batches = [_Batch(ranks, graphs, tokens) for tokens in reversed(TOKENS)][::-1]
+        draws = {words: [batch.draws(skew) for batch in batches] for words, skew in SKEWS.items()}
+        found: dict[str, Any] = {name: dict(each.facts) for name, each in ranks.items()}
+        wait_for_all(rank, folder, len(layouts))
+        with alone(folder / "gpu"):
+            bandwidth = cold.bytes_per_microsecond(device)
+            torch.cuda.empty_cache()
+            for words, each in draws.items():
+                times = [batch.slowest(own) for batch, own in zip(batches, each, strict=True)]
+                for name, variant in found.items():
+                    floors = (ranks[name].bytes_read(own) / bandwidth for own in each)
+                    variant[words] = [round(us[name], 1) for us in times]
+                    variant[f"{words}_floor"] = [round(us, 1) for us in floors]
+        if "fast" in ranks:
+            with _profiler():  # its start is slow, and needs no turn
+                pass
+            with alone(folder / "gpu"):
+                found["fast"]["profile"] = [
+                    batches[TOKENS.index(tokens)].profile("fast") for tokens in PROFILED
+                ]
+    return {"bytes_per_us": round(bandwidth), "variants": found}

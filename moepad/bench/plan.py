@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from moepad.bench.layouts import LAYOUTS, Layout
 from moepad.matrix import aiter_tuning, runner
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
 from moepad.matrix.job import Job
@@ -12,7 +14,7 @@ from moepad.matrix.lanes import CPU, Lane
 from moepad.matrix.process.groups import Group
 from moepad.matrix.process.host import Host
 from moepad.matrix.results import SCHEMA
-from moepad.matrix.spec import Case, Experts
+from moepad.matrix.spec import Case
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.registry import FIX_IDS
 
@@ -22,19 +24,6 @@ _NO_DP = replace(
 )
 _ALIGNED = replace(_NO_DP, experts=replace(_NO_DP.experts, hidden=3072), control=True)
 PAD_SIZES = (1, 4, 16, 64, 1439, 16384)
-ALIGNED_SIZES = (1, 16, 256, 4096)
-# Format, hidden size, intermediate size and TP, of real models whose shards cut a group of 128.
-ALIGNED = (
-    ("awq-int4", 2048, 768, 4),
-    ("gptq-int4", 4096, 1536, 8),
-    ("gptq-int4", 5120, 2304, 4),
-    ("awq-int4", 2560, 640, 4),
-    ("gptq-int4", 2048, 512, 8),
-    ("fp8-block", 4096, 1536, 8),
-    ("fp8-block", 5120, 2304, 4),
-    ("fp8-block", 2560, 640, 4),
-    ("fp8-block", 2048, 512, 8),
-)
 PATHS = {"no DP": _NO_DP, "DP2+EP": replace(_NO_DP, dp=2, ep=True)}
 
 
@@ -74,24 +63,16 @@ def time_aiter_pad(
     return found
 
 
-def time_alignment(lane: Lane) -> list[dict[str, Any]]:
-    native, base = (
-        replace(lane, name="native"),
-        replace(BY_ID["align-gptq-640-tp8"], backend="auto"),
-    )
-    cases = [
-        replace(base, experts=Experts(quant, hidden, size, 128, 8), tp=tp)
-        for quant, hidden, size, tp in ALIGNED
-    ]
-    jobs = [Job(case, native, in_turn=True) for case in cases]
+def time_alignment(lane: Lane, layouts: Sequence[Layout] = LAYOUTS) -> list[dict[str, Any]]:
+    native = replace(lane, name="native")
+    group = Group("moepad.bench.align_shards:time_layer", (layouts, native), len(layouts), {}, 3600)
     with Host(native) as host:
-        function = "moepad.bench.align_shards:time_layer"
-        results = host.run(Group(function, (jobs, ALIGNED_SIZES), len(jobs), deadline=3600))
+        results = host.run(group)
     if failed := next((result for result in results if result.error), None):
         raise UndeterminedError(
-            f"{ALIGNED[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
+            f"{layouts[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
         )
-    return [{"layer": ALIGNED[r.rank], **r.value} for r in sorted(results, key=lambda r: r.rank)]
+    return [layouts[r.rank]._asdict() | r.value for r in sorted(results, key=lambda r: r.rank)]
 
 
 def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from moepad.bench.plan import ALIGNED_SIZES, SIZES
+from moepad.bench.plan import SIZES
 
 _COUNTS = ("allocations", "bytes_copied", "peak_bytes")
 
@@ -70,34 +70,6 @@ def _aiter(found: dict[str, Any]) -> Iterator[str]:
         yield "\nAITER with and without the pad: not measured (needs an MI355X)."
 
 
-def alignment(layers: list[dict[str, Any]]) -> Iterator[str]:
-    """Each variant's time over that of the layer with `fast`: above 1, `fast` is faster."""
-    names = {"stock": "Stock", "tuned": "Stock, tuned", "widened": "Widened", "ep": "One EP rank"}
-    sizes = " / ".join(map(str, ALIGNED_SIZES))
-    yield f"\nTime over `fast`'s at {sizes} tokens; then expert memory over `fast`'s\n"
-    yield f"| Layer | `fast` acts | {' | '.join(names.values())} |" + "\n|---" + "|---" * 5 + "|"
-    for layer in layers:
-        cells = (
-            " / ".join(f"{times[name] / times['fast']:.2f}" for times in layer["us"].values())
-            + f"; {layer['bytes'].get(name, layer['bytes']['stock']) / layer['bytes']['fast']:.2f}"
-            for name in names
-        )
-        title = "{}, {} x {}, TP{}".format(*layer["layer"])
-        yield f"| {title} | {'yes' if layer['acts'] else 'no'} | {' | '.join(cells)} |"
-
-
-def _alignment_targets(layers: list[dict[str, Any]]) -> dict[str, bool]:
-    points = [times for layer in layers if layer["acts"] for times in layer["us"].values()]
-    return {
-        "`fast` has 95% of the widened speed": all(
-            t["widened"] >= 0.95 * t["fast"] for t in points
-        ),
-        "`fast` is nowhere 3% slower than stock": all(
-            t["fast"] <= 1.03 * t["stock"] for t in points
-        ),
-    }
-
-
 def lines(found: dict[str, Any]) -> Iterator[str]:
     """Leaves out what was not measured: the timings under --counts-only, and a retired fix."""
     versions = found["versions"]
@@ -114,9 +86,6 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
     if "zero_fill" in found:
         yield from _aiter(found)
         targets["zero-fill check under 1% of the load"] = _ratio(found["zero_fill"]) < 0.01
-    if "alignment" in found:
-        yield from alignment(found["alignment"])
-        targets |= _alignment_targets(found["alignment"])
     if targets:
         yield ""
     for target, met in targets.items():

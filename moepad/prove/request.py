@@ -26,6 +26,8 @@ class Request:
     """The model's own folder, for its config's code and its tensors' names."""
     trust_remote_code: bool = False
     speculative: Json = field(default_factory=dict)
+    routed: bool = True
+    """False measures only the shared experts and dense MLPs."""
 
     @property
     def has_experts(self) -> bool:

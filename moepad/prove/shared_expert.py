@@ -76,7 +76,12 @@ class SharedExpert:
         return [torch.nn.ModuleList(pair) for pair in self._linears]
 
     def kernel(self) -> str:
-        return type(self.method).__name__
+        """The method, then the kernels that it has chosen on any rank."""
+        linears = (linear for pair in self._linears for linear in pair)
+        methods = (getattr(linear, "scheme", linear.quant_method) for linear in linears)
+        names = (type(part).__name__ for method in methods for part in vars(method).values())
+        kernels = dict.fromkeys(name for name in names if name.endswith("Kernel"))
+        return ", ".join((type(self.method).__name__, *kernels))
 
     def activation_dtype(self) -> object:
         """A linear method does not tell, so the worst that the weights' format allows is taken."""

@@ -39,7 +39,7 @@ def _results(
         config = vllm_config(request, folder)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             blocks, incomplete = survey(config)
-        layers = list(_layers(blocks))
+        layers = [each for each in _layers(blocks) if request.routed or each[2] is SharedExpert]
         if not layers and request.has_experts:
             raise UndeterminedError("this model builds its experts without vLLM's common MoE layer")
     except Exception as error:

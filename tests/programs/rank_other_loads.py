@@ -18,6 +18,9 @@ def _mended():
 
 def _two_layers(job, config, device):
     """The second is the one whose shares have moved round."""
+    from vllm.platforms import current_platform
+
+    type(current_platform).supports_fp8 = lambda *_: True
     first = Layer(job.case.experts, config, device)
     context = config.compilation_config.static_forward_context
     context["earlier"] = context.pop(next(iter(context)))

@@ -15,7 +15,7 @@ from moepad.matrix.spec import Case
 from moepad.matrix.worker import configure
 
 
-def _config(case: Case, rank: int, folder: Path) -> Any:
+def case_config(case: Case, rank: int, folder: Path) -> Any:
     from vllm.config import CompilationConfig
 
     table = checkpoint.model_config(case.experts)
@@ -47,7 +47,7 @@ def worker(job: Job, rank: int, folder: Path) -> Iterator[tuple[Any, torch.devic
 
     load_general_plugins()
     case, device = job.case, lane_device(job.lane, rank)
-    config = _config(case, rank, folder / f"model-{rank}")
+    config = case_config(case, rank, folder / f"model-{rank}")
     if not job.in_turn:
         # Outside the config's context, where vLLM would pick a TCP port for DP over this file.
         store, backend = f"file://{folder}/store", current_platform.dist_backend

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find, why_inactive
@@ -19,10 +20,15 @@ ABOUT_THE_SIZE = {
 }
 
 
+def _built_at(d: Deployment, sizes: Sizes, finer: int) -> StockLayer:
+    quant = d.quant._replace(group=d.quant.group // finer)
+    return build_layer(replace(d, aligned=sizes, quant=quant))
+
+
 def _plan(d: Deployment, stock: StockLayer | None, align: Align) -> Plan | Refusal | None:
-    def predict(sizes: Sizes) -> Built | None:
+    def predict(finer: int, sizes: Sizes) -> Built | None:
         try:
-            return build_layer(replace(d, aligned=sizes)).built
+            return _built_at(d, sizes, finer).built
         except (NoBackendError, NotModelledError):
             return None
 
@@ -30,12 +36,12 @@ def _plan(d: Deployment, stock: StockLayer | None, align: Align) -> Plan | Refus
     idle = frozenset(fix for fix in fixes if why_inactive(fix, d.serve.env))
     settings = Settings.from_env(d.serve.env)._replace(disabled=idle, align=align)
     built = stock.built if stock and not FP8_BLOCK_SPLIT.breach(stock) else None
-    return plan.plan(to_plan(d), built, predict, settings)
+    return plan.plan(to_plan(d), built, partial(predict, 1), settings, partial(predict, 2))
 
 
 def _as_planned(d: Deployment, chosen: Plan) -> StockLayer:
     widest, *_ = layers = [
-        build_layer(replace(d, aligned=Sizes(chosen.hidden, width)))
+        _built_at(d, Sizes(chosen.hidden, width), chosen.finer)
         for width in dict.fromkeys(chosen.widths)
     ]
     allocated = {layer.d.shard: layer.allocated.intermediate for layer in layers}

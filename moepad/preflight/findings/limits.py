@@ -112,6 +112,16 @@ TILE_LIMITS = (
         ),
     ),
     TileLimit(
+        "humming-alignment",
+        "Humming stops once the weights have loaded, or on the first batch",
+        f"{_LAYERS}/quantization/utils/humming/moe.py",
+    ),
+    TileLimit(
+        "deepgemm-alignment",
+        "DeepGEMM stops on the first batch: it takes only whole blocks",
+        f"{_LAYERS}/fused_moe/experts/deep_gemm_moe.py",
+    ),
+    TileLimit(
         "mxfp8-alignment",
         "vLLM stops once the weights have loaded: TRT-LLM's scales come in tiles of 128",
         f"{_LAYERS}/quantization/utils/flashinfer_utils.py",

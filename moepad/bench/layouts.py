@@ -1,0 +1,74 @@
+"""The layers that are timed on real kernels, and the ways to spread each over the same GPUs."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from moepad.matrix.cases import BY_ID
+from moepad.matrix.spec import Case, Experts
+from moepad.shared.padding import round_up
+from moepad.shared.settings import ALIGN
+
+DECODE = (1, 2, 4, 8, 16, 32, 64)
+TOKENS = (*DECODE, 256, 1024, 4096)
+# The hidden size, the experts' size, their number and the top-k.
+MODELS = {
+    "Qwen3-235B": (4096, 1536, 128, 8),
+    "Qwen3-30B": (2048, 768, 128, 8),
+    "Qwen3-Next": (2048, 512, 512, 10),
+    "GLM-4.5-Air": (4096, 1408, 128, 8),
+}
+_CUT = (
+    ("Qwen3-235B", 8),
+    ("Qwen3-30B", 4),
+    ("Qwen3-Next", 8),
+    ("GLM-4.5-Air", 4),
+    ("GLM-4.5-Air", 8),
+)
+"""GPU counts at which TP cuts a group of 128. At any other, the plugin leaves the layer alone."""
+
+
+class Layout(NamedTuple):
+    model: str
+    gpus: int
+    quant: str
+    marlin: bool
+    """On the kernels that Ampere cards get, in place of this card's default ones."""
+
+    @property
+    def hides_humming(self) -> bool:
+        """Asked for by name, Marlin would refuse integers that those cards give to Triton."""
+        return self.marlin and self.quant != "fp8-block"
+
+    @property
+    def case(self) -> Case:
+        backend = "marlin" if self.marlin and not self.hides_humming else "auto"
+        experts = Experts(self.quant, *MODELS[self.model])
+        return replace(BY_ID["align-gptq-640-tp8"], experts=experts, tp=self.gpus, backend=backend)
+
+    def variants(self) -> dict[str, Case]:
+        """`default` is stock TP too, unless the plugin has to mend that."""
+        tp = self.case
+        ep = replace(tp, ep=True)
+        # One of two EP groups, cut by TP, is to a kernel half of the experts at a part of the size.
+        part = round_up(tp.experts.intermediate * 2 // self.gpus, tp.experts.encoding.unit)
+        hybrid = replace(ep, tp=2, experts=replace(tp.experts, intermediate=part))
+        found = {
+            "ep": ep,
+            "default": tp,
+            "fast": replace(tp, env={ALIGN: "fast"}),
+            "hybrid": hybrid,
+        }
+        if self.marlin:
+            return found
+        if self.quant == "fp8-block":
+            triton = {"ep-triton": ep, "hybrid": hybrid}
+            return found | {name: replace(case, backend="triton") for name, case in triton.items()}
+        return found | {"hybrid": replace(hybrid, env={"VLLM_HUMMING_MOE_GEMM_TYPE": "indexed"})}
+
+
+LAYOUTS = tuple(
+    Layout(model, gpus, quant, marlin)
+    for marlin in (False, True)
+    for quant in ("gptq-int4", "fp8-block")
+    for model, gpus in _CUT
+)
