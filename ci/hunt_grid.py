@@ -48,7 +48,8 @@ GATED = (
 )
 UNGATED = ((2688, 1856), (1024, 2688))
 # By whether they are gated. Shared experts: Qwen3-Next, GLM-4.5-Air, DeepSeek-V2-Lite, Qwen1.5-MoE
-# and GLM-4.6; then Nemotron-3 Nano. Dense MLPs: DeepSeek-V2-Lite, Gemma-4, Qwen3-30B, GLM-4.7-Flash.
+# and GLM-4.6; then Nemotron-3 Nano. Dense MLPs: DeepSeek-V2-Lite, Gemma-4, Qwen3-30B and
+# GLM-4.7-Flash; then Nemotron-3 Nano.
 MLPS = {
     ("shared", True): ((2048, 512), (4096, 1408), (2048, 2816), (2048, 5632), (5120, 1536)),
     ("shared", False): ((2688, 3712),),

@@ -55,6 +55,7 @@ def tune(rank: int, folder: Path, case: Case, lane: Lane, count: int) -> Any:
         cuda = [torch.profiler.ProfilerActivity.CUDA]
         with torch.profiler.profile(activities=cuda):
             pass
+        torch.cuda.empty_cache()
         wait_for_all(rank, folder, count)
         profiler = torch.profiler.profile(activities=cuda)
         with alone(folder / "gpu"):

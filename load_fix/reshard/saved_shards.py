@@ -30,13 +30,15 @@ class Held(NamedTuple):
     stop: int
     width: int
     own_width: bool
+    finer: int = 1
+    """Left out of a record where it is 1, so that earlier releases can read that."""
 
 
 def held_by(config: MoEConfig) -> Held:
     state = state_of(config)
     assert state.share is not None
     columns, width = state.share.columns, config.intermediate_size_per_partition
-    return Held(columns.start, columns.stop, width, state.own_width)
+    return Held(columns.start, columns.stop, width, state.own_width, state.finer)
 
 
 def _file_name() -> str:
@@ -80,6 +82,11 @@ def read_record() -> dict[str, Held]:
 def copies_saved_tensors() -> bool:
     """Whether the loader copies each rank's tensors whole, as some engine once held them."""
     return any(word in load_format() for word in ("sharded", "tensorizer"))
+
+
+def follows_record() -> bool:
+    """Then the plan is the one that the shards were saved with, whatever `fast` would do today."""
+    return "sharded" in load_format()
 
 
 def need_equal_widths() -> bool:
@@ -167,6 +174,9 @@ def _wrap_save(original: Function) -> Function:
             for layer in _resharded(model)
             if hasattr(layer, "_load_w2")
         }
+        for held in layers.values():
+            if held["finer"] == 1:
+                del held["finer"]
         record = Path(path, _file_name())
         if layers:
             record.write_text(json.dumps({"schema": SCHEMA, "layers": layers}, indent=1))

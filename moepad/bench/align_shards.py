@@ -1,4 +1,4 @@
-"""What a step waits for: the slowest rank of one layer on real kernels, in each way to spread it."""
+"""What a step waits for: the slowest rank of one layer on real kernels, however it is spread."""
 
 import fcntl
 import os

@@ -14,6 +14,7 @@ import pytest
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.runner import STOCK
 from moepad.matrix.spec import Experts
+from moepad.shared.settings import ALIGN
 
 pytestmark = pytest.mark.fault("align-ct-int4-384-tp2")
 PATHS = ("dummy_then_real", "layerwise", "direct", "planned", "sparse", "sleep_and_wake")
@@ -73,6 +74,21 @@ def holds(found):
 @pytest.mark.parametrize("case", LAYOUTS)
 def test_every_path_ends_with_the_right_weights(in_turn, case):
     holds(in_turn("rank_load_paths:every_path", case, PATHS))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        layout("gptq-int4", 256, 384, 2, "auto"),
+        layout("awq-int4", 256, 128, 2, "auto"),
+        layout("ct-int4", 384, 640, 4),
+        layout("ct-int4-asym", 256, 384, 6),
+    ],
+)
+def test_every_path_with_groups_that_lie_on_two_ranks(in_turn, case):
+    found = in_turn("rank_load_paths:every_path", case, PATHS, env={ALIGN: "fast"})
+    holds(found)
+    assert found["finer"] == {2}
 
 
 def has(path, words=""):

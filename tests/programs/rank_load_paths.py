@@ -231,15 +231,15 @@ def walk(job, config, device, build, tensors, paths):
         share = share_of_the_output(spec, experts_of(model), states)
         cold = _matrices(converted or ways._process(model))
         wrong = {path: how for path in paths if (how := differs(getattr(ways, path), cold))}
-        fix = state_of(experts_of(model).moe_config).resharded_by
-        return share, wrong, getattr(ways, "held_to_the_end", None), fix
+        state = state_of(experts_of(model).moe_config)
+        return share, wrong, getattr(ways, "held_to_the_end", None), state.resharded_by, state.finer
 
     with set_default_torch_dtype(torch.bfloat16):
-        shares, wrong, held, fixes = zip(
+        shares, wrong, held, fixes, finer = zip(
             *Turns(config, device, case.tp).each(one_rank), strict=True
         )
     found = {"distance": distance(spec, shares, states), "wrong": dict(ChainMap(*wrong))}
-    return found | {"held": any(held), "fixes": set(fixes), "paths": paths}
+    return found | {"held": any(held), "fixes": set(fixes), "finer": set(finer), "paths": paths}
 
 
 def every_path(rank, folder, job, paths):
