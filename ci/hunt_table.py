@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,19 @@ Results = dict[str, dict[str, Row]]
 _HEAD = """\
 ## The hunt
 
-`make hunt` writes this section. It ran {count} seeded layouts on one {device},
+`make hunt` writes this section. It holds {count} seeded layouts, each run on one {devices},
 with vLLM {vllm}'s real kernels, by [`moepad prove`'s method](check.md#how-prove-measures).
 *Refused* stops before any weight is read, *crashed* stops later, and *wrong* gives no error at all.
+The kernel is the one that ran with the plugin; `tests/stored/hunt.jsonl` names it for each layout.
 
-| Format | `--moe-backend` | Layouts | Stock | With the plugin | Largest error when right |
-|---|---|---|---|---|---|"""
+`auto` and `deep_gemm` ran with Humming and DeepGEMM installed, as in the official image, and the others with
+`VLLM_USE_DEEP_GEMM=0`. FlashInfer was not installed. The image has it, and gives it the experts in per-tensor FP8,
+and those in block FP8 under expert parallelism."""
+_SECTIONS: dict[str, Callable[[Point], bool]] = {
+    "Experts on the default kernels": lambda p: (p.layer, p.backend) == ("experts", "auto"),
+    "Experts on a chosen kernel": lambda p: p.layer == "experts" and p.backend != "auto",
+    "Shared experts and dense MLPs": lambda p: p.layer != "experts",
+}
 _KEPT = ("id", "side", "device", "vllm", "kind", "stage", "detail", "kernel", "max_error", "limit")
 
 
@@ -102,23 +109,41 @@ def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
             yield f"{point.id}: check says {said.value}; {found}"
 
 
+def _kernel(row: Row) -> str:
+    """The class of experts; or a linear layer's kernels, if its method has any."""
+    first, *rest = row["kernel"].split(", ")
+    names = [name for name in rest if name.endswith("Kernel")] or [first]
+    return " and ".join(re.sub("(Experts|(MM)?(Linear)?Kernel)", "", name) for name in names)
+
+
+def _cells(rows: Sequence[dict[str, Row]]) -> str:
+    tallies = [Counter(outcome(row[side]) for row in rows) for side in ("stock", "plugin")]
+    cells = [
+        ", ".join(f"{n} {word}" for word, n in sorted(t.items(), key=lambda i: i[0] != "right"))
+        for t in tallies
+    ]
+    errors = [row["plugin"]["max_error"] for row in rows if row["plugin"]["kind"] == "ok"]
+    return " | ".join((str(len(rows)), *cells, f"{max(errors):.1%}" if errors else ""))
+
+
 def page(points: Sequence[Point], results: Results) -> Iterator[str]:
-    yield _HEAD.format(count=len(points), **results[points[0].id]["stock"])
-    groups: dict[tuple[str, str], list[dict[str, Row]]] = {}
-    for point in points:
-        groups.setdefault((point.format, point.backend), []).append(results[point.id])
-    groups["**All**", ""] = [results[point.id] for point in points]
-    for (format, backend), rows in groups.items():
-        tallies = [Counter(outcome(row[side]) for row in rows) for side in ("stock", "plugin")]
-        cells = [
-            ", ".join(
-                f"{n} {word}" for word, n in sorted(t.items(), key=lambda item: item[0] != "right")
-            )
-            for t in tallies
-        ]
-        errors = [row["plugin"]["max_error"] for row in rows if row["plugin"]["kind"] == "ok"]
-        worst = f"{max(errors):.1%}" if errors else ""
-        yield f"| {format} | {backend} | {len(rows)} | {' | '.join(cells)} | {worst} |"
+    rows = [results[point.id] for point in points]
+    cards = sorted({re.findall(r"\b[A-Z]+\d+\w*", row["plugin"]["device"])[0] for row in rows})
+    yield _HEAD.format(count=len(rows), devices=" or ".join(cards), **rows[0]["stock"])
+    columns = "Layouts | Stock | With the plugin | Largest error when right"
+    yield f"\n| Layers | {columns} |\n" + "|---" * 5 + "|"
+    for title, holds in _SECTIONS.items():
+        yield f"| {title} | {_cells([results[p.id] for p in points if holds(p)])} |"
+    yield f"| **All** | {_cells(rows)} |"
+    for title, holds in _SECTIONS.items():
+        yield f"\n### {title}\n\n| Format | Kernel | {columns} |\n" + "|---" * 6 + "|"
+        groups: dict[tuple[str, str], list[dict[str, Row]]] = {}
+        for point in filter(holds, points):
+            kernel = _kernel(results[point.id]["plugin"]) or f"none (`{point.backend}`)"
+            key = (point.format, kernel + ", with `fast`" * point.fast)
+            groups.setdefault(key, []).append(results[point.id])
+        for (format, kernel), own in sorted(groups.items()):
+            yield f"| {format} | {kernel} | {_cells(own)} |"
     yield "\n### What the plugin leaves\n"
     yield "| Finding of `moepad check` | Layouts | Such as |\n|---|---|---|"
     left: dict[str, list[str]] = {}

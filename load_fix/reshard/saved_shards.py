@@ -120,8 +120,10 @@ def require_match(layer: RoutedExperts, encoding: Encoding, record: dict[str, He
     fix_id, held = state_of(config).resharded_by, held_by(config)
     live, even = held.stop - held.start, logical_intermediate(config) / config.tp_size
     if name in record:
-        if (saved := record[name])[:3] != held[:3]:
-            _refuse(fix_id, name, f"this rank saved columns {saved.start} to {saved.stop}")
+        saved = record[name]
+        if saved._replace(own_width=held.own_width) != held:
+            groups = f" in groups of {encoding.group // saved.finer}" * (saved.finer != held.finer)
+            _refuse(fix_id, name, f"this rank saved columns {saved.start} to {saved.stop}{groups}")
     elif live != even and encoding.values == "fp4":
         found = _columns_in_use(layer, encoding.group)
         if found > live or found == even:

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from moepad.bench import cold, routing
-from moepad.bench.layouts import TOKENS, Layout
+from moepad.bench.layouts import MODELS, PROFILED, TOKENS, Layout
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane
 from moepad.matrix.oracle import checkpoint, weights
@@ -24,13 +24,15 @@ from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 from moepad.matrix.worker.turns import Turns
 from moepad.shared import fix_log
+from moepad.shared.kernels import kernel_of
+from moepad.shared.layers import backend_of
 from moepad.shared.patching import rebind
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.settings import VARIABLES
 
 DRAWS, ROUNDS = 10, 3
-SKEWS = {"skewed": routing.SKEW, "uniform": 0.0}
-PROFILED = (1, 8, 64)
+SKEWS = {"": routing.SKEW, "uniform_": 0.0}
+"""By how their fields begin."""
 
 
 class FullestRank:
@@ -51,12 +53,14 @@ class FullestRank:
                 for index in range(self._held):
                     load_tensor(self.layer.experts, name, shard_id, index, tensor)
             self.layer.process()
-        self.layer.experts.moe_config.skip_final_all_reduce = True
-        self.facts = {
-            "kernel": self.layer.kernel().partition(",")[0],
-            "width": self.layer.experts.moe_config.intermediate_size_per_partition,
-            "bytes": sum(each.nbytes for each in self.layer.experts.parameters()),
-            "acts": bool(fix_log.entries[ALIGN_SHARDS].layers),
+        experts = self.layer.experts
+        experts.moe_config.skip_final_all_reduce = True
+        self.effects = list(fix_log.entries[ALIGN_SHARDS].effects)
+        self.facts: dict[str, Any] = {
+            "kernels": self.layer.kernel().partition(",")[0],
+            "backends": kernel_of(experts.quant_method, backend_of(experts)).name,
+            "widths": experts.moe_config.intermediate_size_per_partition,
+            "bytes": sum(each.nbytes for each in experts.parameters()),
         }
 
     @contextmanager
@@ -84,7 +88,7 @@ class FullestRank:
         chosen = draws.topk(self.case.experts.top_k).indices.flatten(1)
         used = torch.zeros_like(draws[:, 0]).scatter_(1, chosen, 1).float()
         most = used.unflatten(1, (-1, self._held)).sum(-1).amax(-1).mean()
-        return float(most) * self.facts["bytes"] / self._held
+        return float(most * self.facts["bytes"] / self._held)
 
 
 class _Batch:
@@ -92,7 +96,7 @@ class _Batch:
 
     def __init__(self, ranks: dict[str, FullestRank], graphs: cold.ColdGraphs, tokens: int) -> None:
         layer = ranks["ep"].layer
-        self._ranks, self._tokens = ranks, tokens
+        self._ranks = ranks
         given = [part.to(layer.device) for part in weights.inputs(layer.spec, tokens, 0, 0)]
         self._states, self._logits = given
         for rank in ranks.values():
@@ -103,9 +107,10 @@ class _Batch:
             name: graphs.capture(lambda rank=rank: rank(*given))  # type: ignore[misc]
             for name, rank in ranks.items()
         }
-
-    def draws(self, skew: float) -> torch.Tensor:
-        return routing.logits(DRAWS, *self._logits.shape, skew).to(self._logits)
+        self.draws = {
+            prefix: routing.logits(DRAWS, tokens, layer.spec.count, skew).to(self._logits)
+            for prefix, skew in SKEWS.items()
+        }
 
     def slowest(self, draws: torch.Tensor) -> dict[str, float]:
         """The mean over the draws, of the slowest rank's median over alternating rounds."""
@@ -123,7 +128,7 @@ class _Batch:
 
     def profile(self, name: str) -> dict[str, float]:
         """Microseconds in each kernel on rank 0, with skewed routing."""
-        draws, spent = list(self.draws(routing.SKEW)), []
+        draws, spent = list(self.draws[""]), []
         for graph in (self._idle, self.graphs[name]):
             with _profiler() as profiler:
                 cold.microseconds(graph, self._logits, draws)
@@ -158,7 +163,7 @@ def _build(layout: Layout, folder: Path, device: torch.device) -> dict[str, Full
     ranks = {}
     for name, case in layout.variants().items():
         rank = FullestRank(case, folder / name, device)
-        if name == "fast" and rank.facts == ranks["default"].facts:
+        if name == "fast" and rank.effects == ranks["default"].effects:
             continue
         inputs = weights.inputs(case.experts, max(TOKENS), 0, 0)
         # The driver may compile Marlin at first use, which one process can do for all.
@@ -168,6 +173,28 @@ def _build(layout: Layout, folder: Path, device: torch.device) -> dict[str, Full
             rank(*(part.to(device) for part in inputs))
         ranks[name] = rank
     return ranks
+
+
+def _by_variant(ranks: dict[str, FullestRank], values: dict[str, Any]) -> dict[str, Any]:
+    """Where the plugin leaves the layer alone, one rank is several variants."""
+    own = values["default"]
+    unmeasured = {"widened": None, "tuned": None}  # released fields
+    return {"stock": None if ranks["default"].effects else own, "fast": own} | unmeasured | values
+
+
+def _measure(
+    ranks: dict[str, FullestRank], batches: dict[int, _Batch], device: torch.device
+) -> dict[str, Any]:
+    bandwidth = cold.bytes_per_microsecond(device)
+    torch.cuda.empty_cache()
+    found: dict[str, Any] = defaultdict(dict, bytes_per_us=round(bandwidth))
+    for tokens, batch in batches.items():
+        for prefix, draws in batch.draws.items():
+            floors = {name: rank.bytes_read(draws) / bandwidth for name, rank in ranks.items()}
+            for key, times in (("us", batch.slowest(draws)), ("floor_us", floors)):
+                rounded = {name: round(us, 1) for name, us in times.items()}
+                found[prefix + key][str(tokens)] = _by_variant(ranks, rounded)
+    return dict(found)
 
 
 def time_layer(rank: int, folder: Path, layouts: list[Layout], lane: Lane) -> dict[str, Any]:
@@ -181,24 +208,21 @@ def time_layer(rank: int, folder: Path, layouts: list[Layout], lane: Lane) -> di
         rebind("has_humming", has_humming, lambda: False)
     with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
         ranks, graphs = _build(layout, own, device), cold.ColdGraphs(device)
-        batches = [_Batch(ranks, graphs, tokens) for tokens in reversed(TOKENS)][::-1]
-        draws = {words: [batch.draws(skew) for batch in batches] for words, skew in SKEWS.items()}
-        found: dict[str, Any] = {name: dict(each.facts) for name, each in ranks.items()}
+        batches = {tokens: _Batch(ranks, graphs, tokens) for tokens in TOKENS}
         wait_for_all(rank, folder, len(layouts))
         with alone(folder / "gpu"):
-            bandwidth = cold.bytes_per_microsecond(device)
-            torch.cuda.empty_cache()
-            for words, each in draws.items():
-                times = [batch.slowest(own) for batch, own in zip(batches, each, strict=True)]
-                for name, variant in found.items():
-                    floors = (ranks[name].bytes_read(own) / bandwidth for own in each)
-                    variant[words] = [round(us[name], 1) for us in times]
-                    variant[f"{words}_floor"] = [round(us, 1) for us in floors]
+            found = _measure(ranks, batches, device)
         if "fast" in ranks:
             with _profiler():  # its start is slow, and needs no turn
                 pass
             with alone(folder / "gpu"):
-                found["fast"]["profile"] = [
-                    batches[TOKENS.index(tokens)].profile("fast") for tokens in PROFILED
-                ]
-    return {"bytes_per_us": round(bandwidth), "variants": found}
+                found["profile"] = [batches[tokens].profile("fast") for tokens in PROFILED]
+    for key in ranks["ep"].facts:
+        found[key] = _by_variant(ranks, {name: each.facts[key] for name, each in ranks.items()})
+    layer = [layout.quant, *MODELS[layout.model][:2], layout.gpus]
+    return {
+        "model": layout.model,
+        "layer": layer,
+        "marlin": layout.marlin,
+        "acts": "fast" in ranks,
+    } | found

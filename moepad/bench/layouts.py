@@ -10,6 +10,7 @@ from moepad.shared.settings import ALIGN
 
 DECODE = (1, 2, 4, 8, 16, 32, 64)
 TOKENS = (*DECODE, 256, 1024, 4096)
+PROFILED = (1, 8, 64)
 # The hidden size, the experts' size, their number and the top-k.
 MODELS = {
     "Qwen3-235B": (4096, 1536, 128, 8),

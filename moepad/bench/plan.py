@@ -72,7 +72,7 @@ def time_alignment(lane: Lane, layouts: Sequence[Layout] = LAYOUTS) -> list[dict
         raise UndeterminedError(
             f"{layouts[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
         )
-    return [layouts[r.rank]._asdict() | r.value for r in sorted(results, key=lambda r: r.rank)]
+    return [result.value for result in sorted(results, key=lambda result: result.rank)]
 
 
 def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:

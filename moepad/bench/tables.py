@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from moepad.bench import speed
 from moepad.bench.plan import SIZES
 
 _COUNTS = ("allocations", "bytes_copied", "peak_bytes")
@@ -86,6 +87,9 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
     if "zero_fill" in found:
         yield from _aiter(found)
         targets["zero-fill check under 1% of the load"] = _ratio(found["zero_fill"]) < 0.01
+    if "alignment" in found:
+        yield from speed.tables(found["alignment"])
+        targets |= speed.targets(found["alignment"])
     if targets:
         yield ""
     for target, met in targets.items():

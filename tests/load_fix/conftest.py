@@ -58,6 +58,10 @@ class Engines:
             self._run("write", name, folder, quant, changes)
         return folder
 
+    def negated(self, folder, target):
+        self._run("negate", folder / "model", target)
+        return target
+
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
         arguments = (model or folder / "model", ranks, free_port(), settings, then)
         results = self._run("serve", *arguments, ranks=ranks, env=env)

@@ -121,6 +121,16 @@ def test_awqs_fallback_under_ep_is_refused_before_it_crashes(in_ranks):
     assert any("IndexError" in result.error for result in crash)
 
 
+def test_a_format_that_vllm_cannot_convert_is_refused_only_while_it_cannot(in_ranks):
+    arguments = ("rank_align_shards:without_a_gate", layout("ct-mxfp4", 512, 1, "marlin"))
+    [stock], [fixed] = (
+        in_ranks(*arguments, False, env=env, may_fail=True) for env in (runner.STOCK, {})
+    )
+    assert "AssertionError" in stock.error and "built\n" in stock.log
+    assert "without a gate" in fixed.error and "built\n" not in fixed.log
+    assert in_ranks(*arguments, True)[0].value == 512
+
+
 @pytest.mark.parametrize("fused", [False, True], ids=["gate and up apart", "fused"])
 def test_a_shared_experts_fp8_blocks(in_ranks, fused):
     arguments = ("rank_align_shards:shared_expert", layout("fp8-block", 512, 2), 384, fused)

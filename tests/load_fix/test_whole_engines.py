@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from moepad.shared.patching import module_exists
 from moepad.shared.settings import DISABLE
 
 
@@ -23,6 +24,15 @@ def test_with_expert_parallelism(engines):
 @pytest.mark.parametrize("name", ["qwen3-next", "minimax-m2"])
 def test_a_reload_restores_scrambled_weights(engines, name):
     assert engines.serve(engines.checkpoint(name), 3, then="reload").is_right
+
+
+@pytest.mark.skipif(
+    not module_exists("vllm.model_executor.model_loader.checkpoint_weight_patch"), reason="too old"
+)
+def test_a_sparse_update_reaches_every_padded_layer(engines, tmp_path):
+    folder = engines.checkpoint("glm-4.5")
+    served = engines.serve(folder, 3, engines.negated(folder, tmp_path), then=folder / "model")
+    assert served.is_right and {"pad-dense", "pad-vocab", "pad-heads"} <= set(served.effects)
 
 
 def test_saved_shards_load_again(engines, tmp_path):

@@ -1,18 +1,23 @@
 """Run inside ranks by the tests of align-shards."""
 
 import gc
+import runpy
 import weakref
+from functools import partial
 from unittest import mock
 
 import torch
 
+from moepad.matrix import compat
 from moepad.matrix.encodings import CHECKPOINTS
 from moepad.matrix.oracle import tensors, weights
+from moepad.matrix.standins import marlin
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log
 from moepad.shared.formats import FP8_BLOCK
 from moepad.shared.layers import live_columns
+from moepad.shared.patching import rebind
 
 
 def build(rank, folder, job, load_format="auto", settings=None):
@@ -26,8 +31,6 @@ def build(rank, folder, job, load_format="auto", settings=None):
 
 
 def widths_of_two_layers(rank, folder, job):
-    from moepad.matrix import compat
-
     spec = job.case.experts
     with started(job, rank, folder) as (config, _):
         sizes = (spec.count, spec.top_k, spec.hidden, spec.intermediate)
@@ -65,6 +68,23 @@ def weights_alive_at_each_creation(rank, folder, job):
         torch.nn.Module.register_parameter = watched
         Layer(job.case.experts, config, device)
         return alive
+
+
+def without_a_gate(rank, folder, job, mended):
+    """With vLLM's own preparation for Marlin; or with the stand-in, which takes such experts."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
+
+    factory = compat.layer_factory()
+    names = {"ckpt_names": ("up_proj", "down_proj", None)}
+    compat.layer_factory = lambda: partial(factory, activation="relu2_no_mul", **names)
+    with started(job, rank, folder) as (config, device):
+        if not mended:
+            real = runpy.run_path(marlin_utils_fp4.__file__)["prepare_moe_fp4_layer_for_marlin"]
+            rebind(real.__name__, marlin.keep_fp4_layer, real)
+        layer = Layer(job.case.experts, config, device)
+        print("built")
+        layer.process()
+        return layer.experts.moe_config.intermediate_size_per_partition
 
 
 def with_own_loader(rank, folder, job):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 import small_models
@@ -46,6 +47,14 @@ def preload_cpu():
 
 def write(rank, scratch, name, folder, quant, changes):
     small_models.write(name, folder, quant, **changes)
+
+
+def negate(rank, scratch, source, target):
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(source / "model.safetensors")
+    save_file({name: -tensor for name, tensor in tensors.items()}, target / "model.safetensors")
+    (target / "config.json").write_text((source / "config.json").read_text())
 
 
 def reference(rank, scratch, folder, texts):
@@ -113,8 +122,24 @@ def _scramble(model):
         each.data.fill_(3)
 
 
+def _patch_sparsely(folder, model):
+    """Every weight of the checkpoint in `folder`, as two updates of every second entry."""
+    import torch
+    from safetensors.torch import load_file
+    from vllm.model_executor.model_loader import checkpoint_weight_patch as sparse
+
+    for first in (0, 1):
+        patches = [
+            sparse.CheckpointWeightPatch(
+                name, t.shape, t.dtype, t.flatten()[first::2], torch.arange(first, t.numel(), 2)
+            )
+            for name, t in load_file(folder / "model.safetensors").items()
+        ]
+        sparse.load_checkpoint_weight_patches(model, patches)
+
+
 def serve(rank, scratch, folder, ranks, port, settings, then):
-    """`then` is `reload`, or a folder to save the shards in."""
+    """`then` is `reload`, a checkpoint to update to, or an empty folder to save the shards in."""
     import torch
     from vllm import LLM
     from vllm.model_executor.models import registry
@@ -146,6 +171,8 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
     if then == "reload":
         llm.apply_model(_scramble)
         llm.collective_rpc("reload_weights")
+    elif then and (then / "model.safetensors").exists():
+        llm.apply_model(partial(_patch_sparsely, then))
     elif then:
         llm.collective_rpc("save_sharded_state", args=(str(then),))
     acted = {name: entry.effects for name, entry in fix_log.entries.items() if entry.layers}

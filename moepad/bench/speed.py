@@ -1,0 +1,139 @@
+"""Reads the slowest ranks' times: the ratios, the targets, and their tables."""
+
+from collections.abc import Iterable, Iterator
+from statistics import geometric_mean
+from typing import Any
+
+from moepad.bench.layouts import DECODE, PROFILED, TOKENS
+
+GAIN, SLACK, MARGIN = 1.25, 1.03, 1.1
+"""What `fast` is to gain while decoding; what it may lose anywhere; and what counts as a win."""
+_SHOWN = (1, 8, 64, 256, 4096)
+_EP = ("ep", "ep-triton")
+
+
+class Timed:
+    """One entry of the benchmark's `alignment`."""
+
+    def __init__(self, entry: dict[str, Any]) -> None:
+        self.entry, self.acts = entry, entry["acts"]
+        quant, _, _, self.gpus = entry["layer"]
+        self.format = "block FP8" if quant == "fp8-block" else "int4"
+        self.name = f"{entry['model']} {self.format}, {self.gpus} GPUs"
+        self.title = self.name + ", Marlin" * entry["marlin"]
+
+    def us(self, tokens: int, *variants: str, key: str = "us") -> float:
+        """Of the fastest of those variants that run. NaN if none does."""
+        times = self.entry[key][str(tokens)]
+        return float(min(filter(None, map(times.get, variants)), default="nan"))
+
+    def gain(self, rivals: Iterable[str], tokens: Iterable[int] = DECODE) -> float:
+        """How many times as fast `fast` is as the fastest of the rivals at each batch size."""
+        return geometric_mean(self.us(n, *rivals) / self.us(n, "fast") for n in tokens)
+
+    @property
+    def over_tp(self) -> float:
+        return self.gain(["default"])
+
+    @property
+    def over_stock(self) -> float:
+        return self.gain(["stock", *_EP])
+
+    @property
+    def least_over_tp(self) -> float:
+        return min(self.gain(["default"], [tokens]) for tokens in TOKENS)
+
+    def wins(self, variant: str, *rivals: str) -> list[int]:
+        """The batch sizes at which it beats them all by the margin, with either routing."""
+        return [
+            n
+            for n in TOKENS
+            if all(
+                self.us(n, *rivals, key=key) >= MARGIN * self.us(n, variant, key=key)
+                for key in ("us", "uniform_us")
+            )
+        ]
+
+
+def spans(tokens: Iterable[int]) -> str:
+    """Neighbours among the measured batch sizes are joined."""
+    runs: list[list[int]] = []
+    for n in tokens:
+        if runs and TOKENS.index(n) == TOKENS.index(runs[-1][-1]) + 1:
+            runs[-1][1:] = [n]
+        else:
+            runs.append([n])
+    return ", ".join(" to ".join(map(str, run)) for run in runs)
+
+
+def _table(title: str, header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
+    yield f"\n### {title}\n\n| {header} |\n" + "|---" * (header.count("|") + 1) + "|"
+    yield from (f"| {' | '.join(row)} |" for row in rows)
+
+
+def _ratios(timed: Timed) -> Iterator[str]:
+    kernel = {
+        variant: f"{timed.entry['backends'][variant].title()} {timed.entry['widths'][variant]}"
+        for variant in ("default", "fast", "ep")
+    }
+    yield from (timed.title, kernel["default"], kernel["ep"].split()[0])
+    if timed.acts:
+        yield from (kernel["fast"], f"{timed.over_tp:.2f}", f"{timed.least_over_tp:.2f}")
+        yield f"{timed.over_stock:.2f}" + " (missed)" * (timed.over_stock < GAIN)
+        yield f"{timed.gain(['stock', *_EP], TOKENS[-1:]):.2f}"
+    else:
+        yield from ("does not act", "", "", "", "")
+    yield spans(timed.wins("hybrid", "default", "fast", *_EP))
+
+
+def _times(timed: Timed, prefix: str) -> Iterator[str]:
+    def cell(key: str, *variants: str) -> str:
+        return " / ".join(f"{timed.us(n, *variants, key=prefix + key):.0f}" for n in _SHOWN)
+
+    mended = timed.entry["kernels"]["stock"] is None
+    yield from (timed.title, cell("us", "default") + " (mended)" * mended, cell("us", *_EP))
+    yield from (cell("us", "fast") * timed.acts, cell("us", "hybrid"))
+    yield from (cell("floor_us", "fast"), cell("floor_us", "ep"))
+
+
+def _profile(timed: Timed) -> Iterator[str]:
+    yield timed.title
+    for tokens, kernels in zip(PROFILED, timed.entry["profile"], strict=True):
+        gemms = sum(us for name, us in kernels.items() if "Marlin" in name or "moe_kernel" in name)
+        floor = timed.us(tokens, "fast", key="floor_us")
+        yield f"{floor:.0f} / {gemms:.0f} / {sum(kernels.values()) - gemms:.0f}"
+
+
+def tables(entries: list[dict[str, Any]]) -> Iterator[str]:
+    layouts = [Timed(entry) for entry in entries]
+    bandwidth = max(entry["bytes_per_us"] for entry in entries) / 1e6
+    yield f"\nThe measured bandwidth is {bandwidth:.2f} TB/s."
+    yield from _table(
+        "How many times as fast `fast` is, with skewed routing",
+        "Layer | TP: kernel and width | EP | `fast` | Over TP, 1 to 64 | Over TP, at worst | "
+        "Over the better stock layout, 1 to 64 | The same at 4096 | The hybrid wins at",
+        map(_ratios, layouts),
+    )
+    for words, prefix in (("skewed", ""), ("uniform", "uniform_")):
+        yield from _table(
+            f"Microseconds at {' / '.join(map(str, _SHOWN))} tokens, with {words} routing",
+            "Layer | TP | Stock EP | `fast` | Hybrid | Floor of `fast` or TP | Floor of EP",
+            (_times(timed, prefix) for timed in layouts),
+        )
+    yield from _table(
+        "Profile of `fast`: the floor / the two GEMMs / all other kernels, in microseconds",
+        "Layer | " + " | ".join(f"At {tokens}" for tokens in PROFILED),
+        (_profile(timed) for timed in layouts if timed.acts),
+    )
+
+
+def targets(entries: list[dict[str, Any]]) -> dict[str, bool]:
+    acting = [timed for timed in map(Timed, entries) if timed.acts]
+    return {
+        f"`fast` is {GAIN} times as fast as the better stock layout from 1 to 64 tokens": all(
+            timed.over_stock >= GAIN for timed in acting
+        ),
+        "`fast` is nowhere 3% slower than TP without it": all(
+            timed.least_over_tp * SLACK >= 1 for timed in acting
+        ),
+    }
