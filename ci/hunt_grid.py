@@ -60,6 +60,7 @@ SHARDS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16)
 # These compile a kernel for every size, so they get fewer draws.
 DRAWS, FEWER = 19, {"humming": 1, "emulation": 5, "triton_unfused": 5, "deep_gemm": 6, "auto": 6}
 MLP_DRAWS = 2
+WITHOUT_HUMMING = "MOEPAD_HUNT_WITHOUT_HUMMING"
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -87,15 +88,21 @@ class Point(NamedTuple):
     def env(self) -> dict[str, str]:
         """With DeepGEMM installed, vLLM also has Triton round its FP8 scales as DeepGEMM does."""
         without = {} if self.backend in ("auto", "deep_gemm") else {"VLLM_USE_DEEP_GEMM": "0"}
-        return without | ({ALIGN: "fast"} if self.fast else {})
+        hidden = {WITHOUT_HUMMING: "1"} if self.as_on_ampere else {}
+        return without | hidden | ({ALIGN: "fast"} if self.fast else {})
+
+    @property
+    def as_on_ampere(self) -> bool:
+        """`fast` has nothing to do for integers where Humming comes before Marlin."""
+        return self.fast and CHECKPOINTS[self.format].encoding.values == "int"
 
     @property
     def kernel(self) -> object:
         """Equal for layouts that compile the same code."""
         encoding = CHECKPOINTS[self.format].encoding
-        if self.backend == "marlin":
+        if self.backend == "marlin" or self.as_on_ampere:
             return encoding.values, encoding.bits, encoding.zeros, encoding == MXFP8
-        return self.format, self.backend, self.layer
+        return self.format, self.backend, self.layer, self.fast
 
     @property
     def flags(self) -> list[str]:
@@ -190,16 +197,18 @@ CHOSEN = (
 )
 # Where VLLM_MOEPAD_ALIGN=fast acts.
 FAST = (
-    Point("gptq-int4", "marlin", True, 4096, 1536, 8),
-    Point("gptq-int4", "marlin", True, 2048, 512, 8),
-    Point("gptq-int4", "marlin", True, 4096, 1408, 8),
-    Point("gptq-int4", "marlin", False, 1024, 2688, 8),
-    Point("awq-int4", "marlin", True, 2048, 768, 4),
-    Point("awq-int4", "marlin", True, 2048, 512, 8),
-    Point("awq-int4", "marlin", True, 2560, 640, 2, 2),
-    Point("ct-int4", "marlin", True, 2048, 768, 4),
-    Point("ct-int4-asym", "marlin", True, 2560, 640, 4),
-    Point("ct-int8", "marlin", True, 2048, 768, 4),
+    Point("gptq-int4", "auto", True, 4096, 1536, 8),
+    Point("gptq-int4", "auto", True, 2048, 512, 8),
+    Point("gptq-int4", "auto", True, 4096, 1408, 4),
+    Point("gptq-int4", "auto", False, 1024, 2688, 2),
+    Point("gptq-int8", "auto", True, 2048, 768, 4),
+    Point("awq-int4", "auto", True, 2048, 768, 4),
+    Point("awq-int4", "auto", True, 2048, 512, 8),
+    Point("awq-int4", "auto", True, 2560, 640, 4),
+    Point("fp8-block", "auto", True, 4096, 1536, 8),
+    Point("fp8-block", "auto", True, 2048, 512, 8),
+    Point("fp8-block", "auto", True, 4096, 1408, 4),
+    Point("ct-fp8-block", "auto", True, 2048, 768, 4),
 )
 
 
@@ -234,12 +243,12 @@ def _drawn(seed: int, format: str, backend: str, layer: str, count: int) -> Iter
 
 
 def grid(seed: int = 0) -> Iterator[Point]:
-    for format in reversed(BACKENDS):  # Humming's first, since they take longest
+    yield from (point._replace(fast=True) for point in FAST)
+    for format in reversed(BACKENDS):  # the integers first, since they take longest
         yield from _drawn(seed, format, "auto", "experts", FEWER["auto"])
     for format, backends in BACKENDS.items():
         for backend in backends.split():
             yield from _drawn(seed, format, backend, "experts", FEWER.get(backend, DRAWS))
-    yield from (point._replace(fast=True) for point in FAST)
     for format in BACKENDS:
         # vLLM's `mxfp4` leaves linear layers unquantised.
         for layer in ("shared", "dense") * (format != "mxfp4"):

@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,9 @@ with vLLM {vllm}'s real kernels, by [`moepad prove`'s method](check.md#how-prove
 *Refused* stops before any weight is read, *crashed* stops later, and *wrong* gives no error at all.
 The kernel is the one that ran with the plugin; `tests/stored/hunt.jsonl` names it for each layout.
 
-`auto` and `deep_gemm` ran with Humming and DeepGEMM installed, as in the official image, and the others with
-`VLLM_USE_DEEP_GEMM=0`. FlashInfer was not installed. The image has it, and gives it the experts in per-tensor FP8,
-and those in block FP8 under expert parallelism."""
-_SECTIONS: dict[str, Callable[[Point], bool]] = {
-    "Experts on the default kernels": lambda p: (p.layer, p.backend) == ("experts", "auto"),
-    "Experts on a chosen kernel": lambda p: p.layer == "experts" and p.backend != "auto",
-    "Shared experts and dense MLPs": lambda p: p.layer != "experts",
-}
+`auto` and `deep_gemm` ran with Humming and DeepGEMM installed, as in the official image, and the
+others with `VLLM_USE_DEEP_GEMM=0`. FlashInfer was not installed. The image has it, and gives it the
+experts in per-tensor FP8, and those in block FP8 under expert parallelism."""
 _KEPT = ("id", "side", "device", "vllm", "kind", "stage", "detail", "kernel", "max_error", "limit")
 
 
@@ -66,7 +61,8 @@ def outcome(row: Row) -> str:
 def _check(point: Point, row: Row) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(point.config))
-        return check(folder, point.flags, gpu=row["device"], vllm=row["vllm"], env=point.env)
+        gpu = "a100" if point.as_on_ampere else row["device"]
+        return check(folder, point.flags, gpu=gpu, vllm=row["vllm"], env=point.env)
 
 
 def _findings(point: Point, report: Report) -> tuple[Finding, ...]:
@@ -109,6 +105,14 @@ def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
             yield f"{point.id}: check says {said.value}; {found}"
 
 
+def _section(point: Point) -> str:
+    if point.layer != "experts":
+        return "Shared experts and dense MLPs"
+    if point.fast:
+        return "Experts under `fast`, the integers with Humming hidden"
+    return f"Experts on {'the default kernels' if point.backend == 'auto' else 'a chosen kernel'}"
+
+
 def _kernel(row: Row) -> str:
     """The class of experts; or a linear layer's kernels, if its method has any."""
     first, *rest = row["kernel"].split(", ")
@@ -132,16 +136,18 @@ def page(points: Sequence[Point], results: Results) -> Iterator[str]:
     yield _HEAD.format(count=len(rows), devices=" or ".join(cards), **rows[0]["stock"])
     columns = "Layouts | Stock | With the plugin | Largest error when right"
     yield f"\n| Layers | {columns} |\n" + "|---" * 5 + "|"
-    for title, holds in _SECTIONS.items():
-        yield f"| {title} | {_cells([results[p.id] for p in points if holds(p)])} |"
+    sections: dict[str, list[Point]] = {}
+    for point in sorted(points, key=lambda point: point.fast):
+        sections.setdefault(_section(point), []).append(point)
+    for title, members in sections.items():
+        yield f"| {title} | {_cells([results[point.id] for point in members])} |"
     yield f"| **All** | {_cells(rows)} |"
-    for title, holds in _SECTIONS.items():
+    for title, members in sections.items():
         yield f"\n### {title}\n\n| Format | Kernel | {columns} |\n" + "|---" * 6 + "|"
         groups: dict[tuple[str, str], list[dict[str, Row]]] = {}
-        for point in filter(holds, points):
+        for point in members:
             kernel = _kernel(results[point.id]["plugin"]) or f"none (`{point.backend}`)"
-            key = (point.format, kernel + ", with `fast`" * point.fast)
-            groups.setdefault(key, []).append(results[point.id])
+            groups.setdefault((point.format, kernel), []).append(results[point.id])
         for (format, kernel), own in sorted(groups.items()):
             yield f"| {format} | {kernel} | {_cells(own)} |"
     yield "\n### What the plugin leaves\n"

@@ -4,11 +4,14 @@ Left alone it compiles about 30 for each shape, one for each range of batch size
 """
 
 import json
+import os
 from functools import cache
 from typing import Any
 
 import wrapt
+from hunt_grid import WITHOUT_HUMMING
 
+from moepad.matrix.compat import hide_humming
 from moepad.prove import worker
 
 
@@ -32,5 +35,7 @@ def _compile_on_use(ops: Any) -> None:
 
 
 def work(*args: Any) -> None:
+    if os.environ.get(WITHOUT_HUMMING):
+        hide_humming()
     wrapt.register_post_import_hook(_compile_on_use, "humming.ops")
     worker.work(*args)

@@ -9,10 +9,11 @@ from functools import cache
 from math import lcm
 from typing import NamedTuple
 
-from moepad.shared.formats import Encoding, Kind
+from moepad.shared.formats import FP8_BLOCK, Encoding, Kind
 from moepad.shared.kernels import Kernel, Shape, Tile
 from moepad.shared.padding import NVFP4_GROUP, Sharding, fits_whole_groups, round_up, shard
 from moepad.shared.settings import ALIGN, Align, Settings, Widths
+from moepad.shared.tilings import BLOCKS
 
 SPLIT_QUANT_GROUP, ALIGN_SHARDS = "split-quant-group", "align-shards"
 PAD_DENSE, PAD_VOCAB, REPLICATE_VISION = "pad-dense", "pad-vocab", "replicate-vision"
@@ -26,7 +27,7 @@ VOCAB_TILE = 64
 TILE, HIDDEN_TILE = 64, 128
 """Every known kernel takes the first or twice it as a width, and the second as a hidden size."""
 MOST_GROWTH = 1.6
-"""Up to how many times the columns the faster kernel still wins. docs/cost.md measures it."""
+"""Up to how many times the columns the faster kernel still wins. docs/speed.md has the reason."""
 NO_SIZE = "vLLM builds the layer at no padded size"
 OWN_LOADER = "the model slices its experts itself"
 _NVFP4_AT_LOAD = Tile("nvfp4-at-load", ("nvfp4",), NVFP4_GROUP)
@@ -234,17 +235,45 @@ def _aligned(layer: Layer, build: Build, settings: Settings, reason: str) -> Pla
     return Refusal(ALIGN_SHARDS, reason, obstacle)
 
 
-def _in_halves(layer: Layer, build: Build, settings: Settings, whole: Plan) -> Plan:
-    """Marlin takes groups of 64 too, so a group of 128 can lie on two ranks, each with its scale.
-    Other kernels gain nothing: Humming pads to 128 itself, and Triton is the slow one."""
+def _in_halves(layer: Layer, build: Build, settings: Settings, whole: Plan) -> Plan | None:
+    """Marlin takes groups of 64 too, so a group of 128 can lie on two ranks, with its scale."""
     encoding = layer.encoding
-    if encoding.group != 2 * TILE or any(size % encoding.group for size in layer.sizes):
-        return whole
+    if encoding.packing == "plain" or encoding.group != 2 * TILE:
+        return None
     found = _aligned(layer._replace(encoding=encoding.finer(2)), build, settings, whole.reason)
     if isinstance(found, Refusal) or found.widths[0] >= whole.widths[0]:
-        return whole
+        return None
     built = build(Sizes(found.hidden, found.widths[0]))
-    return found._replace(finer=2) if built and built.kernel.name == "MARLIN" else whole
+    even = not any(size % encoding.group for size in layer.sizes)
+    return found._replace(finer=2) if even and built and built.kernel.name == "MARLIN" else None
+
+
+def _faster(
+    layer: Layer, stock: Built, build: Build, halved: Build | None, settings: Settings, saved: bool
+) -> Plan | None:
+    """For a layer that stock vLLM runs right, but on a slow kernel. docs/speed.md has the times."""
+    room = stock.created.intermediate
+    reason = f"{ALIGN}=fast, and {room} columns on a rank would run on a slower kernel"
+    whole = _aligned(layer, build, settings, reason)
+    if isinstance(whole, Refusal):
+        return None
+    built = build(Sizes(whole.hidden, whole.widths[0]))
+    if not built or built.slow:
+        return None
+    # Halved FP8 blocks cost Triton less than padding would, once it has tiles for them.
+    if (layer.encoding.kind, stock.finer, built.kernel) == ("fp8-block", 2, stock.kernel):
+        return whole if saved else None
+    found = (halved and _in_halves(layer, cache(halved), settings, whole)) or whole
+    return found if found.widths[0] <= room * MOST_GROWTH else None
+
+
+def tuned_block(layer: Layer, built: Built, settings: Settings) -> int:
+    """The size of the blocks for which Triton gets other tiles on Hopper, or 0 if it gets none."""
+    encoding, cut = layer.encoding, layer.sizes.intermediate % (layer.ranks * 2 * TILE)
+    wanted = settings.align is Align.FAST and ALIGN_SHARDS not in settings.disabled
+    tuned = encoding == FP8_BLOCK and layer.gated and built.kernel.name == "TRITON"
+    block = encoding.unit // built.finer
+    return block if wanted and tuned and cut and layer.ranks > 1 and block in BLOCKS else 0
 
 
 def plan(
@@ -253,21 +282,17 @@ def plan(
     build: Build,
     settings: Settings,
     halved: Build | None = None,
+    saved: bool = False,
 ) -> Plan | Refusal | None:
     """None leaves the layer as stock vLLM builds it: as `stock`, or not at all if that is None.
 
-    `halved` is `build` for the same weights in groups of half the size.
+    `halved` is `build` for the same weights in groups of half the size. `saved` says that the
+    layer is loaded from shards which were saved padded.
     """
     logical, ranks, group = layer.sizes.intermediate, layer.ranks, layer.encoding.unit
     aligns, splits = (fix not in settings.disabled for fix in (ALIGN_SHARDS, SPLIT_QUANT_GROUP))
     opted_in = settings.align is Align.FAST and not layer.obstacle
     build = cache(build)
-
-    def aligned(reason: str) -> Plan | Refusal:
-        found = _aligned(layer, build, settings, reason)
-        if opted_in and halved and layer.encoding.packing != "plain" and isinstance(found, Plan):
-            return _in_halves(layer, cache(halved), settings, found)
-        return found
 
     if logical % ranks:
         reason = f"the experts' {logical} columns do not divide among {ranks} ranks"
@@ -290,12 +315,6 @@ def plan(
                 widths = (room,) * ranks
                 return Plan(SPLIT_QUANT_GROUP, cut, layer.sizes.hidden, _columns(layer), widths)
         if not reason and stock.slow and opted_in and aligns:
-            found = aligned(
-                f"{ALIGN}=fast, and {room} columns on a rank would run on a slower kernel"
-            )
-            if isinstance(found, Refusal) or found.widths[0] > room * MOST_GROWTH:
-                return None
-            built = build(Sizes(found.hidden, found.widths[0]))
-            wins = found.finer > 1 or (built and not built.slow)
-            return found._replace(for_speed=True) if wins else None
-    return aligned(reason) if reason and aligns else None
+            found = _faster(layer, stock, build, halved, settings, saved)
+            return found and found._replace(for_speed=True)
+    return _aligned(layer, build, settings, reason) if reason and aligns else None

@@ -18,6 +18,7 @@ class MoEConfig(Protocol):
     activation: Enum
     has_bias: bool
     is_act_and_mul: bool
+    is_lora_enabled: bool
     num_experts: int
     num_local_experts: int
     intermediate_size: int

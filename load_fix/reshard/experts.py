@@ -8,7 +8,7 @@ dropped while still empty, tried at other sizes without memory, and built again.
 from contextlib import suppress
 from typing import Any
 
-from moepad.load_fix.reshard import built, conversion, halves, loads, ranks, saved_shards
+from moepad.load_fix.reshard import built, conversion, halves, loads, ranks, saved_shards, tiles
 from moepad.load_fix.reshard.widen import REFUSALS
 from moepad.shared import fix_log, plan
 from moepad.shared.fix import Function, Patch
@@ -16,7 +16,7 @@ from moepad.shared.layers import FUSED_MOE, encoding_of, engine_setting, logical
 from moepad.shared.padding import round_up
 from moepad.shared.plan import ALIGN_SHARDS, SPLIT_QUANT_GROUP, Built, Layer, Plan, Refusal, Sizes
 from moepad.shared.protocols import MoEConfig, RoutedExperts
-from moepad.shared.settings import DISABLE, Settings
+from moepad.shared.settings import DISABLE, Align, Settings
 from moepad.shared.state import Share, remember, state_of
 
 _FIXES = (SPLIT_QUANT_GROUP, ALIGN_SHARDS)
@@ -95,7 +95,12 @@ def _decide(
     idle = {fix for fix in _FIXES if not fix_log.is_patched(fix)}
     idle |= {fix for fix in ("int4-w13-scales",) if not fix_log.is_installed(fix)}
     settings = Settings.from_env()._replace(disabled=frozenset(idle))
-    outcome = plan.plan(spec, stock, trial, settings, halved)
+    held, may_halve = None, True
+    if settings.align is Align.FAST and saved_shards.follows_record():
+        held = saved_shards.read_record().get(name)
+        settings = settings._replace(align=Align.FAST if held else Align.NEEDED)
+        may_halve = bool(held and held.finer > 1)
+    outcome = plan.plan(spec, stock, trial, settings, halved if may_halve else None, bool(held))
     if outcome is None and stock and (stock.slow or plan.missed_tile(spec, stock)):
         ranks.tell_of_stock_columns(builder.config, name)  # another may have `fast`
     return spec, outcome
@@ -146,6 +151,14 @@ def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
     loads.widen_loads(builder.layer, spec.encoding, effect)
 
 
+def _tune(layer: RoutedExperts, spec: Layer) -> None:
+    settings = Settings.from_env()
+    if settings.align is Align.FAST and fix_log.is_patched(ALIGN_SHARDS):
+        block = plan.tuned_block(spec, built.read_built(layer, spec, stock=False), settings)
+        if block and tiles.on_hopper():
+            tiles.ask_for(layer.moe_config, block)
+
+
 def _wrap_layer(original: Function) -> Function:
     def init(
         layer: RoutedExperts,
@@ -177,18 +190,19 @@ def _wrap_layer(original: Function) -> Function:
                 fix_log.entries[ALIGN_SHARDS].committed = True
             for fix_id in filter(fix_log.is_patched, _FIXES):
                 fix_log.unrecognised(fix_id, problem)
-        if spec and isinstance(outcome, Plan):
-            _apply(builder, spec, outcome)
-            return
         message = ""
         if spec and isinstance(outcome, Refusal):
             message = _refusal(layer_name, spec, outcome, vllm_says)
             if vllm_says and outcome.obstacle != plan.NO_SIZE:
                 raise fix_log.RefusedError(message)
-        if builder.tried or vllm_says:
+        if spec and isinstance(outcome, Plan):
+            _apply(builder, spec, outcome)
+        elif builder.tried or vllm_says:
             builder.build()  # If vLLM refused, it was not about the size, and it does so again.
         if message:
             loads.refuse(layer, message)
+        elif spec:
+            fix_log.decide(ALIGN_SHARDS, _tune, layer, spec)
 
     return init
 

@@ -1,5 +1,7 @@
 import argparse
+import json
 import sys
+from pathlib import Path
 
 from moepad.bench import plan, tables
 from moepad.cli import output
@@ -21,6 +23,7 @@ def main() -> int:
     )
     add("--counts-only", action="store_true", help="count memory, and time nothing")
     add("--json", action="store_true")
+    add("--save", type=Path, metavar="FILE", help="write the JSON there too")
     args = parser.parse_args()
     try:
         lane = find_lane(args.lane)
@@ -34,6 +37,13 @@ def main() -> int:
         output.print_json(found)
     else:
         print(*tables.lines(found), sep="\n")
+    if args.save:
+        try:
+            args.save.parent.mkdir(parents=True, exist_ok=True)
+            args.save.write_text(json.dumps(found))
+        except OSError as error:
+            print(f"moepad.bench: cannot write {args.save}: {error.strerror}", file=sys.stderr)
+            return Exit.BAD_INPUT
     return Exit.FINE
 
 

@@ -15,6 +15,8 @@ import torch
 
 from moepad.bench import cold, routing
 from moepad.bench.layouts import MODELS, PROFILED, TOKENS, Layout
+from moepad.load_fix.reshard import tiles
+from moepad.matrix import compat
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane
 from moepad.matrix.oracle import checkpoint, weights
@@ -26,7 +28,6 @@ from moepad.matrix.worker.turns import Turns
 from moepad.shared import fix_log
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import backend_of
-from moepad.shared.patching import rebind
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.settings import VARIABLES
 
@@ -41,10 +42,12 @@ class FullestRank:
     Every expert has the same weights, which a kernel cannot tell.
     """
 
-    def __init__(self, case: Case, folder: Path, device: torch.device) -> None:
+    def __init__(self, case: Case, folder: Path, device: torch.device, tuned: bool = False) -> None:
+        """`tuned` gives it the tiles of `fast`, which the plugin would not."""
+        self.tiles: dict[Any, Any] = {}
         self.case, self._config = case, engine.case_config(case, 0, folder)
         self._turns = Turns(self._config, device, case.tp)
-        expert = weights.Expert(*(part.to(device) for part in weights.expert(case.experts, 0)))
+        expert = weights.with_lowest_code(weights.expert(case.experts, 0)).to(device)
         fix_log.forget_effects()
         with self._current():
             self.layer = Layer(case.experts, self._config, device)
@@ -53,6 +56,8 @@ class FullestRank:
                 for index in range(self._held):
                     load_tensor(self.layer.experts, name, shard_id, index, tensor)
             self.layer.process()
+            if tuned:
+                tiles.ask_for(self.layer.experts.moe_config, case.experts.encoding.unit)
         experts = self.layer.experts
         experts.moe_config.skip_final_all_reduce = True
         self.effects = list(fix_log.entries[ALIGN_SHARDS].effects)
@@ -69,14 +74,15 @@ class FullestRank:
 
         with (
             mock.patch.dict(os.environ, self.case.env),
+            mock.patch.object(tiles, "wanted", self.tiles),
             set_current_vllm_config(self._config),
             self._turns.rank(0),
         ):
             yield
 
-    def __call__(self, states: torch.Tensor, logits: torch.Tensor) -> None:
+    def __call__(self, states: torch.Tensor, logits: torch.Tensor) -> Any:
         with self._current(), modes.step(self.layer, (len(states),)):
-            self.layer.runner(states.clone(), logits.clone())
+            return self.layer.runner(states.clone(), logits.clone())
 
     def on_each_rank(self, draws: torch.Tensor) -> torch.Tensor:
         """Router logits by draw, then by rank."""
@@ -162,8 +168,10 @@ def _build(layout: Layout, folder: Path, device: torch.device) -> dict[str, Full
     """Each runs the largest batch, since a graph keeps the address of vLLM's growing workspace."""
     ranks = {}
     for name, case in layout.variants().items():
-        rank = FullestRank(case, folder / name, device)
-        if name == "fast" and rank.effects == ranks["default"].effects:
+        rank = FullestRank(
+            case, folder / name, device, (name, case.backend) == ("hybrid", "triton")
+        )
+        if name == "fast" and not rank.tiles and rank.effects == ranks["default"].effects:
             continue
         inputs = weights.inputs(case.experts, max(TOKENS), 0, 0)
         # The driver may compile Marlin at first use, which one process can do for all.
@@ -199,13 +207,11 @@ def _measure(
 
 def time_layer(rank: int, folder: Path, layouts: list[Layout], lane: Lane) -> dict[str, Any]:
     """Each process compiles for its own layout, side by side. Then they are timed one at a time."""
-    from vllm.utils import import_utils
-
     layout, own = layouts[rank], folder / str(rank)
     for name in VARIABLES:
         os.environ.pop(name, None)
-    if layout.hides_humming and (has_humming := getattr(import_utils, "has_humming", None)):
-        rebind("has_humming", has_humming, lambda: False)
+    if layout.hides_humming:
+        compat.hide_humming()
     with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
         ranks, graphs = _build(layout, own, device), cold.ColdGraphs(device)
         batches = {tokens: _Batch(ranks, graphs, tokens) for tokens in TOKENS}

@@ -100,6 +100,8 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
         "aiter_pad_pinned": None,
     }
     finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
+    if "align-shards" in FIX_IDS and lane.vendor == "nvidia" and not counts_only:
+        found["alignment"] = time_alignment(lane)
     with Host(stand_in) as host:
         found["versions"] = host.versions()
         found["memory"] = count_memory(host) if finalize else {}
@@ -111,8 +113,6 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
         if aiter:
             layer = _one_rank_of_v41(576, 384 if lane.gpus else 96)
             found["zero_fill"] = _measure(host, "aiter_intermediate_pad:time_zero_fill", layer, 7)
-    if "align-shards" in FIX_IDS and lane.vendor == "nvidia":
-        found["alignment"] = time_alignment(lane)
     if aiter and lane.name == "mi355x":
         with Host(lane) as host:
             found |= time_aiter_pad(host, pairs)

@@ -82,17 +82,11 @@ class RoutedExperts:
         self.encoding = writable(self.method, lambda: encoding_of(first))
         count = moe.num_experts + getattr(first.expert_map_manager, "num_fused_shared_experts", 0)
         shape = (block.hidden, block.intermediate)
-        self._experts = [
-            weights.Expert(
-                *(
-                    part.to(device)
-                    for part in weights.seeded_expert(
-                        self.encoding, *shape, index, bias=moe.has_bias
-                    )
-                )
-            )
+        seeded = (
+            weights.seeded_expert(self.encoding, *shape, index, bias=moe.has_bias)
             for index in range(count)
-        ]
+        )
+        self._experts = [weights.with_lowest_code(each).to(device) for each in seeded]
         require_all(matrix_tensors(first, "w13"), set(stored(self._experts[0].up)), self.method)
 
     @staticmethod

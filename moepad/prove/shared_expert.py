@@ -50,7 +50,7 @@ class SharedExpert:
         widened = state_of(down).share
         size = widened.logical if widened else down.input_size
         seeded = weights.seeded_expert(self.encoding, self.hidden, size, -1)
-        self._expert = weights.Expert(*(part.to(device) for part in seeded))
+        self._expert = weights.with_lowest_code(seeded).to(device)
         require_all(tensors, set(stored(self._expert.up)), self.method)
 
     def _call(self, up: Any, down: Any, states: torch.Tensor, logits: torch.Tensor) -> Any:

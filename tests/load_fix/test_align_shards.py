@@ -41,26 +41,6 @@ def test_without_the_scales_fix_no_rank_is_left_with_one_group(cpu_host):
     assert "a width of 256" in result.fixed.effects["align-shards"][0]
 
 
-@pytest.mark.parametrize(
-    ("case", "stock", "fast"),
-    [
-        (layout("gptq-int4", 384, 2), 192, 256),
-        (layout("awq-int4", 640, 4), 160, 256),
-        (layout("gptq-int4", 128, 2), 64, 64),
-        (layout("gptq-int4", 512, 2), 256, 256),
-    ],
-    ids=["pays", "pays at 1.6", "would double", "aligned"],
-)
-def test_only_fast_touches_a_layout_that_stock_runs_and_only_where_it_pays(
-    in_ranks, case, stock, fast
-):
-    plain, needed, chosen = (
-        in_ranks(BUILD, case, env=env)[0].value for env in (runner.STOCK, {}, FAST)
-    )
-    assert plain == needed and needed[1] == stock
-    assert (chosen[1], "WNA16" in chosen[0]) == (fast, fast == 64)
-
-
 def test_it_has_taken_effect_only_once_its_loader_has_run(in_ranks):
     program = "rank_align_shards:effects_by_step"
     assert in_ranks(program, CUT, True)[0].value == (0, 1)

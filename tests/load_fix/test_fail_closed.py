@@ -26,9 +26,10 @@ def errors(in_ranks):
 
 
 def test_fast_on_one_node_only_is_refused_with_each_ranks_columns(errors):
-    error = errors("with_settings", GPTQ, [FAST, {}])
-    assert "RefusedError" in error and "rank 0 has 0 to 256, rank 1 has 192 to 384" in error
-    assert not errors("with_settings", GPTQ, [FAST, FAST | {WIDTHS: "equal"}])
+    case = replace(GPTQ, experts=replace(GPTQ.experts, intermediate=640), tp=4)
+    error = errors("with_settings", case, [FAST, {}, {}, {}])
+    assert "RefusedError" in error and "rank 0 has 0 to 192, rank 1 has 160 to 320" in error
+    assert not errors("with_settings", case, [FAST, FAST | {WIDTHS: "equal"}] * 2)
 
 
 @pytest.mark.parametrize("absent", [{"VLLM_PLUGINS": ""}, {DISABLE: "split-quant-group"}])

@@ -81,8 +81,7 @@ def test_every_path_ends_with_the_right_weights(in_turn, case):
     [
         layout("gptq-int4", 256, 384, 2, "auto"),
         layout("awq-int4", 256, 128, 2, "auto"),
-        layout("ct-int4", 384, 640, 4),
-        layout("ct-int4-asym", 256, 384, 6),
+        layout("awq-int4", 384, 640, 4, "auto"),
     ],
 )
 def test_every_path_with_groups_that_lie_on_two_ranks(in_turn, case):

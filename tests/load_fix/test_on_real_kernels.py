@@ -1,6 +1,11 @@
 """Whole engines in CUDA graphs, whose ranks share one NVIDIA GPU."""
 
+from importlib.util import find_spec
+
 import pytest
+
+from moepad.matrix.process.groups import Group
+from moepad.shared.settings import ALIGN
 
 AS_BY_DEFAULT = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 32]}}
 """Compiled, and in piecewise and full CUDA graphs."""
@@ -49,3 +54,18 @@ def test_torch_compile_takes_the_padded_layers(gpu_engines):
 def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):
     folder = gpu_engines.checkpoint("qwen3")
     assert gpu_engines.serve(folder, 3, quantization="fp8", kv_cache_dtype="fp8").is_right
+
+
+@pytest.mark.parametrize("quant", ["gptq-int4", "fp8-block"])
+def test_fast_where_each_rank_has_half_a_group(gpu_engines, quant):
+    if quant == "gptq-int4" and find_spec("humming"):
+        pytest.skip("Humming needs no help")
+    served = gpu_engines.serve(gpu_engines.checkpoint("glm-4.5", quant), 4, env={ALIGN: "fast"})
+    assert served.is_right and any("=fast" in line for line in served.effects["align-shards"])
+    assert served.guard["verdict"] == "mended"
+
+
+def test_tritons_other_tiles_give_the_same_output_at_every_batch_size(gpu_engines):
+    [result] = gpu_engines.host.run(Group("rank_fast:distances", (gpu_engines.host.lane,)))
+    assert not result.error, result.log
+    assert len(result.value) == 20 and max(result.value) < 1e-2

@@ -38,7 +38,7 @@ def save_shards(rank, folder, job, path):
         return layer.weights_digest()
 
 
-def load_shards(rank, folder, job, path):
+def load_shards(rank, folder, job, path, mended=1):
     from vllm.model_executor.model_loader import get_model_loader
 
     with started(job, rank, folder) as (config, device):
@@ -47,7 +47,7 @@ def load_shards(rank, folder, job, path):
         get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
         assert _mended() == 0
         layer.process()
-        assert _mended() == 1
+        assert _mended() == mended
         return layer.weights_digest()
 
 

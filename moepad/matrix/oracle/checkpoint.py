@@ -77,8 +77,7 @@ def gpt_oss_experts(
 ) -> dict[str, torch.Tensor]:
     """At full size that is 3 GB for each rank, which a GPU has to spare and the host may not."""
     experts = (weights.expert(spec, index, layer) for index in range(spec.count))
-    moved = (weights.Expert(*(part.to(device) for part in expert)) for expert in experts)
-    return gpt_oss_tensors(moved, layer)
+    return gpt_oss_tensors((expert.to(device) for expert in experts), layer)
 
 
 def expert_tensors(

@@ -107,6 +107,9 @@ class Expert(NamedTuple):
     up: Projection
     down: Projection
 
+    def to(self, device: torch.device | str) -> "Expert":
+        return Expert(*(part.to(device) for part in self))
+
 
 def seeded_expert(
     encoding: Encoding, hidden: int, intermediate: int, *seed: int, bias: bool = False
@@ -115,6 +118,14 @@ def seeded_expert(
     return Expert(
         *(projection(encoding, *shape, *seed, n, bias=bias) for n, shape in enumerate(shapes))
     )
+
+
+def with_lowest_code(expert: Expert) -> Expert:
+    """As in a trained checkpoint, in every shard. Without it, Humming picks another kernel."""
+    for part in expert:
+        if part.encoding.packing != "plain":
+            part.codes[::8, ::32] = 0
+    return expert
 
 
 def expert(spec: Experts, index: int, layer: int = 0) -> Expert:
