@@ -14,6 +14,8 @@ class Shape(NamedTuple):
     intermediate: int
     gated: bool
     gfx950: bool
+    block: int = 128
+    """Of block FP8: the columns that share a scale."""
 
 
 class Tile(NamedTuple):
@@ -36,6 +38,7 @@ CONDITIONS: dict[str, Callable[[Shape], bool]] = {
     "": lambda _: True,
     "gated": lambda shape: shape.gated,
     "hidden is no multiple of 128": lambda shape: shape.hidden % 128 != 0,
+    "blocks of 128": lambda shape: shape.block == 128,
     "a width of 64": lambda shape: shape.intermediate == 64,
     "not 64 or 192": lambda shape: shape.intermediate not in CK_SIZES,
     "192 on an MI355X": lambda shape: shape.intermediate == 192 and shape.gfx950,
@@ -78,7 +81,12 @@ _GATED_NVFP4 = Tile("nvfp4-gated-alignment", ("nvfp4",), 64, only_if="gated")
 KERNELS = (
     Kernel("MARLIN", "MarlinExperts", _MARLIN, own_widths=True),
     Kernel("BATCHED_MARLIN", "MarlinExpertsBase", _MARLIN),
-    Kernel("TRITON", "TritonExperts", own_widths=True),
+    Kernel(
+        "TRITON",
+        "TritonExperts",
+        (Tile("triton-fp8-alignment", ("fp8-block",), 1, 128, "blocks of 128"),),
+        own_widths=True,
+    ),
     Kernel("TRITON_WNA16", "MoeWNA16Method CompressedTensorsWNA16MoEMethod"),
     Kernel("TRITON_MXFP4", "OAITritonExperts OAITritonMxfp4ExpertsMonolithic"),
     Kernel(
@@ -97,7 +105,7 @@ KERNELS = (
         "HummingExpertsBase",
         # It pads the weights itself, but reads activations 8 at a time and takes only whole blocks.
         (
-            Tile("humming-alignment", ("fp8-block",), 128, 128),
+            Tile("humming-alignment", ("fp8-block",), 128, 128, "blocks of 128"),
             Tile("humming-alignment", get_args(Kind), 8, 8),
         ),
         own_widths=True,
@@ -105,7 +113,7 @@ KERNELS = (
     Kernel(
         "DEEPGEMM BATCHED_DEEPGEMM DEEPGEMM_MXFP4 DEEPGEMM_MEGA_MOE",
         "DeepGemmExperts TritonOrDeepGemmExperts BatchedDeepGemmExperts DeepGemmFP4Experts",
-        (Tile("deepgemm-alignment", ("fp8-block",), 128, 128),),
+        (Tile("deepgemm-alignment", ("fp8-block",), 128, 128, "blocks of 128"),),
     ),
     Kernel(
         "VLLM_CUTLASS BATCHED_VLLM_CUTLASS CUTLASS_MXFP4_MXFP4",

@@ -151,7 +151,8 @@ def missed_tile(layer: Layer, built: Built) -> Tile | None:
     if layer.quantised_to == "nvfp4" and built.created.intermediate % NVFP4_GROUP:
         return _NVFP4_AT_LOAD
     kind = layer.quantised_to or layer.encoding.kind
-    return built.kernel.missed_tile(Shape(kind, *built.allocated, layer.gated, layer.gfx950))
+    block = (layer.encoding.group or 2 * TILE) // built.finer
+    return built.kernel.missed_tile(Shape(kind, *built.allocated, layer.gated, layer.gfx950, block))
 
 
 def _cuts_groups(layer: Layer, stock: Built) -> str:

@@ -27,7 +27,9 @@ def tilings(block: int, experts: int, width: int, rows: float) -> tuple[Tiling, 
     # While there are too few tiles to fill the GPU, only a deep pipeline hides their loads.
     tiles = experts * (1 - math.exp(-each)) * 2 * width / 64
     stages = 8 if tiles * block <= 400 * 64 else 5 if tiles <= 560 else 3
-    first = Tiling(16, 128, 3) if each > 8 else Tiling(16, 32 if tiles <= 50 else 64, stages)
+    first = Tiling(16, 32 if tiles <= 50 else 64, stages)
+    if each > 8 or tiles > 900:  # more than the GPU runs at once
+        first = Tiling(16, 128, 3)
     if block == 128:
         return first, Tiling(16, 128 if each > 8 else 64, 3 if rows <= 10 else 2)
     return first, Tiling(16, 256, 2) if width == 64 and rows > 100 else Tiling(16, 128, 3)

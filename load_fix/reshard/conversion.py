@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
+from moepad.shared.fix_log import logger
 from moepad.shared.formats import Kind
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import backend_of
@@ -40,14 +41,16 @@ _CRASHES = (
         "MXFP4 experts without a gate for Marlin. Use a checkpoint in another format",
     ),
 )
-_fails: dict[tuple[_Crash, type], bool] = {}
+_fails: dict[tuple[_Crash, type], bool | None] = {}
 
 
-def _ends_in(sign: str, convert: Callable[[], None]) -> bool:
+def _ends_in(sign: str, convert: Callable[[], None]) -> bool | None:
+    """None for any other error, which may come of weights that are empty or have no memory."""
     try:
         convert()
-    except Exception:  # any other error may come of the empty weights
-        return sign in traceback.format_exc(limit=-1)
+    except Exception:
+        logger.debug("moepad: converting an empty layer failed", exc_info=True)
+        return sign in traceback.format_exc(limit=-1) or None
     return False
 
 
@@ -57,9 +60,8 @@ def crash(layer: RoutedExperts, spec: Layer, convert: Callable[[], None]) -> str
     kernel = kernel_of(method, backend_of(layer)).name
     for known in _CRASHES:
         if (known.kernel, known.kind) == (kernel, spec.encoding.kind) and known.applies(layer):
-            if (key := (known, type(method))) not in _fails:
+            if _fails.get(key := (known, type(method))) is None:
                 _fails[key] = _ends_in(known.sign, convert)
-            return (
-                f"vLLM would load the weights, and then fail to convert {known.words}" * _fails[key]
-            )
+            if _fails[key]:
+                return f"vLLM would load the weights, and then fail to convert {known.words}"
     return ""

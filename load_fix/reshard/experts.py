@@ -6,6 +6,7 @@ dropped while still empty, tried at other sizes without memory, and built again.
 """
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from moepad.load_fix.reshard import built, conversion, halves, loads, ranks, saved_shards, tiles
@@ -59,6 +60,15 @@ class _Builder:
             return False
         return True
 
+    def convert(self, hidden: int) -> None:
+        """Has vLLM convert an empty layer for its kernel, as it would once that had loaded."""
+        import torch
+
+        self.tried = True
+        self.build(Sizes(hidden, _ANY_FORMATS_WIDTH))
+        with torch.device("cpu"):
+            self.layer.quant_method.process_weights_after_loading(self.layer)
+
 
 def _decide(
     builder: _Builder, name: str, refused: bool
@@ -76,11 +86,7 @@ def _decide(
         return spec, Refusal(ALIGN_SHARDS, f"{reason}. Drop --enable-expert-parallel", "")
     stock = None if refused else built.read_built(layer, spec, stock=True)
 
-    def convert() -> None:
-        builder.tried = True
-        builder.build(Sizes(round_up(spec.sizes.hidden, plan.HIDDEN_TILE), _ANY_FORMATS_WIDTH))
-        layer.quant_method.process_weights_after_loading(layer)
-
+    convert = partial(builder.convert, round_up(spec.sizes.hidden, plan.HIDDEN_TILE))
     if fix_log.is_patched(ALIGN_SHARDS) and (crash := conversion.crash(layer, spec, convert)):
         return spec, Refusal(ALIGN_SHARDS, crash, "")
 

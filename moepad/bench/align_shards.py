@@ -36,6 +36,11 @@ SKEWS = {"": routing.SKEW, "uniform_": 0.0}
 """By how their fields begin."""
 
 
+def _fresh(*inputs: torch.Tensor) -> list[torch.Tensor]:
+    """Written by a kernel, and so in the cache, as after the layer before."""
+    return [each * 1 for each in inputs]
+
+
 class FullestRank:
     """Rank 0 of a layer. Under EP it stands for each rank in turn, by a shift of the routing.
 
@@ -82,7 +87,7 @@ class FullestRank:
 
     def __call__(self, states: torch.Tensor, logits: torch.Tensor) -> Any:
         with self._current(), modes.step(self.layer, (len(states),)):
-            return self.layer.runner(states.clone(), logits.clone())
+            return self.layer.runner(*_fresh(states, logits))
 
     def on_each_rank(self, draws: torch.Tensor) -> torch.Tensor:
         """Router logits by draw, then by rank."""
@@ -107,8 +112,7 @@ class _Batch:
         self._states, self._logits = given
         for rank in ranks.values():
             rank(*given)
-        # The copies of the inputs bring them into the cache, as the layer before would have.
-        self._idle = graphs.capture(lambda: [part.clone() for part in given])
+        self._idle = graphs.capture(lambda: _fresh(*given))
         self.graphs = {
             name: graphs.capture(lambda rank=rank: rank(*given))  # type: ignore[misc]
             for name, rank in ranks.items()

@@ -41,18 +41,18 @@ class Timed:
 
     @property
     def least_over_tp(self) -> float:
-        return min(self.gain(["default"], [tokens]) for tokens in TOKENS)
+        return min(self.ratios("fast", ["default"], TOKENS))
+
+    def ratios(self, variant: str, rivals: Iterable[str], tokens: Iterable[int]) -> list[float]:
+        """The same for any variant, at each batch size and with either routing."""
+        return [
+            self.us(n, *rivals, key=key) / self.us(n, variant, key=key)
+            for n in tokens
+            for key in ("us", "uniform_us")
+        ]
 
     def wins(self, variant: str, *rivals: str) -> list[int]:
-        """The batch sizes at which it beats them all by the margin, with either routing."""
-        return [
-            n
-            for n in TOKENS
-            if all(
-                self.us(n, *rivals, key=key) >= MARGIN * self.us(n, variant, key=key)
-                for key in ("us", "uniform_us")
-            )
-        ]
+        return [n for n in TOKENS if min(self.ratios(variant, rivals, [n])) >= MARGIN]
 
 
 def spans(tokens: Iterable[int]) -> str:

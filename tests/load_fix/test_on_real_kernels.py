@@ -68,4 +68,6 @@ def test_fast_where_each_rank_has_half_a_group(gpu_engines, quant):
 def test_tritons_other_tiles_give_the_same_output_at_every_batch_size(gpu_engines):
     [result] = gpu_engines.host.run(Group("rank_fast:distances", (gpu_engines.host.lane,)))
     assert not result.error, result.log
-    assert len(result.value) == 20 and max(result.value) < 1e-2
+    means, worst = zip(*result.value, strict=True)
+    # Scales multiplied in another order can round an activation to the next FP8 value.
+    assert len(means) == 20 and max(means) < 1e-3 and max(worst) < 0.06, result.value

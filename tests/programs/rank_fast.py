@@ -15,7 +15,7 @@ from moepad.shared import fix_log
 
 
 def distances(rank, folder, lane):
-    """Of one rank's output with `fast` from that without, on a GPU."""
+    """Of one rank's output with `fast` from that without: the mean token's, and the worst."""
     found = []
     for layout in (
         Layout("Qwen3-30B", 4, "fp8-block", False),
@@ -28,7 +28,8 @@ def distances(rank, folder, lane):
             for tokens in TOKENS:
                 inputs = [x.to(device) for x in weights.inputs(layout.case.experts, tokens, 0, 0)]
                 ours, theirs = fast(*inputs).float(), stock(*inputs).float()
-                found.append(float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max()))
+                errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+                found.append((float(errors.mean()), float(errors.max())))
     return found
 
 

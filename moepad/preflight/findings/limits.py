@@ -20,6 +20,7 @@ CT_MXFP4 = (
     "compressed_tensors_moe/compressed_tensors_moe_w4a4_mxfp4.py"
 )
 _LAYERS = f"{VLLM}/blob/main/vllm/model_executor/layers"
+_NO_WHOLE_BLOCKS = "the first batch stops with `... must be divisible by group_size 128`"
 _NO_GEMM = "AITER stops with `device_gemm ... does not support this GEMM problem`"
 
 
@@ -113,13 +114,19 @@ TILE_LIMITS = (
     ),
     TileLimit(
         "humming-alignment",
-        "Humming stops once the weights have loaded, or on the first batch",
+        "Humming stops after loading, as with `weight_scale shape mismatched`",
         f"{_LAYERS}/quantization/utils/humming/moe.py",
+        (Sign("weight_scale shape mismatched", after=IN_MOE + "|humming/moe"),),
     ),
     TileLimit(
         "deepgemm-alignment",
-        "DeepGEMM stops on the first batch: it takes only whole blocks",
+        _NO_WHOLE_BLOCKS,
         f"{_LAYERS}/fused_moe/experts/deep_gemm_moe.py",
+    ),
+    TileLimit(
+        "triton-fp8-alignment",
+        _NO_WHOLE_BLOCKS,
+        f"{_LAYERS}/quantization/utils/fp8_utils.py",
     ),
     TileLimit(
         "mxfp8-alignment",
