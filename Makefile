@@ -43,7 +43,9 @@ bench:
 else
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
 	$(BIN)/python ci/bench_commands.py
-	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) $(ARGS)
+	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) \
+		--save reports/bench.json $(ARGS)
+	$(BIN)/python ci/speed_page.py reports/bench.json
 endif
 
 docs: $(VENV)/.ready

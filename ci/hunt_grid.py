@@ -196,6 +196,11 @@ CHOSEN = (
     Point("fp8-block", "deep_gemm", True, 2880, 1536, 2),
     Point("fp8-block", "humming", True, 2880, 1536, 2),
     Point("gptq-int4", "auto", True, 2048, 5632, 8, layer="shared"),
+    Point("ct-int8-channel", "marlin", True, 2816, 2112, 16, layer="dense"),
+    *(
+        Point(format, "auto", True, 2816, 2112, 16, layer="dense")
+        for format in ("bf16", "fp8", "ct-fp8-channel", "ct-w8a8")
+    ),
     Point("ct-int4-g32", "auto", True, 4096, 10944, 4, layer="dense"),
 )
 # Where VLLM_MOEPAD_ALIGN=fast acts.

@@ -77,6 +77,17 @@ def _verdict(point: Point, row: Row) -> Verdict:
     return report.result._replace(findings=own).verdict if report.result else report.verdict
 
 
+def _other_kernel(point: Point, row: Row) -> str:
+    """The kernel that `check` expects for the experts, unless that ran or was not installed."""
+    result = _check(point, row).result
+    layer = result and (result.aligned or result.layer)
+    if not layer or point.layer != "experts" or "FLASHINFER" in layer.built.kernel.name:
+        return ""
+    expected = layer.built.kernel.name
+    ran = row["kernel"].partition(",")[0].upper()
+    return "" if any(word in ran for word in expected.split("_")) else expected
+
+
 def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
     for point in points:
         sides = results.get(point.id, {})
@@ -93,6 +104,8 @@ def problems(points: Sequence[Point], results: Results) -> Iterator[str]:
         acted = sides["plugin"]["effects"] and not point.fast
         if stock == "right" and (plugin != "right" or acted):
             yield f"{point.id}: the plugin acted on a layout that stock vLLM runs right"
+        if plugin == "right" and (other := _other_kernel(point, sides["plugin"])):
+            yield f"{point.id}: check expects {other}, and {sides['plugin']['kernel']} ran"
         measured = (
             Verdict.CLEAN
             if stock == "right"

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 
-from moepad.preflight.findings import fit
+from moepad.preflight.findings import fit, speed
 from moepad.preflight.findings.around import WHEN
 from moepad.preflight.findings.faults import FAULTS
 from moepad.preflight.findings.hazards import HAZARDS
@@ -54,9 +54,7 @@ def lines() -> Iterator[str]:
     described = {name: inspect.getdoc(rule) for name, rule in rules.items()}
     described |= WHEN | {fit.DOES_NOT_FIT: fit.WHEN}
     described["no-backend"] = "Error: no kernel accepts the model, layout and flags."
-    described["slow-fallback"] = (
-        "Note: a slow Triton kernel, which `VLLM_MOEPAD_ALIGN=fast` avoids."
-    )
+    described |= speed.WHEN
     yield from _table(
         "### Faults", "Id | When", ((_id(name), doc) for name, doc in described.items())
     )

@@ -20,6 +20,7 @@ FIX = Fix(
         Sign("MoE requires intermediate_size_per_partition divisible by"),
         Sign("WNA16 MoE with static group scales requires"),
         Sign("Marlin not supported for this layer", "WNA16 MoE backend"),
+        Sign("to view Byte as Int", r"self\.stride", after=IN_MOE),
         Sign("Block-aligned FP8 TP sharding requires"),
         Sign(
             "must match the size of tensor b",

@@ -14,7 +14,7 @@ FIX = Fix(
     signs=(
         Sign("is not divisible by b_scales.size(1)", after=IN_MOE),
         Sign("is not divisible by block_size=16", after=IN_MOE),
-        Sign("to view Byte as Int", after=IN_MOE),
+        Sign("to view Byte as Int", r"self\.size", after=IN_MOE),
         Sign("RefusedError: moepad: split-quant-group: "),
     ),
     patches=reshard.PATCHES,

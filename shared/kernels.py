@@ -84,7 +84,7 @@ KERNELS = (
     Kernel(
         "TRITON",
         "TritonExperts",
-        (Tile("triton-fp8-alignment", ("fp8-block",), 1, 128, "blocks of 128"),),
+        (Tile("fp8-block-alignment", ("fp8-block",), 1, 128, "blocks of 128"),),
         own_widths=True,
     ),
     Kernel("TRITON_WNA16", "MoeWNA16Method CompressedTensorsWNA16MoEMethod"),
@@ -113,7 +113,7 @@ KERNELS = (
     Kernel(
         "DEEPGEMM BATCHED_DEEPGEMM DEEPGEMM_MXFP4 DEEPGEMM_MEGA_MOE",
         "DeepGemmExperts TritonOrDeepGemmExperts BatchedDeepGemmExperts DeepGemmFP4Experts",
-        (Tile("deepgemm-alignment", ("fp8-block",), 128, 128, "blocks of 128"),),
+        (Tile("fp8-block-alignment", ("fp8-block",), 128, 128, "blocks of 128"),),
     ),
     Kernel(
         "VLLM_CUTLASS BATCHED_VLLM_CUTLASS CUTLASS_MXFP4_MXFP4",
@@ -171,3 +171,14 @@ def kernel_of(method: object, backend: str = "") -> Kernel:
     found = by_class(_BY_CLASS, cls := experts or type(method))
     found = found or (None if experts else BY_BACKEND.get(backend))
     return found or Kernel(cls.__name__, known=False)
+
+
+LINEAR_TILES = {"Humming": 8}
+"""By how their classes begin: the kernels for linear layers that vLLM picks whatever a rank's
+columns, and that then stop. Any other is passed over, pads for itself, or refuses at once."""
+
+
+def linear_kernels(method: object) -> list[str]:
+    """The classes that a linear layer's quantisation method has chosen."""
+    names = (type(part).__name__ for part in vars(method).values())
+    return [name for name in names if name.endswith("Kernel")]

@@ -19,6 +19,7 @@ from moepad.load_fix.reshard.widen import REFUSALS, Axis
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.formats import group_size
+from moepad.shared.kernels import LINEAR_TILES, linear_kernels
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import ALIGN_SHARDS, DENSE_TILE, PAD_DENSE, dense_width
 from moepad.shared.state import state_of
@@ -51,6 +52,9 @@ def _silent_fault(linear: Any) -> str:
         step = parameter.packed_factor if packed else group if "scale" in name else 0
         if dim is not None and step and parameter.shape[dim] * step < own:
             return f"{own} columns on a rank are no whole number of groups of {step}"
+    for kernel, tile in LINEAR_TILES.items():
+        if own % tile and any(n.startswith(kernel) for n in linear_kernels(method_of(linear))):
+            return f"{kernel} cannot take {own} columns on a rank"
     return ""
 
 

@@ -170,7 +170,7 @@ def wait_for_all(rank: int, folder: Path, count: int) -> None:
 
 def _build(layout: Layout, folder: Path, device: torch.device) -> dict[str, FullestRank]:
     """Each runs the largest batch, since a graph keeps the address of vLLM's growing workspace."""
-    ranks = {}
+    ranks: dict[str, FullestRank] = {}
     for name, case in layout.variants().items():
         rank = FullestRank(
             case, folder / name, device, (name, case.backend) == ("hybrid", "triton")

@@ -9,18 +9,17 @@ from moepad.bench.layouts import DECODE, PROFILED, TOKENS
 GAIN, SLACK, MARGIN = 1.25, 1.03, 1.1
 """What `fast` is to gain while decoding; what it may lose anywhere; and what counts as a win."""
 _SHOWN = (1, 8, 64, 256, 4096)
-_EP = ("ep", "ep-triton")
+EP = ("ep", "ep-triton")
 
 
 class Timed:
     """One entry of the benchmark's `alignment`."""
 
     def __init__(self, entry: dict[str, Any]) -> None:
-        self.entry, self.acts = entry, entry["acts"]
-        quant, _, _, self.gpus = entry["layer"]
+        self.entry, self.acts, self.marlin = entry, entry["acts"], entry["marlin"]
+        quant, _, _, gpus = entry["layer"]
         self.format = "block FP8" if quant == "fp8-block" else "int4"
-        self.name = f"{entry['model']} {self.format}, {self.gpus} GPUs"
-        self.title = self.name + ", Marlin" * entry["marlin"]
+        self.title = f"{entry['model']} {self.format}, {gpus} GPUs" + ", Marlin" * self.marlin
 
     def us(self, tokens: int, *variants: str, key: str = "us") -> float:
         """Of the fastest of those variants that run. NaN if none does."""
@@ -37,7 +36,11 @@ class Timed:
 
     @property
     def over_stock(self) -> float:
-        return self.gain(["stock", *_EP])
+        return self.gain(["stock", *EP])
+
+    @property
+    def over_stock_in_prefill(self) -> float:
+        return self.gain(["stock", *EP], TOKENS[-1:])
 
     @property
     def least_over_tp(self) -> float:
@@ -63,7 +66,7 @@ def spans(tokens: Iterable[int]) -> str:
             runs[-1][1:] = [n]
         else:
             runs.append([n])
-    return ", ".join(" to ".join(map(str, run)) for run in runs)
+    return " and ".join(" to ".join(map(str, run)) for run in runs)
 
 
 def _table(title: str, header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
@@ -76,14 +79,18 @@ def _ratios(timed: Timed) -> Iterator[str]:
         variant: f"{timed.entry['backends'][variant].title()} {timed.entry['widths'][variant]}"
         for variant in ("default", "fast", "ep")
     }
-    yield from (timed.title, kernel["default"], kernel["ep"].split()[0])
+    yield from (
+        timed.title,
+        kernel["default"],
+        kernel["ep"].split()[0].replace("Deepgemm", "DeepGEMM"),
+    )
     if timed.acts:
         yield from (kernel["fast"], f"{timed.over_tp:.2f}", f"{timed.least_over_tp:.2f}")
         yield f"{timed.over_stock:.2f}" + " (missed)" * (timed.over_stock < GAIN)
-        yield f"{timed.gain(['stock', *_EP], TOKENS[-1:]):.2f}"
+        yield f"{timed.over_stock_in_prefill:.2f}"
     else:
         yield from ("does not act", "", "", "", "")
-    yield spans(timed.wins("hybrid", "default", "fast", *_EP))
+    yield spans(timed.wins("hybrid", "default", "fast", *EP))
 
 
 def _times(timed: Timed, prefix: str) -> Iterator[str]:
@@ -91,7 +98,7 @@ def _times(timed: Timed, prefix: str) -> Iterator[str]:
         return " / ".join(f"{timed.us(n, *variants, key=prefix + key):.0f}" for n in _SHOWN)
 
     mended = timed.entry["kernels"]["stock"] is None
-    yield from (timed.title, cell("us", "default") + " (mended)" * mended, cell("us", *_EP))
+    yield from (timed.title, cell("us", "default") + " (mended)" * mended, cell("us", *EP))
     yield from (cell("us", "fast") * timed.acts, cell("us", "hybrid"))
     yield from (cell("floor_us", "fast"), cell("floor_us", "ep"))
 
@@ -109,7 +116,7 @@ def tables(entries: list[dict[str, Any]]) -> Iterator[str]:
     bandwidth = max(entry["bytes_per_us"] for entry in entries) / 1e6
     yield f"\nThe measured bandwidth is {bandwidth:.2f} TB/s."
     yield from _table(
-        "How many times as fast `fast` is, with skewed routing",
+        "How many times as fast `fast` is",
         "Layer | TP: kernel and width | EP | `fast` | Over TP, 1 to 64 | Over TP, at worst | "
         "Over the better stock layout, 1 to 64 | The same at 4096 | The hybrid wins at",
         map(_ratios, layouts),

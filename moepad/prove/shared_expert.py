@@ -14,6 +14,7 @@ from moepad.prove.routed import Rank
 from moepad.prove.survey import Block, shared_linears
 from moepad.prove.writable import require_all, writable
 from moepad.shared.formats import read_encoding
+from moepad.shared.kernels import linear_kernels
 from moepad.shared.state import state_of
 
 
@@ -79,8 +80,7 @@ class SharedExpert:
         """The method, then the kernels that it has chosen on any rank."""
         linears = (linear for pair in self._linears for linear in pair)
         methods = (getattr(linear, "scheme", linear.quant_method) for linear in linears)
-        names = (type(part).__name__ for method in methods for part in vars(method).values())
-        kernels = dict.fromkeys(name for name in names if name.endswith("Kernel"))
+        kernels = dict.fromkeys(name for method in methods for name in linear_kernels(method))
         return ", ".join((type(self.method).__name__, *kernels))
 
     def activation_dtype(self) -> object:

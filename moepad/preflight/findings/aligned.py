@@ -7,7 +7,8 @@ from functools import partial
 
 from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find, why_inactive
-from moepad.preflight.findings.limits import FP8_BLOCK_SPLIT, TILE_LIMITS, VLLM
+from moepad.preflight.findings.limits import FP8_BLOCK_SPLIT, TILE_LIMITS
+from moepad.preflight.findings.speed import speed_notes
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.sizes import StockLayer, build_layer, to_plan
 from moepad.shared import plan
@@ -18,6 +19,12 @@ ABOUT_THE_SIZE = {
     *(ALIGN_SHARDS, SPLIT_QUANT_GROUP, "no-backend"),
     *(limit.id for limit in (FP8_BLOCK_SPLIT, *TILE_LIMITS)),
 }
+
+
+def _settings(d: Deployment) -> Settings:
+    fixes = (ALIGN_SHARDS, SPLIT_QUANT_GROUP, "int4-w13-scales")
+    idle = frozenset(fix for fix in fixes if why_inactive(fix, d.serve.env))
+    return Settings.from_env(d.serve.env)._replace(disabled=idle)
 
 
 def _built_at(d: Deployment, sizes: Sizes, finer: int) -> StockLayer:
@@ -32,9 +39,7 @@ def _plan(d: Deployment, stock: StockLayer | None, align: Align) -> Plan | Refus
         except (NoBackendError, NotModelledError):
             return None
 
-    fixes = (ALIGN_SHARDS, SPLIT_QUANT_GROUP, "int4-w13-scales")
-    idle = frozenset(fix for fix in fixes if why_inactive(fix, d.serve.env))
-    settings = Settings.from_env(d.serve.env)._replace(disabled=idle, align=align)
+    settings = _settings(d)._replace(align=align)
     built = stock.built if stock and not FP8_BLOCK_SPLIT.breach(stock) else None
     return plan.plan(to_plan(d), built, partial(predict, 1), settings, partial(predict, 2))
 
@@ -64,16 +69,19 @@ def _in_words(layer: StockLayer) -> str:
     )
 
 
-def _slow_fallback(layer: StockLayer, shard: int, chosen: bool) -> Finding:
-    return Finding(
-        "slow-fallback",
-        "note",
-        f"shards of {shard} run on a slow Triton kernel. With {ALIGN}=fast, {_in_words(layer)}",
-        "the output is right; docs/cost.md has the speed that padding wins",
-        f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/fused_moe.py",
-        chosen,
-        f"the plugin pads it, since {ALIGN}=fast" if chosen else f"set {ALIGN}=fast",
-    )
+def with_speed_notes(
+    d: Deployment, stock: StockLayer | None, aligned: StockLayer | None, findings: list[Finding]
+) -> list[Finding]:
+    """For a layer that runs right, as `stock` or as `aligned`."""
+    plain, moved = aligned or stock, None
+    if not plain or any(f.severity == "error" and not f.handled for f in findings):
+        return findings
+    chosen = _plan(d, stock, Align.FAST) if stock and stock.built.slow else None
+    if stock and isinstance(chosen, Plan) and chosen.for_speed:
+        layer = _as_planned(d, chosen)
+        halves = f"the groups are halved, to {layer.d.quant.group}, and " * (chosen.finer > 1)
+        plain, moved = stock, (layer, halves + _in_words(layer))
+    return [*findings, *speed_notes(d, plain, moved, _settings(d))]
 
 
 def with_alignment(
@@ -93,10 +101,8 @@ def with_alignment(
         return [f._replace(handled=handled, plugin=words) if f in sized else f for f in findings]
 
     outcome = _plan(d, stock, align)
-    if_fast = outcome or _plan(d, stock, Align.FAST)
-    if isinstance(if_fast, Plan) and if_fast.for_speed:
-        layer = _as_planned(d, if_fast)
-        return [*findings, _slow_fallback(layer, d.shard, bool(outcome))], outcome and layer
+    if isinstance(outcome, Plan) and outcome.for_speed:
+        return findings, _as_planned(d, outcome)
     if isinstance(outcome, Plan) and outcome.fix_id == ALIGN_SHARDS:
         layer = _as_planned(d, outcome)
         findings = saying(f"the plugin mends it with {ALIGN_SHARDS}: {_in_words(layer)}", True)

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefusedError
-from moepad.preflight.findings.aligned import with_alignment
+from moepad.preflight.findings.aligned import with_alignment, with_speed_notes
 from moepad.preflight.findings.around import around_findings
 from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend, size_refused
 from moepad.preflight.findings.fit import fit_findings
@@ -112,8 +112,10 @@ def _assess_format(d: Deployment) -> Assessment:
             return Assessment(d, None, not_modelled=incomplete)
         refusal = size_refused if isinstance(error, SizeRefusedError) else no_backend
         findings, aligned = with_alignment(d, None, [refusal(str(error))])
+        findings = with_speed_notes(d, None, aligned, findings)
         return Assessment(d, None, tuple(findings), aligned=aligned)
     if d.half and layer.backend.name is Backend.FLASHINFER_TRTLLM:
         return Assessment(d, None, not_modelled="vLLM picks TRTLLM, whose kernels are for BF16")
     findings, aligned = with_alignment(d, layer, find(layer))
+    findings = with_speed_notes(d, layer, aligned, findings)
     return Assessment(d, layer, tuple(findings), why_incomplete(d), aligned)

@@ -20,7 +20,6 @@ CT_MXFP4 = (
     "compressed_tensors_moe/compressed_tensors_moe_w4a4_mxfp4.py"
 )
 _LAYERS = f"{VLLM}/blob/main/vllm/model_executor/layers"
-_NO_WHOLE_BLOCKS = "the first batch stops with `... must be divisible by group_size 128`"
 _NO_GEMM = "AITER stops with `device_gemm ... does not support this GEMM problem`"
 
 
@@ -116,17 +115,16 @@ TILE_LIMITS = (
         "humming-alignment",
         "Humming stops after loading, as with `weight_scale shape mismatched`",
         f"{_LAYERS}/quantization/utils/humming/moe.py",
-        (Sign("weight_scale shape mismatched", after=IN_MOE + "|humming/moe"),),
+        (
+            Sign("weight_scale shape mismatched", after=IN_MOE),
+            Sign("assert self.pad_shape[", after="fused_humming_moe"),
+        ),
     ),
     TileLimit(
-        "deepgemm-alignment",
-        _NO_WHOLE_BLOCKS,
-        f"{_LAYERS}/fused_moe/experts/deep_gemm_moe.py",
-    ),
-    TileLimit(
-        "triton-fp8-alignment",
-        _NO_WHOLE_BLOCKS,
+        "fp8-block-alignment",
+        "the first batch stops with `the last dimension of x ... must be divisible`",
         f"{_LAYERS}/quantization/utils/fp8_utils.py",
+        (Sign("must be divisible by `group_size`", after=IN_MOE),),
     ),
     TileLimit(
         "mxfp8-alignment",

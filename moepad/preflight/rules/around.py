@@ -1,15 +1,18 @@
 """What TP does to the layers around the routed experts, and what the planner makes of each."""
 
 from collections.abc import Iterator
+from math import lcm
 from typing import NamedTuple
 
 from moepad.preflight.inputs.around import Mlp
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
 from moepad.preflight.inputs.layout import why_heads_unfit
+from moepad.preflight.names import Chip
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.tower import TOWERS_THAT_COPE, tower_ranks, why_tower_unfit
 from moepad.shared import plan
 from moepad.shared.head_plan import HeadPlan, Mixer, plan_heads
+from moepad.shared.kernels import LINEAR_TILES
 from moepad.shared.padding import round_up
 
 
@@ -28,9 +31,16 @@ def cuts_shared_expert(d: Deployment) -> bool:
     return d.gpu.rocm if deepseek_v4 else not d.sequence_parallel
 
 
-def mlp_width(mlp: Mlp, ranks: int) -> int:
+def _unit(d: Deployment, mlp: Mlp) -> int:
+    """Packed integers that Machete cannot take go to Humming, where that comes before Marlin."""
+    columns = mlp.format.columns
+    on_humming = columns > 1 and d.gpu.chip is Chip.SM90 and d.release >= 32
+    return lcm(columns, LINEAR_TILES["Humming"]) if on_humming else columns
+
+
+def mlp_width(d: Deployment, mlp: Mlp, ranks: int) -> int:
     """On each rank, with the plugin."""
-    fits = ranks == 1 or mlp.size % (ranks * mlp.format.columns) == 0
+    fits = ranks == 1 or mlp.size % (ranks * _unit(d, mlp)) == 0
     return mlp.size // ranks if fits else plan.dense_width(mlp.size, ranks)
 
 
@@ -59,17 +69,17 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
         if ranks == 1 and mlp.size % group and mlp.format.rows != group:
             reason = f"the {name}'s {mlp.size} columns are no whole number of groups of {group}"
             yield Misfit(plan.PAD_DENSE, reason, "", "it pads only what TP cuts, from TP2 on")
-        if (width := mlp_width(mlp, ranks)) * ranks == mlp.size:
+        if (width := mlp_width(d, mlp, ranks)) * ranks == mlp.size:
             continue
         fault = f"do not divide among {ranks} TP ranks"
         if divides := mlp.size % ranks == 0:
-            fault = f"over {ranks} TP ranks are no whole number of groups of {group}"
+            fault = f"over {ranks} TP ranks are no whole number of groups of {_unit(d, mlp)}"
         yield Misfit(
             plan.PAD_DENSE,
             f"the {name}'s {mlp.size} columns {fault}",
             f"each rank allocates {width} columns",
             "its weights have activation ordering" * mlp.format.ordered,
-            silent=divides and mlp.format.rows != mlp.format.columns,
+            silent=divides and mlp.format.rows != _unit(d, mlp),
         )
 
 

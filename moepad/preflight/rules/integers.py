@@ -22,6 +22,16 @@ def _marlin_takes(d: Deployment) -> bool:
     return not d.gpu.rocm and d.hidden % 128 == 0 and d.shard % multiple == 0
 
 
+def _humming_takes(d: Deployment) -> bool:
+    """compressed-tensors names its scheme in full only for 4 bits in groups of 32. Humming takes
+    that from 0.29, and any other only if it is symmetric."""
+    if d.quant.method is not Method.COMPRESSED_TENSORS:
+        return True
+    if (d.quant.format, d.quant.group) == (Format.INT4, 32):
+        return d.release >= 29
+    return not d.quant.zeros
+
+
 def falls_back(d: Deployment) -> bool:
     """Whether GPTQ or AWQ goes to the method that halves its groups until they fit."""
     asked = d.serve.quantization == "moe_wna16"
@@ -66,7 +76,7 @@ def choose(d: Deployment) -> Backend:
         or (d.quant.method is Method.COMPRESSED_TENSORS and d.quant.group > 0),
         Backend.HUMMING: not d.gpu.rocm
         and not d.serve.lora
-        and (d.release >= 29 or (d.quant.method, d.quant.group) != (Method.COMPRESSED_TENSORS, 32))
+        and _humming_takes(d)
         and d.has(d.model.activation, HUMMING.activations),
     }
     order = [_REQUESTS[asked]] if not own_choice else list(able)

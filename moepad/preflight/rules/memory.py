@@ -45,7 +45,7 @@ def _layers_bits(d: Deployment) -> float:
     for kind, layers, groups, heads in _shares(d):
         bits += (layers - own.mixers) * _mixer_weights(d, kind, groups, heads) * kind.format.bits
     for mlp, cut in ((around.dense, True), (around.shared, not d.sequence_parallel)):
-        width = mlp_width(mlp, ranks if cut else 1)
+        width = mlp_width(d, mlp, ranks if cut else 1)
         bits += mlp.layers * matrices * around.hidden * width * mlp.format.bits
     return bits + 16 * around.hidden * d.model.moe_layers * d.model.experts
 
