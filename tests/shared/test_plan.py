@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moepad.shared import formats, plan
+from moepad.shared import formats, plan, tilings
 from moepad.shared.formats import Encoding
 from moepad.shared.kernels import BY_BACKEND, KERNELS, Kernel
 from moepad.shared.padding import Sharding, round_up, shard
@@ -99,3 +99,38 @@ def test_no_gpu_holds_more_than_2_percent_above_its_even_share(more, ranks, laye
     assert sum(held) == logical * layers
     assert max(held) - min(held) <= 128
     assert max(held) <= 1.02 * logical * layers / ranks
+
+
+@given(st.integers(1, 40), st.integers(2, 16))
+def test_halved_groups_hold_every_column_once_on_narrower_ranks(groups, ranks):
+    layer, fast = Layer(INT4, Sizes(512, groups * 128), ranks), Settings(align=Align.FAST)
+    whole, stock, build = planned(layer, MARLIN, fast, finer=4, slow=True)
+    found = plan.plan(layer, stock, build, fast, halved=build)
+    if found is None or found.finer == 1:
+        assert found == whole
+        return
+    assert [c.start for c in found.columns] + [groups * 128] == [0] + [
+        c.stop for c in found.columns
+    ]
+    assert all(c.start % 64 == 0 and len(c) <= w for c, w in zip(*found[3:5], strict=True))
+    assert found.for_speed and (whole is None or found.widths[0] < whole.widths[0])
+
+
+@pytest.mark.parametrize(
+    ("size", "finer", "block", "width"), [(1536, 2, 64, None), (768, 4, 0, 128)]
+)
+def test_fp8_on_triton_is_padded_only_from_blocks_of_32(size, finer, block, width):
+    layer, fast = Layer(formats.FP8_BLOCK, Sizes(512, size), 8), Settings(align=Align.FAST)
+    found, stock, _ = planned(layer, BY_BACKEND["TRITON"], fast, finer=finer, slow=True)
+    assert (found and found.widths[0], plan.tuned_block(layer, stock, fast)) == (width, block)
+
+
+@given(
+    st.sampled_from(tilings.BLOCKS), st.integers(1, 1024), st.integers(1, 32), st.integers(1, 2**17)
+)
+def test_both_gemms_have_the_same_rows_and_fit_hoppers_shared_memory(block, experts, blocks, rows):
+    pair = tilings.tilings(block, experts, blocks * block, rows)
+    assert pair or (block == 128 and rows > 24 * experts)
+    for each in pair or ():
+        assert each.rows == pair[0].rows
+        assert (each.rows + each.columns) * block * each.stages < 200_000

@@ -29,10 +29,13 @@ def test_check_agrees_with_the_hardware_and_the_page_is_current(hunt):
         ("plugin", {"kind": "wrong"}, "silently wrong"),
         ("plugin", {"effects": ["a fix"]}, "runs right"),
         ("stock", {"kind": "wrong"}, "check says clean"),
+        ("plugin", {"kind": "error", "stage": "run"}, "crashed with the plugin"),
+        ("plugin", {"kernel": "MarlinExperts"}, "check expects TRITON"),
         ("plugin", {"kind": "unknown"}, "not measured"),
     ],
 )
 def test_the_hunt_notices(hunt, side, change, words):
-    table, [point, *_], results = hunt
+    table, points, results = hunt
+    point = next(point for point in points if point.format == "bf16")
     results[point.id][side] |= change
     assert any(words in problem for problem in table.problems([point], results))

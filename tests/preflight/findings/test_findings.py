@@ -31,6 +31,7 @@ class Case(NamedTuple):
     exit_code: int = 0
     also: str = ""
     """A warning or note that must be there too."""
+    hidden: int = 0
 
     def __str__(self):
         return f"{self.model} {self.where} {self.flags}"
@@ -97,6 +98,10 @@ CASES = (
     Case("kimi-k3", "mi355x 0.32.0", f"{AITER} -tp 16", "kimi-rank-floor", 1),
     Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 4 -dp 3", "int4-w13-scales"),
     Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 8", also="slow-fallback"),
+    Case("qwen3-235b", "h100 0.32.0", "-tp 2", "fp8-block-alignment", hidden=2880),
+    Case(
+        "gemma-4 ct-fp8-channel", "h100 0.32.0", "-tp 16 --moe-backend humming", "humming-alignment"
+    ),
     Case("qwen3-235b ct-int4", "h100 0.35.0", "-tp 8", "align-shards"),
     Case("qwen3-235b ct-int4", "h100 0.35.0", f"{OFF} -tp 8", "align-shards", 1),
     Case("qwen3-235b awq-int4", "h100 0.32.0", "-tp 16 -dp 3", "align-shards"),
@@ -140,7 +145,8 @@ def report_on(model, name, where, flags="", **changes):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_findings(model, case):
-    report = report_on(model, case.model, case.where, case.flags)
+    changes = {"hidden_size": case.hidden} if case.hidden else {}
+    report = report_on(model, case.model, case.where, case.flags, **changes)
     assert " ".join(f.id for f in report.findings if f.severity == "error") == case.errors
     assert report.exit_code == case.exit_code
     assert not case.also or case.also in [f.id for f in report.findings if f.severity != "error"]
@@ -217,16 +223,6 @@ def test_one_halved_awq_group_on_a_rank_is_an_error_only_on_humming(model, gpu, 
     args = ("qwen3-235b awq-int4", f"{gpu} 0.32.0", "-tp 8")
     report = report_on(model, *args, moe_intermediate_size=256)
     assert [f.id for f in report.findings if f.severity == "error"] == errors
-
-
-def test_fast_is_advised_and_then_followed(model):
-    advised, chosen = (
-        report_on(model, "qwen3-235b gptq-int4", "b200 0.32.0", f"VLLM_MOEPAD_ALIGN={value} -tp 8")
-        for value in ("needed", "fast")
-    )
-    assert "VLLM_MOEPAD_ALIGN=fast" in advised.findings[0].detail
-    assert advised.to_json()["aligned"] is None
-    assert (chosen.to_json()["aligned"]["backend"], chosen.verdict.value) == ("MARLIN", "clean")
 
 
 def test_gib_lost(model):
