@@ -182,6 +182,7 @@ CHOSEN = (
     Point("mxfp4", "marlin", True, 5120, 2304, 16),
     Point("nvfp4", "marlin", False, 2688, 1856, 8),
     Point("awq-int4", "auto", True, 2048, 512, 8),
+    Point("awq-int4-g32", "auto", True, 2880, 512, 16),
     Point("gptq-int4", "auto", True, 4096, 1536, 8),
     Point("ct-int4", "auto", True, 4096, 1408, 8),
     Point("ct-int8-channel", "auto", True, 2816, 704, 16),

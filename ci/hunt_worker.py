@@ -11,7 +11,7 @@ from typing import Any
 import wrapt
 from hunt_grid import WITHOUT_HUMMING
 
-from moepad.matrix.compat import hide_humming
+from moepad.matrix.worker.configure import hide_humming
 from moepad.prove import worker
 
 

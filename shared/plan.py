@@ -68,6 +68,8 @@ class Built(NamedTuple):
     slow: bool = False
     """Whether it fell back to Triton only because of the size."""
     misplaces_zero_points: bool = False
+    fallback: bool = False
+    """Whether GPTQ or AWQ went to vLLM's method for sizes that Marlin cannot take."""
 
 
 Build = Callable[[Sizes], Built | None]
@@ -166,8 +168,10 @@ def _cuts_groups(layer: Layer, stock: Built) -> str:
 
 
 def lone_zero_points(encoding: Encoding, built: Built) -> bool:
-    """Whether vLLM fails to convert them for Humming: those of a rank with one, halved group."""
-    lone = built.finer > 1 and built.created.intermediate * built.finer == encoding.unit
+    """Whether vLLM fails to convert them for Humming: those of a rank with one group."""
+    lone = (
+        built.fallback or built.finer > 1
+    ) and built.created.intermediate * built.finer == encoding.unit
     return lone and encoding.zeros and built.kernel.name == "HUMMING"
 
 
@@ -188,7 +192,7 @@ def _other_fault(layer: Layer, stock: Built, opted_in: bool) -> str:
 
 
 def _why_unfit(layer: Layer, built: Built | None) -> str:
-    if built is None or missed_tile(layer, built):
+    if built is None or missed_tile(layer, built) or lone_zero_points(layer.encoding, built):
         return NO_SIZE
     if not built.kernel.known:
         return f"the sizes that the {built.kernel.name} kernel takes are unknown"
@@ -213,6 +217,8 @@ def _aligned(layer: Layer, build: Build, settings: Settings, reason: str) -> Pla
         for tile in (TILE, 2 * TILE):
             width = padded_width(own, group, tile)
             yield 2 * width if misread and width == group else width
+        if encoding.zeros and width == group:
+            yield 2 * width
 
     def narrowest(own: range, widest: Sizes, kernel: Kernel) -> int:
         for width in widths(own):

@@ -172,13 +172,14 @@ def read_built(layer: RoutedExperts, spec: Layer, stock: bool) -> Built:
     method, hidden, width = loaded_sizes(layer)
     kernel = kernel_of(layer.quant_method, backend_of(layer))
     refined = max(getattr(method, "weight_scale_refine", None) or (1,))
-    fell_back = refined > 1 or is_a(type(method), "MoeWNA16Method")
+    fallback = is_a(type(method), "MoeWNA16Method")
     return Built(
         kernel,
         Sizes(hidden, width),
         _after_loading(layer, kernel, spec.quantised_to or spec.encoding.kind),
         refined * getattr(layer, "group_size_div_factor", 1),
         stock and _keeps_groups_whole(layer, spec),
-        fell_back and kernel.name in ("TRITON", "TRITON_WNA16"),
+        (refined > 1 or fallback) and kernel.name in ("TRITON", "TRITON_WNA16"),
         stock and spec.sizes.intermediate % spec.ranks == 0 and _misplaces_zero_points(layer),
+        fallback,
     )

@@ -95,8 +95,8 @@ def _decide(
 
     def halved(sizes: Sizes) -> Built | None:
         """A config may name the layer's group size in a place of its own."""
-        halves = builder.builds(sizes, 2) and encoding_of(layer) == spec.encoding.finer(2)
-        return built.read_built(layer, spec, stock=False) if halves else None
+        taken = builder.builds(sizes, 2) and encoding_of(layer) == spec.encoding.finer(2)
+        return built.read_built(layer, spec, stock=False) if taken else None
 
     idle = {fix for fix in _FIXES if not fix_log.is_patched(fix)}
     idle |= {fix for fix in ("int4-w13-scales",) if not fix_log.is_installed(fix)}

@@ -91,8 +91,11 @@ def follows_record() -> bool:
 
 def need_equal_widths() -> bool:
     """Saved tensors must be loaded into layers like those that they were saved from."""
-    saved = Settings.from_env().widths is Widths.AUTO and copies_saved_tensors()
-    return saved and not any(each.own_width for each in read_record().values())
+    if not copies_saved_tensors():
+        return False
+    if record := read_record():
+        return not any(each.own_width for each in record.values())
+    return Settings.from_env().widths is Widths.AUTO
 
 
 def _refuse(fix_id: str, name: str, evidence: str) -> NoReturn:

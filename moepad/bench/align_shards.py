@@ -16,12 +16,11 @@ import torch
 from moepad.bench import cold, routing
 from moepad.bench.layouts import MODELS, PROFILED, TOKENS, Layout
 from moepad.load_fix.reshard import tiles
-from moepad.matrix import compat
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane
 from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.spec import Case
-from moepad.matrix.worker import engine, modes
+from moepad.matrix.worker import configure, engine, modes
 from moepad.matrix.worker.layer import Layer, load_tensor
 from moepad.matrix.worker.observe import started
 from moepad.matrix.worker.turns import Turns
@@ -215,7 +214,7 @@ def time_layer(rank: int, folder: Path, layouts: list[Layout], lane: Lane) -> di
     for name in VARIABLES:
         os.environ.pop(name, None)
     if layout.hides_humming:
-        compat.hide_humming()
+        configure.hide_humming()
     with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
         ranks, graphs = _build(layout, own, device), cold.ColdGraphs(device)
         batches = {tokens: _Batch(ranks, graphs, tokens) for tokens in TOKENS}

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from moepad.matrix.spec import Case
-from moepad.shared.patching import rebind
 
 A4W4_VARIABLE = "VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4"
 CLAMPED_SWIGLU = "swigluoai_uninterleave"
@@ -84,11 +83,3 @@ def compile_environment() -> dict[str, str]:
 
     major, minor = (int(part) for part in version("torch").split(".")[:2])
     return {"VLLM_USE_LAYERNAME": "0"} if (major, minor) < (2, 12) else {}
-
-
-def hide_humming() -> None:
-    """Then integers get the kernels that they get on Ampere and Ada cards."""
-    from vllm.utils import import_utils
-
-    if has_humming := getattr(import_utils, "has_humming", None):
-        rebind("has_humming", has_humming, lambda: False)

@@ -53,6 +53,10 @@ def test_saved_shards_load_whole(shards, case, saved_with, record):
     assert not shards(case, saved_with, record)
 
 
+def test_shards_of_equal_widths_load_where_the_kernel_now_takes_own_ones(shards):
+    assert not shards(CUT, {WIDTHS: "equal"}, loaded_with={WIDTHS: "own"})
+
+
 @pytest.mark.parametrize(
     ("case", "saved_with", "words"),
     [(SPLIT, runner.STOCK, "has 176 columns"), (CUT, {}, "its shape is")],

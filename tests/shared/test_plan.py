@@ -134,3 +134,13 @@ def test_both_gemms_have_the_same_rows_and_fit_hoppers_shared_memory(block, expe
     for each in pair or ():
         assert each.rows == pair[0].rows
         assert (each.rows + each.columns) * block * each.stages < 200_000
+
+
+def test_no_rank_is_left_with_one_awq_group_on_hummings_fallback():
+    def build(sizes):
+        return Built(BY_BACKEND["HUMMING"], sizes, sizes, fallback=True)
+
+    layer = Layer(Encoding("int", 128, zeros=True, packing="awq"), Sizes(512, 1408), 8)
+    assert set(plan.plan(layer, None, build, Settings()).widths) == {256}
+    one_group = layer._replace(sizes=Sizes(512, 1024))
+    assert set(plan.plan(one_group, build(Sizes(512, 128)), build, Settings()).widths) == {256}

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from moepad.shared.patching import rebind
+
 
 def model_config(
     folder: Path, quantization: str = "", settings: Mapping[str, Any] | None = None, **more: Any
@@ -55,3 +57,11 @@ def vllm_config(model: Any, parallel: Any, moe_backend: str, lora_rank: int, **m
     # A GPU platform sets this itself; some releases' experts read it even in eager mode.
     made.compilation_config.max_cudagraph_capture_size = 0
     return made
+
+
+def hide_humming() -> None:
+    """Then integers get the kernels that they get on Ampere and Ada cards."""
+    from vllm.utils import import_utils
+
+    if has_humming := getattr(import_utils, "has_humming", None):
+        rebind("has_humming", has_humming, lambda: False)

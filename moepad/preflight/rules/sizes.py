@@ -66,6 +66,7 @@ class StockLayer(NamedTuple):
             shards_by_group(d) or keeps_whole_blocks(d),
             slow,
             misplaces_zero_points(d),
+            falls_back(d),
         )
 
     def gib(self, hidden: int, intermediate: int) -> float:
