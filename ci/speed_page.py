@@ -22,7 +22,7 @@ Run = dict[str, Any]
 
 def page(run: Run) -> Iterator[str]:
     versions = run["versions"]
-    yield "## Results\n\n`make bench` writes this section, from one run on an "
+    yield "## Results\n\n`make bench` writes this section. All of it is from one run on an"
     yield f"{run['device']} with vLLM {versions['vllm']} and torch {versions['torch']}."
     yield from speed.tables(run["alignment"])
 

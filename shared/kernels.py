@@ -173,12 +173,13 @@ def kernel_of(method: object, backend: str = "") -> Kernel:
     return found or Kernel(cls.__name__, known=False)
 
 
-LINEAR_TILES = {"Humming": 8}
-"""By how their classes begin: the kernels for linear layers that vLLM picks whatever a rank's
-columns, and that then stop. Any other is passed over, pads for itself, or refuses at once."""
+# Kernels for linear layers that vLLM picks at any size, and that then stop.
+HUMMING_COLUMNS = 8
+CUTLASS_FP8_ROWS = 16
+"""With a scale for each row, where vLLM's own padding fails."""
 
 
-def linear_kernels(method: object) -> list[str]:
-    """The classes that a linear layer's quantisation method has chosen."""
-    names = (type(part).__name__ for part in vars(method).values())
-    return [name for name in names if name.endswith("Kernel")]
+def linear_kernels(method: object) -> dict[str, object]:
+    """Those that a linear layer's quantisation method has chosen, by the names of their classes."""
+    parts = {type(part).__name__: part for part in vars(method).values()}
+    return {name: part for name, part in parts.items() if name.endswith("Kernel")}

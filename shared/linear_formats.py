@@ -22,13 +22,16 @@ class LinearFormat(NamedTuple):
     """Likewise, of the output."""
     ordered: bool = False
     """Whether it has activation ordering, and so every scale on every rank."""
+    fp8_by_row: bool = False
+    """Whether it is FP8 with a scale for each row, and FP8 activations."""
 
 
 UNQUANTISED = LinearFormat()
 _BY_NAME = {
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4"), LinearFormat(4.5, 16)),
     **dict.fromkeys(("fp8_pb_wo", "fp8_block_scales", "fp8_per_block"), LinearFormat(8, 128, 128)),
-    **dict.fromkeys(("fp8", "fp8_per_channel_per_token", "fp8_per_tensor"), LinearFormat(8)),
+    **dict.fromkeys(("fp8", "fp8_per_tensor"), LinearFormat(8)),
+    "fp8_per_channel_per_token": LinearFormat(8, fp8_by_row=True),
     "mxfp8": LinearFormat(8.25, 32),
 }
 """ModelOpt's algorithms, and the values of --quantization that quantise at load."""
@@ -80,7 +83,10 @@ def _compressed_tensors(config: Config, part: Part) -> LinearFormat:
                 return LinearFormat(bits, block[1], block[0])
             if weights.get("type") == "int" and config.get("format") != "int-quantized":
                 return _integers(bits, size, weights.get("actorder") == "group")
-            return LinearFormat(bits + 8 / size, size) if size else LinearFormat(bits)
+            if size:
+                return LinearFormat(bits + 8 / size, size)
+            by_row = (weights.get("type"), weights.get("strategy")) == ("float", "channel")
+            return LinearFormat(bits, fp8_by_row=by_row and bool(group.get("input_activations")))
     return UNQUANTISED
 
 

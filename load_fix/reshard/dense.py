@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from moepad.load_fix.reshard import features, finished, ranks
-from moepad.load_fix.reshard.linears import LINEAR, is_cut, is_row_parallel, method_of, widen_linear
+from moepad.load_fix.reshard.late_faults import late_fault
+from moepad.load_fix.reshard.linears import LINEAR, is_cut, is_row_parallel, widen_linear
 from moepad.load_fix.reshard.mlp import why_no_mlp
 from moepad.load_fix.reshard.widen import REFUSALS, Axis
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
-from moepad.shared.formats import group_size
-from moepad.shared.kernels import LINEAR_TILES, linear_kernels
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import ALIGN_SHARDS, DENSE_TILE, PAD_DENSE, dense_width
 from moepad.shared.state import state_of
@@ -41,21 +40,6 @@ class _Unsettled(NamedTuple):
 
 
 _unsettled: "WeakKeyDictionary[Any, _Unsettled]" = WeakKeyDictionary()
-
-
-def _silent_fault(linear: Any) -> str:
-    """Some methods round the number of groups down, and fail only in their first call, if then."""
-    own, group = linear.input_size_per_partition, group_size(method_of(linear))
-    for name, parameter in linear.named_parameters(recurse=False):
-        dim = getattr(parameter, "input_dim", None)
-        packed = dim is not None and dim == getattr(parameter, "packed_dim", None)
-        step = parameter.packed_factor if packed else group if "scale" in name else 0
-        if dim is not None and step and parameter.shape[dim] * step < own:
-            return f"{own} columns on a rank are no whole number of groups of {step}"
-    for kernel, tile in LINEAR_TILES.items():
-        if own % tile and any(n.startswith(kernel) for n in linear_kernels(method_of(linear))):
-            return f"{kernel} cannot take {own} columns on a rank"
-    return ""
 
 
 def _rebuild(linear: Any, record: _Unsettled, size: int | None) -> None:
@@ -150,9 +134,7 @@ def _wrap_init(argument: str, original: Function) -> Function:
                 build(linear, dense_width(sizes[0], linear.tp_size) * linear.tp_size)
             except REFUSALS:
                 build(linear, None)  # it was not about the size
-        fault = refusal
-        if not refusal and is_row_parallel(linear):
-            fault = fix_log.decide(_owner(), _silent_fault, linear) or ""
+        fault = refusal or fix_log.decide(_owner(), late_fault, linear) or ""
         _unsettled[linear] = _Unsettled(sizes, build, fault, bool(refusal), frozenset(vars(linear)))
         if fault:
             finished.watch(_settle)

@@ -12,7 +12,7 @@ from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.tower import TOWERS_THAT_COPE, tower_ranks, why_tower_unfit
 from moepad.shared import plan
 from moepad.shared.head_plan import HeadPlan, Mixer, plan_heads
-from moepad.shared.kernels import LINEAR_TILES
+from moepad.shared.kernels import CUTLASS_FP8_ROWS, HUMMING_COLUMNS
 from moepad.shared.padding import round_up
 
 
@@ -32,10 +32,13 @@ def cuts_shared_expert(d: Deployment) -> bool:
 
 
 def _unit(d: Deployment, mlp: Mlp) -> int:
-    """Packed integers that Machete cannot take go to Humming, where that comes before Marlin."""
+    """The multiple of columns that a rank needs, for the format and then for its kernel."""
+    if mlp.format.fp8_by_row and d.release <= 32 and not d.gpu.rocm and d.gpu.chip is not Chip.SM80:
+        return CUTLASS_FP8_ROWS // (1 + d.model.gated)
+    # What Machete cannot take goes to Humming, where that comes before Marlin.
     columns = mlp.format.columns
     on_humming = columns > 1 and d.gpu.chip is Chip.SM90 and d.release >= 32
-    return lcm(columns, LINEAR_TILES["Humming"]) if on_humming else columns
+    return lcm(columns, HUMMING_COLUMNS) if on_humming else columns
 
 
 def mlp_width(d: Deployment, mlp: Mlp, ranks: int) -> int:
@@ -73,7 +76,9 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
             continue
         fault = f"do not divide among {ranks} TP ranks"
         if divides := mlp.size % ranks == 0:
-            fault = f"over {ranks} TP ranks are no whole number of groups of {_unit(d, mlp)}"
+            fault = f"over {ranks} TP ranks are no whole number of groups of {group}"
+        if mlp.size % (ranks * group) == 0:
+            fault = f"over {ranks} TP ranks are no multiple of the kernel's {_unit(d, mlp)}"
         yield Misfit(
             plan.PAD_DENSE,
             f"the {name}'s {mlp.size} columns {fault}",

@@ -100,7 +100,10 @@ CASES = (
     Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 8", also="slow-fallback"),
     Case("qwen3-235b", "h100 0.32.0", "-tp 2", "fp8-block-alignment", hidden=2880),
     Case(
-        "gemma-4 ct-fp8-channel", "h100 0.32.0", "-tp 16 --moe-backend humming", "humming-alignment"
+        "gemma-4 ct-fp8-channel",
+        "h100 0.32.0",
+        "-tp 16 --moe-backend humming",
+        "pad-dense humming-alignment",
     ),
     Case("qwen3-235b ct-int4", "h100 0.35.0", "-tp 8", "align-shards"),
     Case("qwen3-235b ct-int4", "h100 0.35.0", f"{OFF} -tp 8", "align-shards", 1),
