@@ -2,8 +2,8 @@
 
 import json
 import subprocess
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from moepad.bench.layouts import LAYOUTS, Layout
@@ -63,16 +63,26 @@ def time_aiter_pad(
     return found
 
 
-def time_alignment(lane: Lane, layouts: Sequence[Layout] = LAYOUTS) -> list[dict[str, Any]]:
-    native = replace(lane, name="native")
-    group = Group("moepad.bench.align_shards:time_layer", (layouts, native), len(layouts), {}, 3600)
+def batches_for(lane: Lane) -> list[tuple[Layout, ...]]:
+    """The layouts that share the GPU at a time. All of them take 57 GB, and half need FP8."""
+    if lane.chip.startswith(("sm_9", "sm_10")):
+        return [LAYOUTS]
+    on_marlin = (layout for layout in LAYOUTS if layout.marlin)
+    return [tuple(own) for _, own in groupby(on_marlin, lambda layout: layout.quant)]
+
+
+def time_alignment(lane: Lane) -> list[dict[str, Any]]:
+    native, found = replace(lane, name="native"), []
     with Host(native) as host:
-        results = host.run(group)
-    if failed := next((result for result in results if result.error), None):
-        raise UndeterminedError(
-            f"{layouts[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
-        )
-    return [result.value for result in sorted(results, key=lambda result: result.rank)]
+        for layouts in batches_for(lane):
+            function = "moepad.bench.align_shards:time_layer"
+            results = host.run(Group(function, (layouts, native), len(layouts), deadline=3600))
+            if failed := next((result for result in results if result.error), None):
+                raise UndeterminedError(
+                    f"{layouts[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
+                )
+            found += [result.value for result in sorted(results, key=lambda each: each.rank)]
+    return found
 
 
 def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:

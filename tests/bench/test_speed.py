@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from moepad.bench import speed
+from moepad.bench import plan, speed
 from moepad.bench.layouts import LAYOUTS, TOKENS, Layout
+from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +41,14 @@ def test_ep_is_timed_on_its_slowest_rank_and_released_fields_remain(cpu_host):
         assert experts == pytest.approx(found["us"][tokens]["ep"], abs=0.05)
     assert found["acts"] and found["kernels"]["fast"] == "MarlinExperts"
     assert found["layer"] == ["gptq-int4", 256, 384, 2] and {"widened", "tuned"} <= one.keys()
+
+
+def test_a_smaller_card_times_its_own_kernels_a_few_at_a_time(run):
+    assert plan.batches_for(Lane("native", chip="sm_90")) == [LAYOUTS]
+    batches = plan.batches_for(Lane("native", chip="sm_86"))
+    assert [sum(layout.marlin for layout in batch) for batch in batches] == [5, 5]
+    page = "\n".join(speed.tables([each for each in run["alignment"] if each["marlin"]]))
+    assert "Qwen3-Next int4, 8 GPUs, Marlin" in page and "Humming" not in page
 
 
 def test_the_docs_the_readme_and_the_advice_are_those_of_the_stored_run(run, scripts):

@@ -34,10 +34,9 @@ def _wins(d: Deployment, layer: StockLayer, state: str, change: str) -> list[Win
 
 
 def _is_retiled(d: Deployment, layer: StockLayer, settings: Settings) -> bool:
-    own_tiles = d.serve.env.get("VLLM_TUNED_CONFIG_FOLDER") or d.serve.switch(
-        "VLLM_BATCH_INVARIANT"
-    )
-    able = d.gpu.chip is Chip.SM90 and not own_tiles and not d.serve.lora
+    serve = d.serve
+    own_tiles = serve.env.get("VLLM_TUNED_CONFIG_FOLDER") or serve.switch("VLLM_BATCH_INVARIANT")
+    able = d.gpu.chip is Chip.SM90 and not own_tiles and not serve.lora
     return able and bool(plan.tuned_block(to_plan(d), layer.built, settings))
 
 
@@ -59,35 +58,35 @@ def _ep_flags(d: Deployment, kernel: str) -> str:
     return ""
 
 
+def _fast_note(changes: list[str], won: list[Win], chosen: bool) -> Finding:
+    detail = f"with {ALIGN}=fast, {'; '.join(changes)}"
+    detail += "".join(f". That was {win.words}" for win in won)
+    basis = _MEASURED if won else "its speed has not been measured here"
+    words = f"the plugin does so, since {ALIGN}=fast" if chosen else f"set {ALIGN}=fast"
+    return Finding("slow-fallback", "note", detail, basis, _LINK, chosen, words)
+
+
+def _ep_notes(d: Deployment, layer: StockLayer, state: str) -> Iterator[Finding]:
+    """Not with DP, where EP also changes how the tokens travel."""
+    fits = d.layout.shards == d.layout.tp <= d.model.experts
+    wins = _wins(d, layer, state, "ep") if fits else []
+    ways = [f"`{flags}` was {w.words}" for w in wins if (flags := _ep_flags(d, w.new_kernel))]
+    if ways:
+        words = "the plugin leaves the layout as it is"
+        yield Finding("faster-with-ep", "note", "; ".join(ways), _MEASURED, _LINK, False, words)
+
+
 def speed_notes(
     d: Deployment, plain: StockLayer, moved: tuple[StockLayer, str] | None, settings: Settings
 ) -> Iterator[Finding]:
     """`plain` is the layer without `fast`. `moved` is the one in its place, if any, in words."""
-    fast, chosen = moved[0] if moved else plain, settings.align is Align.FAST
-    retiled = _is_retiled(d, fast, settings._replace(align=Align.FAST))
-    state = "slow" if plain.built.slow else "plain"
-    if moved or retiled:
-        done = [*(moved[1:] if moved else ()), *["Triton gets tiles for these shards"] * retiled]
-        won = [
-            win.words
-            for win in _wins(d, plain, state, "columns" if moved else "tiles")
-            if win.new_kernel == fast.backend.name.value
-            if retiled or d.quant.format is Format.INT4  # as it was measured
-        ]
-        if won or chosen:
-            detail = f"with {ALIGN}=fast, {'; '.join(done)}" + "".join(
-                f". That was {w}" for w in won
-            )
-            words = f"the plugin does so, since {ALIGN}=fast" if chosen else f"set {ALIGN}=fast"
-            basis = _MEASURED if won else "its speed has not been measured here"
-            yield Finding("slow-fallback", "note", detail, basis, _LINK, chosen, words)
-    if d.layout.shards == d.layout.tp <= d.model.experts:  # or the tokens would travel otherwise
-        now = (fast, "fast") if chosen and (moved or retiled) else (plain, state)
-        ways = [
-            f"`{flags}` was {win.words}"
-            for win in _wins(d, *now, "ep")
-            if (flags := _ep_flags(d, win.new_kernel))
-        ]
-        if ways:
-            words = "the plugin leaves the layout as it is"
-            yield Finding("faster-with-ep", "note", "; ".join(ways), _MEASURED, _LINK, False, words)
+    fast, changes = (moved[0], [moved[1]]) if moved else (plain, [])
+    chosen, state = settings.align is Align.FAST, "slow" if plain.built.slow else "plain"
+    if retiled := _is_retiled(d, fast, settings._replace(align=Align.FAST)):
+        changes.append("Triton gets tiles for these shards")
+    as_measured = retiled or (moved and d.quant.format is Format.INT4)
+    wins = _wins(d, plain, state, "columns" if moved else "tiles") if as_measured else []
+    won = [win for win in wins if win.new_kernel == fast.backend.name.value]
+    if won or (chosen and changes):
+        yield _fast_note(changes, won, chosen)
+    yield from _ep_notes(d, fast, "fast") if chosen and changes else _ep_notes(d, plain, state)
