@@ -46,8 +46,8 @@ class Engines:
     def __init__(self, host):
         self.host, self.real = host, host.lane.real
 
-    def _run(self, function, *args, ranks=1, env=None):
-        results = self.host.run(Group(f"rank_engine:{function}", args, ranks, env or {}, 500))
+    def _run(self, function, *args, ranks=1, env=None, module="rank_engine"):
+        results = self.host.run(Group(f"{module}:{function}", args, ranks, env or {}, 500))
         if failed := next((each for each in results if each.error), None):
             raise RuntimeError(f"{failed.error}\n{failed.log[-5000:]}")
         return sorted(results, key=lambda each: each.rank)
@@ -60,6 +60,15 @@ class Engines:
 
     def negated(self, folder, target):
         self._run("negate", folder / "model", target)
+        return target
+
+    def see(self, folder, ranks, env=None):
+        """The logprobs of a text after each of two images, and the fixes that acted."""
+        arguments = (folder, ranks, free_port())
+        return self._run("see", *arguments, ranks=ranks, env=env, module="rank_images")[0].value
+
+    def with_images(self, folder, target):
+        self._run("add_processor", folder / "model", target, module="rank_images")
         return target
 
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):

@@ -47,3 +47,10 @@ def test_a_size_that_stock_runs_keeps_every_bit(engines):
     folder = engines.checkpoint("qwen3-next")
     stock, ours = engines.serve(folder, 2, env={DISABLE: "all"}), engines.serve(folder, 2)
     assert not ours.effects and ours.distance_from(stock) <= 0.01 * engines.real
+
+
+def test_images_through_a_replicated_tower_give_what_they_give_at_tp1(engines, tmp_path):
+    folder = engines.with_images(engines.checkpoint("qwen3.5"), tmp_path)
+    (one, _), (three, acted) = (engines.see(folder, ranks) for ranks in (1, 3))
+    assert "replicate-vision" in acted
+    assert abs(three - one).max() < 0.1 * abs(one[0] - one[1]).max()

@@ -138,13 +138,10 @@ def _patch_sparsely(folder, model):
         sparse.load_checkpoint_weight_patches(model, patches)
 
 
-def serve(rank, scratch, folder, ranks, port, settings, then):
-    """`then` is `reload`, a checkpoint to update to, or an empty folder to save the shards in."""
+def start(rank, folder, ranks, port, settings):
     import torch
     from vllm import LLM
     from vllm.model_executor.models import registry
-
-    from moepad.shared import fix_log
 
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     os.environ.update(
@@ -155,11 +152,11 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
     given = _on_one_gpu(rank, "kv_lora_rank" in config) if gpu else _on_the_cpu()
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
+    given["skip_tokenizer_init"] = True
     given |= {"tensor_parallel_size": ranks, "max_num_batched_tokens": CHUNK} | settings
     llm = LLM(
         str(folder),
         distributed_executor_backend="external_launcher",
-        skip_tokenizer_init=True,
         max_model_len=128,
         max_num_seqs=4,
         kv_cache_memory_bytes=2**26,
@@ -168,6 +165,14 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
         **given,
     )
     _kept.append(llm)
+    return llm
+
+
+def serve(rank, scratch, folder, ranks, port, settings, then):
+    """`then` is `reload`, a checkpoint to update to, or an empty folder to save the shards in."""
+    from moepad.shared import fix_log
+
+    llm = start(rank, folder, ranks, port, settings)
     if then == "reload":
         llm.apply_model(_scramble)
         llm.collective_rpc("reload_weights")

@@ -1,0 +1,51 @@
+"""A whole engine of the small Qwen3.5 with its vision tower, which is shown two images."""
+
+import json
+import shutil
+
+import numpy
+import rank_engine
+import small_models
+
+MARKS = {"vision_start": 990, "vision_end": 991, "image_pad": 992, "video_pad": 993}
+SIDE = 64
+
+
+def add_processor(rank, scratch, source, target):
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    config = json.loads((target / "config.json").read_text())
+    config |= {f"{name.removesuffix('_pad')}_token_id": n for name, n in MARKS.items()}
+    (target / "config.json").write_text(json.dumps(config))
+    marks = {n: f"<|{name}|>" for name, n in MARKS.items()}
+    words = {marks.get(n, f"w{n}"): n for n in range(small_models.VOCAB)}
+    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(marks.values()))
+    sizes = {"patch_size": 16, "size": {"shortest_edge": SIDE**2, "longest_edge": SIDE**2}}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**sizes),
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w2"),
+        transformers.Qwen3VLVideoProcessor(**sizes),
+    ).save_pretrained(target)
+
+
+def see(rank, scratch, folder, ranks, port):
+    from PIL import Image
+    from vllm import SamplingParams
+
+    from moepad.shared import fix_log
+
+    settings = {"language_model_only": False, "skip_tokenizer_init": False}
+    settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+    llm = rank_engine.start(rank, folder, ranks, port, settings)
+    text = "w5 <|vision_start|><|image_pad|><|vision_end|> w7 w300 w41 w9"
+    pixels = numpy.random.default_rng(0).integers(0, 256, (2, SIDE, SIDE, 3), numpy.uint8)
+    prompts = [{"prompt": text, "multi_modal_data": {"image": Image.fromarray(p)}} for p in pixels]
+    asked = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
+    results = llm.generate(prompts, asked, use_tqdm=False)
+    last = [zip(r.prompt_token_ids[-4:], r.prompt_logprobs[-4:], strict=True) for r in results]
+    logprobs = numpy.array([[scores[token].logprob for token, scores in row] for row in last])
+    return logprobs, [name for name, entry in fix_log.entries.items() if entry.layers]
