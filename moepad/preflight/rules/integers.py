@@ -32,6 +32,10 @@ def _humming_takes(d: Deployment) -> bool:
     return not d.quant.zeros
 
 
+def _only_marlin_has_zero_points(d: Deployment) -> bool:
+    return d.quant.zeros and d.quant.method is Method.COMPRESSED_TENSORS and d.release < 29
+
+
 def falls_back(d: Deployment) -> bool:
     """Whether GPTQ or AWQ goes to the method that halves its groups until they fit."""
     asked = d.serve.quantization == "moe_wna16"
@@ -85,6 +89,11 @@ def choose(d: Deployment) -> Backend:
     if chosen := next((name for name in order if able[name]), None):
         if chosen is not Backend.MARLIN and not d.quant.group:
             raise NoBackendError(f"vLLM picks {chosen}, but only Marlin takes a scale for each row")
+        if chosen is not Backend.MARLIN and _only_marlin_has_zero_points(d):
+            raise NoBackendError(
+                f"vLLM picks {chosen}, but before 0.29 only Marlin takes asymmetric"
+                " compressed-tensors experts"
+            )
         return chosen
     subject = "no backend runs" if own_choice else f"--moe-backend {asked} cannot run"
     raise NoBackendError(
