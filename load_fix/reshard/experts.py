@@ -145,7 +145,10 @@ def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
     columns, width = chosen.columns[number], chosen.widths[number]
     if chosen.fix_id == ALIGN_SHARDS:
         builder.build(Sizes(chosen.hidden, width), chosen.finer)
-    else:  # Kernels that are told the unpadded size would skip the rest of the last group.
+    else:
+        if builder.tried:
+            builder.build()
+        # Kernels that are told the unpadded size would skip the rest of the last group.
         config.intermediate_size_per_partition_unpadded = len(columns)
     state = state_of(config)._replace(share=Share(logical, columns), resharded_by=chosen.fix_id)
     remember(config, state._replace(own_width=chosen.own_widths, finer=chosen.finer))

@@ -111,6 +111,12 @@ def test_a_format_that_vllm_cannot_convert_is_refused_only_while_it_cannot(in_ra
     assert in_ranks(*arguments, True)[0].value == 512
 
 
+def test_a_layer_that_was_converted_on_trial_is_split_as_stock_built_it(in_ranks):
+    arguments = ("rank_align_shards:shapes_without_a_gate", layout("mxfp4", 608, 2, "marlin"))
+    stock, fixed = (in_ranks(*arguments, env=env)[0].value for env in (runner.STOCK, {}))
+    assert fixed == (stock[0], "split-quant-group")
+
+
 @pytest.mark.parametrize("fused", [False, True], ids=["gate and up apart", "fused"])
 def test_a_shared_experts_fp8_blocks(in_ranks, fused):
     arguments = ("rank_align_shards:shared_expert", layout("fp8-block", 512, 2), 384, fused)

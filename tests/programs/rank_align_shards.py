@@ -18,6 +18,7 @@ from moepad.shared import fix_log
 from moepad.shared.formats import FP8_BLOCK
 from moepad.shared.layers import live_columns
 from moepad.shared.patching import rebind
+from moepad.shared.state import state_of
 
 
 def build(rank, folder, job, load_format="auto", settings=None):
@@ -70,13 +71,25 @@ def weights_alive_at_each_creation(rank, folder, job):
         return alive
 
 
+def _drop_the_gate():
+    factory = compat.layer_factory()
+    names = {"ckpt_names": ("up_proj", "down_proj", None)}
+    compat.layer_factory = lambda: partial(factory, activation="relu2_no_mul", **names)
+
+
+def shapes_without_a_gate(rank, folder, job):
+    _drop_the_gate()
+    with started(job, rank, folder) as (config, device):
+        experts = Layer(job.case.experts, config, device).experts
+        shapes = {name: tuple(each.shape) for name, each in experts.named_parameters()}
+        return shapes, state_of(experts.moe_config).resharded_by
+
+
 def without_a_gate(rank, folder, job, mended):
     """With vLLM's own preparation for Marlin; or with the stand-in, which takes such experts."""
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
 
-    factory = compat.layer_factory()
-    names = {"ckpt_names": ("up_proj", "down_proj", None)}
-    compat.layer_factory = lambda: partial(factory, activation="relu2_no_mul", **names)
+    _drop_the_gate()
     with started(job, rank, folder) as (config, device):
         if not mended:
             real = runpy.run_path(marlin_utils_fp4.__file__)["prepare_moe_fp4_layer_for_marlin"]
