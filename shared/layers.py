@@ -50,6 +50,10 @@ def backend_of(layer: RoutedExperts) -> str:
     return next((each.name for each in values if type(each).__name__.endswith("Backend")), "")
 
 
+def method_of(linear: Any) -> object:
+    return getattr(linear, "scheme", None) or linear.quant_method
+
+
 def matrix_tensors(layer: RoutedExperts, stem: str) -> dict[str, "Tensor"]:
     """Those of `w13` or `w2`, by the end of their names."""
     parts = ((*name.partition("_"), t) for name, t in layer.named_parameters(recurse=False))

@@ -247,12 +247,13 @@ def _in_halves(layer: Layer, build: Build, settings: Settings, whole: Plan) -> P
     encoding = layer.encoding
     if encoding.packing == "plain" or encoding.group != 2 * TILE:
         return None
+    if any(size % encoding.group for size in layer.sizes):
+        return None
     found = _aligned(layer._replace(encoding=encoding.finer(2)), build, settings, whole.reason)
     if isinstance(found, Refusal) or found.widths[0] >= whole.widths[0]:
         return None
     built = build(Sizes(found.hidden, found.widths[0]))
-    even = not any(size % encoding.group for size in layer.sizes)
-    return found._replace(finer=2) if even and built and built.kernel.name == "MARLIN" else None
+    return found._replace(finer=2) if built and built.kernel.name == "MARLIN" else None
 
 
 def _faster(

@@ -3,9 +3,10 @@
 import copy
 from typing import Any
 
-from moepad.load_fix.reshard.linears import is_row_parallel, method_of
+from moepad.load_fix.reshard.linears import is_row_parallel
 from moepad.shared.formats import group_size
 from moepad.shared.kernels import CUTLASS_FP8_ROWS, HUMMING_COLUMNS, linear_kernels
+from moepad.shared.layers import method_of
 
 
 def _of_columns(linear: Any, kernels: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from moepad.load_fix.reshard.features import UNPADDED
 from moepad.load_fix.reshard.widen import Axis, Before, precede_each, widened
 from moepad.shared import fix_log
 from moepad.shared.formats import is_a, orders_activations
+from moepad.shared.layers import method_of
 from moepad.shared.state import LayerState, Share, remember
 
 if TYPE_CHECKING:
@@ -25,10 +26,6 @@ def is_cut(module: object) -> bool:
     """Whether it is a linear layer of which each TP rank holds a part."""
     parallel = is_row_parallel(module) or is_a(type(module), "ColumnParallelLinear")
     return parallel and getattr(module, "tp_size", 1) > 1
-
-
-def method_of(linear: Any) -> object:
-    return getattr(linear, "scheme", None) or linear.quant_method
 
 
 def cut_sizes(linear: Any) -> list[int]:

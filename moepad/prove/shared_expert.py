@@ -15,6 +15,7 @@ from moepad.prove.survey import Block, shared_linears
 from moepad.prove.writable import require_all, writable
 from moepad.shared.formats import read_encoding
 from moepad.shared.kernels import linear_kernels
+from moepad.shared.layers import method_of
 from moepad.shared.state import state_of
 
 
@@ -44,7 +45,7 @@ class SharedExpert:
             up.input_size,
             Activation("silu" if gated else "relu2_no_mul"),
         )
-        self.method = getattr(up, "scheme", up.quant_method)
+        self.method = method_of(up)
         tensors = dict(up.named_parameters())
         shape = (up.output_size_per_partition, self.hidden)
         self.encoding = writable(self.method, lambda: read_encoding(tensors, self.method, *shape))
@@ -78,8 +79,7 @@ class SharedExpert:
 
     def kernel(self) -> str:
         """The method, then the kernels that it has chosen on any rank."""
-        linears = (linear for pair in self._linears for linear in pair)
-        methods = (getattr(linear, "scheme", linear.quant_method) for linear in linears)
+        methods = (method_of(linear) for pair in self._linears for linear in pair)
         kernels = dict.fromkeys(name for method in methods for name in linear_kernels(method))
         return ", ".join((type(self.method).__name__, *kernels))
 
