@@ -42,9 +42,9 @@ bench:
 	$(PYTHON) -m moepad.bench --lane mi355x $(ARGS)
 else
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
-	$(BIN)/python ci/bench_commands.py
 	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) \
 		--save reports/bench.json $(ARGS)
+	$(BIN)/python ci/bench_commands.py reports/bench.json
 	$(BIN)/python ci/speed_page.py reports/bench.json
 endif
 

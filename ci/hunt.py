@@ -17,7 +17,8 @@ from pathlib import Path
 
 import hunt_table
 from hunt_grid import Point, grid
-from pages import rewrite_last_section
+from own_ranks import host_for
+from pages import rewrite_section
 
 from moepad.cli import output
 from moepad.matrix.lanes import find_lane
@@ -113,15 +114,14 @@ def main() -> int:
         except CommandError as error:
             print(f"hunt: {error}", file=sys.stderr)
             return error.exit_code
-        path = os.pathsep.join(filter(None, (str(ROOT / "ci"), os.environ.get("PYTHONPATH"))))
-        with Host(lane, {"PYTHONPATH": path}) as host:
+        with host_for(lane) as host:
             args.vllm = host.versions()["vllm"]
             _measure(host, points, args)
     results = hunt_table.read(args.results)
     problems = list(hunt_table.problems(points, results))
     print(*problems, f"{len(points)} layouts, {len(problems)} problems.", sep="\n")
     if not args.only.pattern and all(len(results.get(point.id, ())) == 2 for point in points):
-        rewrite_last_section(ROOT / "docs/cost.md", hunt_table.page(points, results))
+        rewrite_section(ROOT / "docs/cost.md", hunt_table.page(points, results))
         hunt_table.keep(points, results, ROOT / "tests/stored/hunt.jsonl")
     return Exit.PROBLEM if problems else Exit.FINE
 

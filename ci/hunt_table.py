@@ -28,7 +28,6 @@ The kernel is the one that ran with the plugin; `tests/stored/hunt.jsonl` names 
 `auto` and `deep_gemm` ran with Humming and DeepGEMM installed, as in the official image, and the
 others with `VLLM_USE_DEEP_GEMM=0`. FlashInfer was not installed. The image has it, and gives it the
 experts in per-tensor FP8, and those in block FP8 under expert parallelism."""
-_MENDED_SINCE = "None: mended after this run, and not run again yet"
 _KEPT = ("id", "side", "device", "vllm", "kind", "stage", "detail", "kernel", "max_error", "limit")
 
 
@@ -172,6 +171,6 @@ def page(points: Sequence[Point], results: Results) -> Iterator[str]:
             ids = [
                 f.id for f in _check(point, row).findings if f.severity == "error" and not f.handled
             ]
-            left.setdefault(f"`{ids[0]}`" if ids else _MENDED_SINCE, []).append(point.id)
+            left.setdefault(f"`{ids[0]}`" if ids else "None", []).append(point.id)
     for finding, ids in sorted(left.items()):
         yield f"| {finding} | {len(ids)} | `{ids[0]}` |"

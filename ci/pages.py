@@ -1,12 +1,13 @@
-"""Pages of the manual whose last section a script writes."""
+"""Pages of the manual of which a script writes a section."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 
-def rewrite_last_section(page: Path, lines: Iterable[str]) -> None:
-    """From the heading that `lines` start with, to the page's end."""
+def rewrite_section(page: Path, lines: Iterable[str]) -> None:
+    """From the `##` heading that `lines` start with, to the next one."""
     section = "\n".join(lines) + "\n"
     heading = section.partition("\n")[0]
-    above = page.read_text().partition(f"\n{heading}\n")[0]
-    page.write_text(f"{above}\n{section}")
+    above, _, rest = page.read_text().partition(f"\n{heading}\n")
+    _, mark, below = rest.partition("\n## ")
+    page.write_text(f"{above}\n{section}{mark}{below}")

@@ -1,4 +1,4 @@
-"""Writes up a run of the benchmark on Hopper: docs/speed.md's tables, the chart, and the advice."""
+"""Writes up a run of the benchmark on Hopper: the manual's tables, the chart, and the advice."""
 
 import json
 import sys
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import bench_commands
 import speed_chart
-from pages import rewrite_last_section
+from pages import rewrite_section
 
-from moepad.bench import speed
+from moepad.bench import speed, tables
 from moepad.bench.layouts import TOKENS
 from moepad.bench.speed import Timed
 from moepad.preflight.findings.win import Win
@@ -25,6 +26,32 @@ def page(run: Run) -> Iterator[str]:
     yield "## Results\n\n`make bench` writes this section. All of it is from one run on an"
     yield f"{run['device']} with vLLM {versions['vllm']} and torch {versions['torch']}."
     yield from speed.tables(run["alignment"])
+
+
+def costs(run: Run) -> Iterator[str]:
+    yield "## Times\n"
+    yield "`make bench` writes this section, from the same run as [speed.md](speed.md#results):"
+    yield from tables.lines({key: value for key, value in run.items() if key != "alignment"})
+    yield from bench_commands.tables(run["commands"])
+
+
+def drift(before: Run, run: Run) -> str:
+    """How well a run repeats the stored one, in the times of the experts that both have."""
+    earlier = {Timed(entry).title: entry for entry in before["alignment"]}
+    changes = sorted(
+        abs(us / old - 1)
+        for timed in map(Timed, run["alignment"])
+        if timed.title in earlier
+        for key in ("us", "uniform_us")
+        for tokens, times in timed.entry[key].items()
+        for variant, us in times.items()
+        if us and (old := earlier[timed.title][key].get(tokens, {}).get(variant))
+    )
+    return (
+        f"Against the stored run on an {before['device']}, half of {len(changes)} times are within "
+        f"{changes[len(changes) // 2]:.1%}, 95% within {changes[len(changes) * 19 // 20]:.1%}, "
+        f"and all within {changes[-1]:.1%}."
+    )
 
 
 def _changes(timed: Timed) -> Iterator[tuple[tuple[str, ...], str, str]]:
@@ -60,20 +87,22 @@ def advice(run: Run) -> str:
     card = run["device"].removeprefix("NVIDIA ").partition(" ")[0]
     return (
         '"""What won in the benchmark. `make bench` writes this file."""\n\n'
+        "# fmt: off\n# ruff: noqa: E501\n\n"
         "from moepad.preflight.findings.win import Win\n\n"
         f'CARD = "{card}"\nWINS = (\n{rows})\n'
     )
 
 
 def main(file: Path) -> None:
-    found = json.loads(file.read_text())
-    if "alignment" not in found or "(sm_90)" not in found["device"]:
-        print("The docs keep their times of real kernels, which are from Hopper.")
+    run = json.loads(file.read_text())
+    if "alignment" not in run or "(sm_90)" not in run["device"]:
+        print("The docs keep their times, which are from Hopper.")
         return
-    run = {key: found[key] for key in ("device", "versions", "alignment")}
+    print(drift(json.loads(STORED.read_text()), run))
     STORED.write_text(json.dumps(run) + "\n")
     ADVICE.write_text(advice(run))
-    rewrite_last_section(ROOT / "docs/speed.md", page(run))
+    rewrite_section(ROOT / "docs/speed.md", page(run))
+    rewrite_section(ROOT / "docs/cost.md", costs(run))
     speed_chart.draw(run, ROOT / "docs/speed.svg")
     print(*speed_chart.headline(run), sep="\n")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pages import rewrite_last_section
+from pages import rewrite_section
 
 Results = dict[str, dict[str, Any]]
 _HEAD = """\
@@ -102,7 +102,7 @@ def main(target: str, *files: str) -> int:
         print(f"No result for {', '.join(missing)}, so {target} stays as it is.")
         return 3
     results = {Path(file).stem: json.loads(Path(file).read_text()) for file in files}
-    rewrite_last_section(Path(target), page(results))
+    rewrite_section(Path(target), page(results))
     found = list(problems(results))
     print(*found, f"Wrote {target}: {len(found)} problems.", sep="\n")
     return 1 if found else 0

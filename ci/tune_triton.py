@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from own_ranks import host_for
 
 from moepad.bench import cold, routing
 from moepad.bench.align_shards import SKEWS, FullestRank, alone, wait_for_all
@@ -22,7 +23,6 @@ from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane, find_lane
 from moepad.matrix.oracle import weights
 from moepad.matrix.process.groups import Group
-from moepad.matrix.process.host import Host
 from moepad.matrix.worker.observe import started
 from moepad.shared.errors import CommandError, Exit
 from moepad.shared.tilings import Tiling, tilings
@@ -97,10 +97,7 @@ def main() -> int:
     except CommandError as error:
         print(f"tune_triton: {error}", file=sys.stderr)
         return error.exit_code
-    path = os.pathsep.join(
-        filter(None, (str(Path(__file__).parent.resolve()), os.getenv("PYTHONPATH")))
-    )
-    with Host(lane, {"PYTHONPATH": path}) as host:
+    with host_for(lane) as host:
         results = host.run(Group("tune_triton:search", (lane,), len(TUNED), {}, 1800))
     if failed := next((result for result in results if result.error), None):
         print(f"tune_triton: {failed.error}\n{failed.log[-3000:]}", file=sys.stderr)

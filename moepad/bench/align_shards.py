@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from moepad.bench import cold, routing
-from moepad.bench.layouts import MODELS, PROFILED, TOKENS, Layout
+from moepad.bench import cold, routing, tuning
+from moepad.bench.layouts import PROFILED, TOKENS, Layout
 from moepad.load_fix.reshard import tiles
 from moepad.matrix.job import Job
 from moepad.matrix.lanes import Lane
@@ -106,7 +106,7 @@ class _Batch:
 
     def __init__(self, ranks: dict[str, FullestRank], graphs: cold.ColdGraphs, tokens: int) -> None:
         layer = ranks["ep"].layer
-        self._ranks = ranks
+        self._ranks = ranks | {"tuned": ranks["default"]}
         given = [part.to(layer.device) for part in weights.inputs(layer.spec, tokens, 0, 0)]
         self._states, self._logits = given
         for rank in ranks.values():
@@ -116,6 +116,9 @@ class _Batch:
             name: graphs.capture(lambda rank=rank: rank(*given))  # type: ignore[misc]
             for name, rank in ranks.items()
         }
+        stock = ranks["default"]
+        tunable = stock.facts["backends"] == "TRITON" and not stock.effects
+        self._tilings = tuning.capture(graphs, lambda: stock(*given), tokens) if tunable else []
         self.draws = {
             prefix: routing.logits(DRAWS, tokens, layer.spec.count, skew).to(self._logits)
             for prefix, skew in SKEWS.items()
@@ -123,10 +126,16 @@ class _Batch:
 
     def slowest(self, draws: torch.Tensor) -> dict[str, float]:
         """The mean over the draws, of the slowest rank's median over alternating rounds."""
-        rounds: dict[str, list[torch.Tensor]] = {name: [] for name in self.graphs}
+        graphs = dict(self.graphs)
+        if self._tilings:
+            graphs["tuned"] = min(
+                (graphs["default"], *self._tilings),
+                key=lambda graph: float(cold.microseconds(graph, self._logits, list(draws)).mean()),
+            )
+        rounds: dict[str, list[torch.Tensor]] = {name: [] for name in graphs}
         for _ in range(ROUNDS):
             idle = cold.microseconds(self._idle, self._logits, list(draws)).median()
-            for name, graph in self.graphs.items():
+            for name, graph in graphs.items():
                 each = list(self._ranks[name].on_each_rank(draws).flatten(0, 1))
                 times = cold.microseconds(graph, self._logits, each) - idle
                 rounds[name].append(times.view(DRAWS, -1))
@@ -187,10 +196,10 @@ def _build(layout: Layout, folder: Path, device: torch.device) -> dict[str, Full
 
 
 def _by_variant(ranks: dict[str, FullestRank], values: dict[str, Any]) -> dict[str, Any]:
-    """Where the plugin leaves the layer alone, one rank is several variants."""
+    """One rank is several variants where the plugin leaves it alone, or it has no tiles to tune."""
     own = values["default"]
-    unmeasured = {"widened": None, "tuned": None}  # released fields
-    return {"stock": None if ranks["default"].effects else own, "fast": own} | unmeasured | values
+    stock = None if ranks["default"].effects else own
+    return {"stock": stock, "tuned": stock, "fast": own} | values
 
 
 def _measure(
@@ -228,10 +237,9 @@ def time_layer(rank: int, folder: Path, layouts: list[Layout], lane: Lane) -> di
                 found["profile"] = [batches[tokens].profile("fast") for tokens in PROFILED]
     for key in ranks["ep"].facts:
         found[key] = _by_variant(ranks, {name: each.facts[key] for name, each in ranks.items()})
-    layer = [layout.quant, *MODELS[layout.model][:2], layout.gpus]
     return {
         "model": layout.model,
-        "layer": layer,
+        "layer": list(layout.layer),
         "marlin": layout.marlin,
         "acts": "fast" in ranks,
     } | found

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.spec import Case, Experts
 from moepad.shared.padding import round_up
+from moepad.shared.plan import columns_of, padded_width
 from moepad.shared.settings import ALIGN
 
 DECODE = (1, 2, 4, 8, 16, 32, 64)
@@ -36,6 +37,11 @@ class Layout(NamedTuple):
     """On the kernels that Ampere cards get, in place of this card's default ones."""
 
     @property
+    def layer(self) -> tuple[str, int, int, int]:
+        """The format, the hidden size, the experts' size and the GPUs."""
+        return self.quant, *MODELS[self.model][:2], self.gpus
+
+    @property
     def hides_humming(self) -> bool:
         """Asked for by name, Marlin would refuse integers that those cards give to Triton."""
         return self.marlin and self.quant != "fp8-block"
@@ -47,17 +53,22 @@ class Layout(NamedTuple):
         return replace(BY_ID["align-gptq-640-tp8"], experts=experts, tp=self.gpus, backend=backend)
 
     def variants(self) -> dict[str, Case]:
-        """`default` is stock TP too, unless the plugin has to mend that."""
+        """`default` is stock TP too, unless the plugin has to mend that.
+
+        `widened` is a checkpoint that was itself padded, until every rank gets whole groups.
+        """
         tp = self.case
-        ep = replace(tp, ep=True)
+        ep, unit = replace(tp, ep=True), tp.experts.encoding.unit
+        width = padded_width(columns_of(tp.experts.intermediate, self.gpus, 0, unit), unit)
         # One of two EP groups, cut by TP, is to a kernel half of the experts at a part of the size.
-        part = round_up(tp.experts.intermediate * 2 // self.gpus, tp.experts.encoding.unit)
+        part = round_up(tp.experts.intermediate * 2 // self.gpus, unit)
         hybrid = replace(ep, tp=2, experts=replace(tp.experts, intermediate=part))
         found = {
             "ep": ep,
             "default": tp,
             "fast": replace(tp, env={ALIGN: "fast"}),
             "hybrid": hybrid,
+            "widened": replace(tp, experts=replace(tp.experts, intermediate=self.gpus * width)),
         }
         if self.marlin:
             return found

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from moepad.bench.layouts import LAYOUTS, Layout
+from moepad.bench.layouts import LAYOUTS, TOKENS, Layout
 from moepad.matrix import aiter_tuning, runner
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
 from moepad.matrix.job import Job
@@ -23,6 +23,7 @@ _NO_DP = replace(
     BY_ID["modular-without-dp"], experts=replace(SMALL, hidden=2880, renormalize=False)
 )
 _ALIGNED = replace(_NO_DP, experts=replace(_NO_DP.experts, hidden=3072), control=True)
+ALIGNED, ALIGNED_SIZES = tuple(each.layer for each in LAYOUTS), TOKENS  # released names
 PAD_SIZES = (1, 4, 16, 64, 1439, 16384)
 PATHS = {"no DP": _NO_DP, "DP2+EP": replace(_NO_DP, dp=2, ep=True)}
 
@@ -64,7 +65,7 @@ def time_aiter_pad(
 
 
 def batches_for(lane: Lane) -> list[tuple[Layout, ...]]:
-    """The layouts that share the GPU at a time. All of them take 57 GB, and half need FP8."""
+    """The layouts that share the GPU at a time. All of them take 63 GiB, and half need FP8."""
     if lane.chip.startswith(("sm_9", "sm_10")):
         return [LAYOUTS]
     on_marlin = (layout for layout in LAYOUTS if layout.marlin)

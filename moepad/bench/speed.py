@@ -93,6 +93,18 @@ def _ratios(timed: Timed) -> Iterator[str]:
     yield spans(timed.wins("hybrid", "default", "fast", *EP))
 
 
+def _against_hand_work(timed: Timed) -> Iterator[str]:
+    yield timed.title
+    for variant in ("tuned", "widened"):
+        if timed.entry["kernels"][variant] is None:
+            yield from ("stock refuses TP", "")
+        else:
+            yield f"{timed.gain([variant]):.2f}"
+            yield f"{min(timed.ratios('fast', [variant], TOKENS)):.2f}"
+    held = timed.entry["bytes"]
+    yield " / ".join(f"{held[variant] / held['default']:.2f}" for variant in ("fast", "widened"))
+
+
 def _times(timed: Timed, prefix: str) -> Iterator[str]:
     def cell(key: str, *variants: str) -> str:
         return " / ".join(f"{timed.us(n, *variants, key=prefix + key):.0f}" for n in _SHOWN)
@@ -120,6 +132,12 @@ def tables(entries: list[dict[str, Any]]) -> Iterator[str]:
         "Layer | TP: kernel and width | EP | `fast` | Over TP, 1 to 64 | Over TP, at worst | "
         "Over the better stock layout, 1 to 64 | The same at 4096 | The hybrid wins at",
         map(_ratios, layouts),
+    )
+    yield from _table(
+        "The same, against tuned tiles and a widened checkpoint",
+        "Layer | Over tuned TP, 1 to 64 | At worst | Over widened, 1 to 64 | At worst | "
+        "Memory over TP's: `fast` / widened",
+        (_against_hand_work(timed) for timed in layouts if timed.acts),
     )
     for words, prefix in (("skewed", ""), ("uniform", "uniform_")):
         yield from _table(

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from moepad.bench import speed
-from moepad.bench.plan import SIZES
 
 _COUNTS = ("allocations", "bytes_copied", "peak_bytes")
+alignment = speed.tables
 
 
 def _ratio(sample: dict[str, Any]) -> float:
@@ -41,10 +41,10 @@ def _finalize_targets(found: dict[str, Any]) -> dict[str, bool | None]:
         for tokens, counts in variants["ours"].items()
         for count in _COUNTS
     )
-    finalize = found["finalize"]
+    finalize = list(found["finalize"].values())
     return {
-        "no slower than the report's patch": all(_ratio(s) <= 1 for s in finalize.values()),
-        "faster at large sizes": all(finalize[n]["ratio_quartiles"][2] < 1 for n in SIZES[-2:]),
+        "no slower than the report's patch": all(_ratio(s) <= 1 for s in finalize),
+        "faster at large sizes": all(s["ratio_quartiles"][2] < 1 for s in finalize[-2:]),
         "no more allocations, copies or peak memory than upstream": upstream,
         "unaffected layers within 1%": all(_ratio(s) < 1.01 for s in found["unaffected"].values()),
     }
@@ -88,7 +88,7 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         yield from _aiter(found)
         targets["zero-fill check under 1% of the load"] = _ratio(found["zero_fill"]) < 0.01
     if "alignment" in found:
-        yield from speed.tables(found["alignment"])
+        yield from alignment(found["alignment"])
         targets |= speed.targets(found["alignment"])
     if targets:
         yield ""

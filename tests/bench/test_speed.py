@@ -1,5 +1,6 @@
 """The benchmark of the slowest rank, and what is written from its stored run."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -40,7 +41,8 @@ def test_ep_is_timed_on_its_slowest_rank_and_released_fields_remain(cpu_host):
         experts = floors["ep"] / (found["bytes"]["ep"] / 16)
         assert experts == pytest.approx(found["us"][tokens]["ep"], abs=0.05)
     assert found["acts"] and found["kernels"]["fast"] == "MarlinExperts"
-    assert found["layer"] == ["gptq-int4", 256, 384, 2] and {"widened", "tuned"} <= one.keys()
+    assert found["layer"] == ["gptq-int4", 256, 384, 2]
+    assert (one["tuned"], one["widened"], found["widths"]["widened"]) == (0, 8, 256)
 
 
 def test_a_smaller_card_times_its_own_kernels_a_few_at_a_time(run):
@@ -55,8 +57,16 @@ def test_the_docs_the_readme_and_the_advice_are_those_of_the_stored_run(run, scr
     page, chart = scripts
     assert len(run["alignment"]) == len(LAYOUTS)
     assert "\n".join(page.page(run)) in (ROOT / "docs/speed.md").read_text()
+    assert "\n".join(page.costs(run)) in (ROOT / "docs/cost.md").read_text()
     assert page.advice(run) == page.ADVICE.read_text()
     assert "\n".join(chart.headline(run)) in (ROOT / "README.md").read_text()
+
+
+def test_a_run_is_compared_with_the_stored_one_layer_by_layer(run, scripts):
+    later = copy.deepcopy(run)
+    later["alignment"][0]["us"]["64"]["ep"] *= 1.25
+    later["alignment"].reverse()
+    assert scripts[0].drift(run, later).endswith("95% within 0.0%, and all within 25.0%.")
 
 
 def test_the_chart_is_that_of_the_stored_run(run, scripts, tmp_path):

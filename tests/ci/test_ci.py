@@ -116,14 +116,15 @@ def test_every_link_in_the_manual_leads_somewhere():
             assert anchor in ("", *(each.replace(" ", "-") for each in headings)), (page, anchor)
 
 
-def test_a_script_rewrites_only_its_own_section(tmp_path, monkeypatch):
+@pytest.mark.parametrize("below", ["", "\n## Next\n\nProse.\n"])
+def test_a_script_rewrites_only_its_own_section(tmp_path, monkeypatch, below):
     monkeypatch.syspath_prepend(ROOT / "ci")
-    from pages import rewrite_last_section
+    from pages import rewrite_section
 
     page = tmp_path / "page.md"
-    page.write_text("# Title\n\nProse.\n\n## Table\n\nold\n\n### More\n")
-    rewrite_last_section(page, ["## Table\n", "new"])
-    assert page.read_text() == "# Title\n\nProse.\n\n## Table\n\nnew\n"
+    page.write_text("# Title\n\nProse.\n\n## Table\n\nold\n\n### More\n" + below)
+    rewrite_section(page, ["## Table\n", "new"])
+    assert page.read_text() == "# Title\n\nProse.\n\n## Table\n\nnew\n" + below
 
 
 @pytest.mark.parametrize(

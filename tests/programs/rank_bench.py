@@ -4,18 +4,24 @@ from unittest import mock
 
 import torch
 
-from moepad.bench import align_shards, cold
+from moepad.bench import align_shards, cold, layouts
 from moepad.matrix.lanes import CPU
 
 
 def with_a_counting_clock(rank, folder, layout):
-    """A call takes as many microseconds as it has experts with a token, and a byte takes one."""
+    """A call takes as many microseconds as it has experts with a token, and a byte takes one.
+
+    Under tiles of 64 columns, it counts none.
+    """
+    from vllm.model_executor.layers.fused_moe import get_config
+
     ran, top_k = [], layout.case.experts.top_k
 
     def capture(_, call):
         ran.clear()
         call()
-        return ran[0].layer.experts.moe_config.num_local_experts if ran else 0
+        counts = ran and (get_config() or {}).get("BLOCK_SIZE_N") != 64
+        return ran[0].layer.experts.moe_config.num_local_experts if counts else 0
 
     def microseconds(held, target, values):
         used = (logits.topk(top_k).indices.unique() for logits in values)
@@ -27,5 +33,5 @@ def with_a_counting_clock(rank, folder, layout):
     align_shards.TOKENS, align_shards.PROFILED = (1, 8), (1,)
     cold.ColdGraphs = type("Graphs", (), {"capture": capture, "__init__": lambda *_: None})
     cold.microseconds, cold.bytes_per_microsecond = microseconds, lambda _: 1.0
-    align_shards.MODELS[layout.model] = (256, 384, 32, top_k)
+    layouts.MODELS[layout.model] = (256, 384, 32, top_k)
     return align_shards.time_layer(rank, folder, [layout], CPU)

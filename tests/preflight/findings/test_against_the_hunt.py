@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-STALE = {"ct-fp8-channel/auto/2816x2112-dense/tp16"}
-"""Stored as it crashed before pad-dense acted on it. The next `make hunt` empties this set."""
 
 
 @pytest.fixture
@@ -21,7 +19,7 @@ def hunt(monkeypatch):
 def test_check_agrees_with_the_hardware_and_the_page_is_current(hunt):
     table, points, results = hunt
     assert len(points) >= 500
-    assert {problem.partition(":")[0] for problem in table.problems(points, results)} == STALE
+    assert list(table.problems(points, results)) == []
     assert "\n".join(table.page(points, results)) in (ROOT / "docs/cost.md").read_text()
 
 
