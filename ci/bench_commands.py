@@ -128,7 +128,7 @@ def _large_config(file: Path) -> Path:
     return file
 
 
-def whole_commands(folder: Path, gpu: bool) -> Iterator[tuple[str, float]]:
+def whole_commands(folder: Path, hopper: bool) -> Iterator[tuple[str, float]]:
     check: list[object] = ["moepad", "check", "--gpu", "b200"]
     small, large = MODELS / "gpt-oss-120b.json", _large_config(folder / "large.json")
     yield "`moepad check`, gpt-oss-120b, one layout", _wall([*check, small], 15)
@@ -136,7 +136,7 @@ def whole_commands(folder: Path, gpu: bool) -> Iterator[tuple[str, float]]:
     size = large.stat().st_size / 1e6
     yield f"`moepad check`, a config of {size:.0f} MB", _wall([*check, large, "-tp", 4], 15)
     yield "`moepad status`", _wall(["moepad", "status"])
-    if not gpu:
+    if not hopper:
         return
     (folder / "config.json").write_text((MODELS / "qwen3-235b.json").read_text())
     cold = {name: str(folder / name) for name in ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")}

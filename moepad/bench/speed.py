@@ -44,10 +44,13 @@ class Timed:
 
     @property
     def least_over_tp(self) -> float:
-        return min(self.ratios("fast", ["default"], TOKENS))
+        return self.least_over("default")
+
+    def least_over(self, rival: str) -> float:
+        return min(self.ratios("fast", [rival], TOKENS))
 
     def ratios(self, variant: str, rivals: Iterable[str], tokens: Iterable[int]) -> list[float]:
-        """The same for any variant, at each batch size and with either routing."""
+        """As `gain`, for any variant, at each batch size and with either routing."""
         return [
             self.us(n, *rivals, key=key) / self.us(n, variant, key=key)
             for n in tokens
@@ -100,7 +103,7 @@ def _against_hand_work(timed: Timed) -> Iterator[str]:
             yield from ("stock refuses TP", "")
         else:
             yield f"{timed.gain([variant]):.2f}"
-            yield f"{min(timed.ratios('fast', [variant], TOKENS)):.2f}"
+            yield f"{timed.least_over(variant):.2f}"
     held = timed.entry["bytes"]
     yield " / ".join(f"{held[variant] / held['default']:.2f}" for variant in ("fast", "widened"))
 

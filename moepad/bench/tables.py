@@ -6,7 +6,7 @@ from typing import Any
 from moepad.bench import speed
 
 _COUNTS = ("allocations", "bytes_copied", "peak_bytes")
-alignment = speed.tables
+alignment = speed.tables  # a released name
 
 
 def _ratio(sample: dict[str, Any]) -> float:
