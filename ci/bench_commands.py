@@ -164,14 +164,16 @@ def tables(times: dict[str, dict[str, float]]) -> Iterator[str]:
 
 
 def main(files: list[str]) -> None:
+    runs = {file: json.loads(file.read_text()) for file in map(Path, files)}
+    lane = find_lane(next((run["lane"] for run in runs.values()), None))
     for package in Path(moepad.__file__).parent.glob("*/"):  # as an install does
         compileall.compile_dir(package.resolve(), quiet=1)
     times = {"cpu": {what: measure() for what, (measure, _) in TARGETS.items()}}
     with tempfile.TemporaryDirectory() as folder:
-        times["wall"] = dict(whole_commands(Path(folder), "sm_9" in find_lane().chip))
+        times["wall"] = dict(whole_commands(Path(folder), "sm_9" in lane.chip))
     print(*tables(times), sep="\n")
-    for file in map(Path, files):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"commands": times}))
+    for file, run in runs.items():
+        file.write_text(json.dumps(run | {"commands": times}))
 
 
 if __name__ == "__main__":

@@ -164,3 +164,21 @@ def test_the_kernel_cache_keeps_each_aiters_own_kernels(tmp_path):
     assert folders() == first
     (jit / "core.py").write_text("another AITER")
     assert folders()["AITER_JIT_DIR"] != first["AITER_JIT_DIR"]
+
+
+@pytest.mark.needs_vllm
+@pytest.mark.parametrize(("lane", "proves"), [("cpu", False), ("native", True)])
+def test_the_commands_are_timed_on_the_lane_of_the_run(tmp_path, monkeypatch, lane, proves):
+    monkeypatch.syspath_prepend(ROOT / "ci")
+    import bench_commands
+
+    monkeypatch.setattr("moepad.matrix.lanes.list_gpus", lambda: [("NVIDIA H200", "sm_90")])
+    monkeypatch.setattr(bench_commands, "TARGETS", {})
+    monkeypatch.setattr(bench_commands, "_wall", lambda *_, **__: 1.0)
+    monkeypatch.setattr("compileall.compile_dir", lambda *_, **__: None)
+    file = tmp_path / "bench.json"
+    file.write_text(json.dumps({"lane": lane}))
+    bench_commands.main([str(file)])
+    run = json.loads(file.read_text())
+    assert run["lane"] == lane
+    assert any("moepad prove" in what for what in run["commands"]["wall"]) == proves
