@@ -1,7 +1,7 @@
 """align-shards: give each rank whole groups, then zeros up to what its kernel takes."""
 
 from moepad.load_fix import reshard
-from moepad.load_fix.reshard import dense
+from moepad.load_fix.reshard import dense, hidden_size
 from moepad.shared.fix import Fix
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.signs import IN_MOE, Sign, differ_by_a_factor
@@ -29,5 +29,5 @@ FIX = Fix(
         ),
         Sign("RefusedError: moepad: align-shards: "),
     ),
-    patches=(*reshard.PATCHES, *dense.PATCHES),
+    patches=(*reshard.PATCHES, *dense.PATCHES, *hidden_size.PATCHES),
 )

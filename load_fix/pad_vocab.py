@@ -7,7 +7,7 @@ out, so only the multiple changes here.
 import inspect
 from typing import Any
 
-from moepad.load_fix.reshard import features, saved_shards, through_transformers
+from moepad.load_fix.reshard import features, hidden_size, saved_shards, through_transformers
 from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import engine_setting
@@ -57,6 +57,7 @@ FIX = Fix(
             ("self", "num_embeddings", "embedding_dim", "params_dtype", "org_num_embeddings"),
         ),
         *through_transformers.PATCHES,
+        *hidden_size.PATCHES,
         *saved_shards.PATCHES,
     ),
 )

@@ -39,6 +39,11 @@ PADDED = {
     "NemotronHForCausalLM": Architecture("Nemotron-H", "nemotron_h", state=Mixer.MAMBA),
     "Gemma4ForConditionalGeneration": Architecture("Gemma-4", "gemma4"),
 }
+ANY_HIDDEN_SIZE = (*PADDED, "KimiK3ForConditionalGeneration")
+"""Those that are right at a TP size which does not divide their hidden size. Kimi-K3 is, with
+`latent-moe-tail`."""
+SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576)
+"""The numbers of experts that vLLM has compiled DeepSeek-V4's router for."""
 REPLICATED_TOWERS = ("qwen3_5_moe", "qwen3_vl_moe", "glm4v_moe")
 """By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
 
@@ -99,6 +104,16 @@ def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = 
         packed = 1 < linear_format(outer, text, _GATES, at_load).rows <= 16
         found.append(Heads(known.state, groups, count, size, 1 if packed else size, keys, format))
     return found
+
+
+def hidden_size_misfit(architecture: str, hidden: int, ranks: int) -> str:
+    """Why no layer of the model may be padded for so many TP ranks. Empty if they may."""
+    if hidden % ranks == 0 or architecture in ANY_HIDDEN_SIZE:
+        return ""
+    return (
+        f"{ranks} TP ranks do not divide the hidden size of {hidden}, and {architecture} has not "
+        "been shown to be right then"
+    )
 
 
 def tower_misfit(outer: Config, ranks: int, kimi_copes: bool = True) -> str:

@@ -1,7 +1,8 @@
-"""The features of a server that cannot follow a padded dense layer, vocabulary or set of heads."""
+"""The features of a server that cannot follow padded heads, dense layers, vocabulary or experts."""
 
 from collections.abc import Mapping
 
+from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS, REPLICATE_VISION
 
 _LOAD_FORMATS = (
@@ -23,6 +24,10 @@ def obstacle(fix_id: str, flags: Mapping[str, object]) -> str:
         "the sharded_rdt weight transfer backend": "sharded_rdt"
         in str(flags.get("weight-transfer-config")),
     }
+    if fix_id == PAD_EXPERTS and "sharded" in str(load_format):
+        # vLLM saves weights as converted for FlashInfer, and would convert them again. And under
+        # an all2all backend, every DP rank would read the same files.
+        return f"--load-format {load_format}"
     if fix_id in (PAD_HEADS, PAD_MAMBA_HEADS):
         found |= {f"--{name}": flags.get(name) for name in (*_WITH_HEADS, "calculate-kv-scales")}
         shares = str(flags.get("decode-context-parallel-size") or 1)

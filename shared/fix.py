@@ -13,7 +13,7 @@ class Patch(NamedTuple):
 
     module: str
     name: str
-    """`function` or `Class.method`."""
+    """`function`, `Class.method`, or a property that can only be read."""
     wrap: Callable[[Function], Function] | None = None
     """Takes the original and returns its wrapper. None: the target only has to be there."""
     parameters: tuple[str, ...] = ()

@@ -56,6 +56,8 @@ class Kernel(NamedTuple):
     may take all of them to have the same shapes."""
     drops_bias: tuple[Kind, ...] = ()
     known: bool = True
+    reads_expert_map: bool = True
+    """If not, it takes a rank's first expert to be the rank's number times its share."""
 
     @property
     def name(self) -> str:
@@ -127,13 +129,13 @@ KERNELS = (
     Kernel(
         "FLASHINFER_CUTLASS FLASHINFER_CUTLASS_MXFP4_BF16 FLASHINFER_CUTLASS_MXFP4_MXFP8",
         "FlashInferExperts",
-        (_GATED_NVFP4,),
+        (_GATED_NVFP4, Tile("flashinfer-cutlass-alignment", ("bf16",), 8, 8)),
+        reads_expert_map=False,
     ),
     Kernel(
-        "FLASHINFER_CUTEDSL",
-        "FlashInferCuteDSLExperts FlashInferCuteDSLSm90Experts",
-        (_GATED_NVFP4,),
+        "FLASHINFER_CUTEDSL", "FlashInferCuteDSLExperts", (_GATED_NVFP4,), reads_expert_map=False
     ),
+    Kernel("FLASHINFER_CUTEDSL_SM90", "FlashInferCuteDSLSm90Experts"),
     Kernel("FLASHINFER_CUTEDSL_BATCHED", "FlashInferCuteDSLBatchedExperts", (_GATED_NVFP4,)),
     Kernel(
         "FLASHINFER_TRTLLM FLASHINFER_TRTLLM_MXFP4_BF16 FLASHINFER_TRTLLM_MXFP4_MXFP8",
@@ -144,6 +146,7 @@ KERNELS = (
             Tile("mxfp8-alignment", ("mxfp8",), 128, 128),
         ),
         drops_bias=("fp8", "fp8-block", "mxfp8"),
+        reads_expert_map=False,
     ),
     Kernel(
         "AITER AITER_MXFP4_BF16 AITER_MXFP4_MXFP4",
@@ -163,6 +166,16 @@ KERNELS = (
 )
 BY_BACKEND = {name: kernel for kernel in KERNELS for name in kernel.backends.split()}
 _BY_CLASS = {name: kernel for kernel in KERNELS for name in kernel.classes.split()}
+_READ_THE_MAP = ("cutlass_moe", "cpu_moe", "rdna3_moe")
+"""vLLM's files of kernels whose sizes are unknown, and which are known to read the expert map."""
+
+
+def _unknown(cls: type, is_method: bool) -> Kernel:
+    """Equal shares are right for any kernel, so one of vLLM's that may need them gets them. Methods
+    with a kernel of their own pass it the map, and another package's kernels are its own affair."""
+    package, _, file = cls.__module__.rpartition(".")
+    reads = is_method or not package.startswith("vllm.") or file in _READ_THE_MAP
+    return Kernel(cls.__name__, known=False, reads_expert_map=reads)
 
 
 def kernel_of(method: object, backend: str = "") -> Kernel:
@@ -170,7 +183,7 @@ def kernel_of(method: object, backend: str = "") -> Kernel:
     experts = getattr(method, "experts_cls", None)
     found = by_class(_BY_CLASS, cls := experts or type(method))
     found = found or (None if experts else BY_BACKEND.get(backend))
-    return found or Kernel(cls.__name__, known=False)
+    return found or _unknown(cls, experts is None)
 
 
 # Kernels for linear layers that vLLM picks at any size, and that then stop.

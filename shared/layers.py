@@ -36,6 +36,11 @@ def logical_intermediate(config: MoEConfig) -> int:
     return state_of(config).checkpoint_size or unpadded
 
 
+def logical_experts(config: MoEConfig) -> int:
+    """Without the spares of `pad-experts`."""
+    return config.num_experts - state_of(config).spare_experts
+
+
 def has_mxfp4_checkpoint(layer: RoutedExperts) -> bool:
     method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
     name = layer.quant_config and layer.quant_config.get_name()

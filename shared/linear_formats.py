@@ -29,7 +29,9 @@ class LinearFormat(NamedTuple):
 UNQUANTISED = LinearFormat()
 _BY_NAME = {
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4"), LinearFormat(4.5, 16)),
-    **dict.fromkeys(("fp8_pb_wo", "fp8_block_scales", "fp8_per_block"), LinearFormat(8, 128, 128)),
+    **dict.fromkeys(("fp8_pb_wo", "fp8_block_scales"), LinearFormat(8, 128, 128)),
+    # Each rank makes blocks of its own rows. Only its activations need whole groups of columns.
+    "fp8_per_block": LinearFormat(8, 128),
     **dict.fromkeys(("fp8", "fp8_per_tensor"), LinearFormat(8)),
     "fp8_per_channel_per_token": LinearFormat(8, fp8_by_row=True),
     "mxfp8": LinearFormat(8.25, 32),
@@ -44,7 +46,7 @@ class Part(NamedTuple):
     """The decoder layers that have it, where a config tells."""
 
 
-def _names(pattern: str, part: Part) -> bool:
+def picks_out(pattern: str, part: Part) -> bool:
     """Whether a module name or pattern picks out `part`, by its words. Patterns are never run."""
     if len(pattern) > 500 or _ROUTED.search(pattern):
         return False
@@ -76,7 +78,7 @@ def _integers(bits: int, group: int | None, ordered: bool) -> LinearFormat:
 def _compressed_tensors(config: Config, part: Part) -> LinearFormat:
     groups = sorted(config["config_groups"].values(), key=lambda each: "Linear" in each["targets"])
     for group in groups:
-        if any(_names(target, part) for target in group["targets"]):
+        if any(picks_out(target, part) for target in group["targets"]):
             weights = group["weights"]
             bits, size = weights["num_bits"], weights.get("group_size")
             if block := weights.get("block_structure"):
@@ -92,18 +94,18 @@ def _compressed_tensors(config: Config, part: Part) -> LinearFormat:
 
 def _read(config: Config, part: Part) -> LinearFormat:
     method = str(config.get("quant_method")).lower()
-    if any(_names(name, part) for name in _skipped(config)):
+    if any(picks_out(name, part) for name in _skipped(config)):
         return UNQUANTISED
     if algo := config.get("quant_algo"):
         table = config.get("quantized_layers") or {}
-        own = (table[name] for name in table if ".experts" not in name and _names(name, part))
+        own = (table[name] for name in table if ".experts" not in name and picks_out(name, part))
         return _BY_NAME.get(next(own, config).get("quant_algo", algo).lower(), UNQUANTISED)
     if block := config.get("weight_block_size"):
         return LinearFormat(8, block[1], block[0])
     if method in ("gptq", "awq", "auto-round"):
         listed = config.get("modules_in_block_to_quantize")
         names = [n for each in listed or () for n in ([each] if isinstance(each, str) else each)]
-        if listed and not any(_names(name, part) for name in names):
+        if listed and not any(picks_out(name, part) for name in names):
             return UNQUANTISED
         group = config.get("group_size") or config.get("q_group_size")
         return _integers(config.get("bits") or config["w_bit"], group, bool(config.get("desc_act")))
@@ -137,7 +139,7 @@ def mean_bits(outer: Config, text: Config, part: Part, layers: int) -> float:
         plain = {
             int(found[1])
             for name, found in numbered.items()
-            if _names(name.replace(found[0], ""), part)
+            if picks_out(name.replace(found[0], ""), part)
             if not part.layers or int(found[1]) in part.layers
         }
         config |= {key: [n for n in config.get(key) or () if n not in numbered] for key in _SKIPS}

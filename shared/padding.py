@@ -133,3 +133,8 @@ class Padding:
 def emitted_width(hidden: Extent, *, unpadded_output: bool) -> int:
     """The columns that experts write. TRT-LLM's MXFP4 experts drop the padding; others keep it."""
     return hidden.live if unpadded_output else hidden.allocated
+
+
+def lost_channels(hidden: int, ranks: int, shards: int) -> int:
+    """Those that no TP rank takes, if each takes the hidden size over the experts' `shards`."""
+    return hidden - hidden // shards * ranks

@@ -62,8 +62,9 @@ class Hooks:
         class_name, _, name = patch.name.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         original = inspect.getattr_static(owner, name, None) if owner else None
-        static = isinstance(original, staticmethod)
-        original = getattr(original, "__func__", None) if static else original
+        descriptor = type(original) if isinstance(original, staticmethod | property) else None
+        if descriptor:
+            original = getattr(original, "fget" if descriptor is property else "__func__")
         if not inspect.isfunction(original):
             if not patch.optional:
                 self._abandon(f"{patch.module} has no {patch.name}")
@@ -88,7 +89,7 @@ class Hooks:
             return (original if abandoned else wrapper)(*args, **kwargs)
 
         if class_name:
-            setattr(owner, name, staticmethod(patched) if static else patched)
+            setattr(owner, name, descriptor(patched) if descriptor else patched)
         else:
             rebind(name, original, patched)
 

@@ -23,6 +23,8 @@ def _declare_variables(envs: ModuleType) -> None:
     known = getattr(envs, "environment_variables", {})
     for name in settings.VARIABLES:
         known[name] = functools.partial(os.getenv, name, "")
+    # No setting. A graph that was compiled under a wheel with other fixes may have other shapes.
+    known["VLLM_MOEPAD_FIXES"] = functools.partial(",".join, FIX_MODULES)
 
 
 @functools.cache

@@ -28,6 +28,7 @@ class MoEConfig(Protocol):
     intermediate_size_per_partition_unpadded: int
     tp_size: int
     tp_rank: int
+    ep_size: int
 
 
 class CheckpointConfig(Protocol):

@@ -18,6 +18,11 @@ FIX_MODULES = {
     "pad-heads": "moepad.load_fix.pad_heads",
     "pad-mamba-heads": "moepad.load_fix.pad_mamba_heads",
     "replicate-vision": "moepad.load_fix.replicate_vision",
+    "pad-experts": "moepad.load_fix.pad_experts",
+    "latent-moe-tail": "moepad.cuda_fix.latent_moe_tail",
+    "aiter-all-reduce": "moepad.rocm_fix.aiter_all_reduce",
+    "sequence-parallel-row": "moepad.load_fix.sequence_parallel_row",
+    "gpt-oss-reload": "moepad.load_fix.gpt_oss_reload",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/developing.md has

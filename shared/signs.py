@@ -11,6 +11,8 @@ class Layer(Enum):
     VISION = "vision tower heads or MLP"
     SHARED_EXPERT = "shared expert"
     EXPERTS = "routed experts"
+    ROUTER = "router"
+    ALL_REDUCE = "all-reduce"
     MAMBA = "Mamba or linear-attention heads"
     DENSE = "dense MLP"
     ATTENTION = "attention heads"

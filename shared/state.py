@@ -37,6 +37,10 @@ class LayerState(NamedTuple):
     """Set where the loader's columns are not the ones that the config implies."""
     resharded_by: str = ""
     """The fix that chose `share`, which vLLM does not know of."""
+    for_speed: bool = False
+    """Whether stock vLLM would have run the layer right, only slower."""
+    spare_experts: int = 0
+    """How many experts the layer has beyond the checkpoint's, over all ranks."""
     own_width: bool = False
     """Whether the ranks differ in width, and take the fuller shares in turn."""
     finer: int = 1

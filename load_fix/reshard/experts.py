@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from moepad.load_fix.reshard import built, conversion, halves, loads, ranks, saved_shards, tiles
+from moepad.load_fix.reshard.rebuild import restorer
 from moepad.load_fix.reshard.widen import REFUSALS
 from moepad.shared import fix_log, plan
 from moepad.shared.fix import Function, Patch
@@ -32,13 +33,11 @@ class _Builder:
     ) -> None:
         self.layer, self.config = layer, config
         self._construct, self._quant_config = construct, quant_config
-        self._as_given = [(each, dict(vars(each))) for each in (layer, config)]
+        self._restore = restorer(layer, config)
         self.tried = False
 
     def build(self, sizes: Sizes | None = None, finer: int = 1) -> None:
-        for each, attributes in self._as_given:
-            vars(each).clear()  # which frees the weights of the last attempt
-            vars(each).update(attributes)
+        self._restore()
         if sizes:
             config, (hidden, width) = self.config, sizes
             logical = logical_intermediate(config)
@@ -151,7 +150,8 @@ def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
         # Kernels that are told the unpadded size would skip the rest of the last group.
         config.intermediate_size_per_partition_unpadded = len(columns)
     state = state_of(config)._replace(share=Share(logical, columns), resharded_by=chosen.fix_id)
-    remember(config, state._replace(own_width=chosen.own_widths, finer=chosen.finer))
+    state = state._replace(own_width=chosen.own_widths, finer=chosen.finer)
+    remember(config, state._replace(for_speed=chosen.for_speed))
     held = f"columns {columns.start} to {columns.stop}" if columns else "none of the columns"
     zeros = f", padded with zeros to a width of {width}" * (width > len(columns))
     hidden = f"; the hidden size is padded to {chosen.hidden}" * (chosen.hidden != spec.sizes[0])

@@ -29,8 +29,8 @@ def refusal(fix_id: str, reason: str, feature: str) -> fix_log.RefusedError:
     )
 
 
-def require_plain_server(fix_id: str, reason: str, config: Any = None) -> None:
-    """`config` is a VllmConfig, by default the current one."""
+def server_flags(config: Any = None) -> dict[str, object]:
+    """As `obstacle` takes them. `config` is a VllmConfig, by default the current one."""
     from vllm.config import get_current_vllm_config
 
     config, flags = config or get_current_vllm_config(), {}
@@ -39,5 +39,9 @@ def require_plain_server(fix_id: str, reason: str, config: Any = None) -> None:
             flags[name] = attrgetter(path)(config)
     if flags.get("speculative-config") is config.model_config:  # n-grams, and no model
         del flags["speculative-config"]
-    if feature := obstacle(fix_id, flags):
+    return flags
+
+
+def require_plain_server(fix_id: str, reason: str, config: Any = None) -> None:
+    if feature := obstacle(fix_id, server_flags(config)):
         raise refusal(fix_id, reason, feature)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.reshard import finished, ranks
 from moepad.load_fix.reshard.features import UNPADDED
+from moepad.load_fix.reshard.head_scales import follow_heads
 from moepad.load_fix.reshard.linears import (
     cut_sizes,
     is_cut,
@@ -92,6 +93,7 @@ def _widen_vectors(
             if loader_of(vector):  # gpt-oss's sinks may have none
                 befores[own] = before
         precede_each(owner, befores)
+    follow_heads(module, name, plan, {module, *norms.values()})
 
 
 def _settle(module: Any) -> None:
@@ -182,7 +184,8 @@ def _wrap_sinks(original: Function) -> Function:
 
         plan = _plans(model.config).get(Mixer.ATTENTION)
         sinks = (each for name, each in model.named_parameters() if name.endswith("sinks"))
-        if not plan or any(map(loader_of, sinks)):
+        # A reload gives a loader to every parameter, but only this fix's is wrapped.
+        if not plan or any(hasattr(loader_of(each), "__wrapped__") for each in sinks):
             return original(model, weights)
         axis = _axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
         widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)

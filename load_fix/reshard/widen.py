@@ -70,14 +70,23 @@ _widened_already = ContextVar("widened", default=False)
 """vLLM's loader calls itself for a fused shared expert that it quantises."""
 Before = Callable[[dict[str, Any]], "Tensor | None"]
 """From a loader's arguments, by name, to the tensor that it is to get. None skips the call."""
+Wrap = Callable[[Function], Function]
+
+
+def wrap_loader(loader: Function, layer: object, wrap: Wrap) -> Function:
+    """A method of `layer` stays one, or vLLM's record for reloads would keep the layer alive."""
+    function = getattr(loader, "__func__", loader) if is_method_of(layer, loader) else loader
+    wrapper = functools.wraps(function)(wrap(function))
+    return wrapper if function is loader else MethodType(wrapper, layer)
 
 
 def preceded(loader: Function, layer: object, before: Before) -> Function:
-    """A method of `layer` stays one, or vLLM's record for reloads would keep the layer alive."""
-    function = getattr(loader, "__func__", loader) if is_method_of(layer, loader) else loader
+    return wrap_loader(loader, layer, functools.partial(_after, before))
+
+
+def _after(before: Before, function: Function) -> Function:
     signature = inspect.signature(function)
 
-    @functools.wraps(function)
     def load(*args: Any, **kwargs: Any) -> Any:
         if _widened_already.get():
             return function(*args, **kwargs)
@@ -91,7 +100,7 @@ def preceded(loader: Function, layer: object, before: Before) -> Function:
         finally:
             _widened_already.reset(token)
 
-    return load if function is loader else MethodType(load, layer)
+    return load
 
 
 def is_method_of(layer: object, loader: Function) -> bool:
@@ -106,6 +115,11 @@ def loader_of(parameter: Any) -> Function | None:
     return _get_original_loader(parameter) if hasattr(loader, "__name__") else loader
 
 
+def is_held_back(parameter: Any) -> bool:
+    """Whether vLLM keeps its tensors until the layer is complete, to reload or to quantise it."""
+    return loader_of(parameter) is not getattr(parameter, "weight_loader", None)
+
+
 def loaders_of(layer: Any) -> dict[str, Function]:
     """Those of the experts' matrices, by parameter."""
     return {
@@ -117,16 +131,20 @@ def loaders_of(layer: Any) -> dict[str, Function]:
 
 
 def precede_each(layer: Any, befores: Mapping[str, Before]) -> None:
+    wrap_loaders(layer, {name: functools.partial(_after, each) for name, each in befores.items()})
+
+
+def wrap_loaders(layer: Any, wraps: Mapping[str, Wrap]) -> None:
     """By the names of the layer's parameters."""
     from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
     held_back = False
-    for name, before in befores.items():
+    for name, wrap in wraps.items():
         parameter = getattr(layer, name)
         loader = loader_of(parameter)
         assert loader is not None
-        held_back |= loader is not parameter.weight_loader
-        parameter.weight_loader = preceded(loader, layer, before)
+        held_back |= is_held_back(parameter)
+        parameter.weight_loader = wrap_loader(loader, layer, wrap)
         vars(parameter).pop("weight_loader_numel", None)  # the padding is now loaded too
     if held_back:
         initialize_online_processing(layer)

@@ -1,0 +1,1 @@
+"""Applies the plan of `shared/expert_shares.py`: to the layer, its loaders and its adapters."""
