@@ -24,7 +24,7 @@ INT4 = Experts("gptq-int4", 1024, 1024, count=4, full_size=(32, 4))
 CUT_INT4 = replace(INT4, quant="ct-int4", intermediate=384)
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TRTLLM = "flashinfer_trtllm"
+TRTLLM, CUTLASS = "flashinfer_trtllm", "flashinfer_cutlass"
 UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
 PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
 # Where vLLM has NCCL write straight into the output, an assertion fails in place of the copy.
@@ -83,6 +83,22 @@ at_tp3 = partial(
     faults=("refusal", "error"),
     error="divisible|tp_size|must divide",
 )
+# Eight experts are 3, 3 and 2 on three ranks. The models' own 32 or 128 do not divide either.
+EIGHT = Experts("bf16", 512, 256, count=8, top_k=4, full_size=(32, 4))
+EIGHT_GPT_OSS = replace(EIGHT, quant="gpt-oss", intermediate=768)
+uneven = partial(
+    Case,
+    fix="pad-experts",
+    vendor="nvidia",
+    backend=TRTLLM,
+    tp=3,
+    ep=True,
+    faults=("wrong", "error"),
+    error="must match the size|shape",
+)
+uneven_control = partial(uneven, faults=(), control=True)
+silently = partial(at_tp3, faults=("wrong",))
+sequence_parallel = partial(silently, tp=2, dp=2, ep=True)
 granite = partial(
     at_tp3,
     fix="pad-heads",
@@ -148,7 +164,7 @@ CASES = (
     gate_up("gemma-4-tp2-352-to-384", experts=GEMMA_4, tp=2),
     gate_up("gemma-4-tp4-176-to-192", experts=GEMMA_4, tp=4),
     gate_up("fp8-232-to-240", experts=replace(MEDIUM, quant="fp8", intermediate=232),
-            backend="flashinfer_cutlass"),
+            backend=CUTLASS),
     gate_up("nvfp4-176-to-192", experts=replace(GEMMA_4, hidden=512, intermediate=176),
             probe=True),
     gate_up("control-aligned-nvfp4", experts=replace(GEMMA_4, hidden=512, intermediate=256),
@@ -192,9 +208,11 @@ CASES = (
     align("align-nvfp4-1856-tp8", experts=replace(GEMMA_4, hidden=512, intermediate=1856),
           backend=TRTLLM, tp=8),
     align("align-nvfp4-cutlass", experts=replace(GEMMA_4, hidden=512), tp=2,
-          backend="flashinfer_cutlass"),
+          backend=CUTLASS),
     align("align-bf16-trtllm", experts=replace(INT4, quant="bf16", intermediate=192),
           backend=TRTLLM),
+    align("align-bf16-116-cutlass", experts=replace(INT4, quant="bf16", intermediate=232), tp=2,
+          backend=CUTLASS),
     align("align-bf16-aiter", experts=replace(INT4, quant="bf16", intermediate=320), vendor="amd",
           backend="aiter"),
     align("align-fp8-192-aiter", experts=replace(MEDIUM, quant="fp8", intermediate=192),
@@ -209,6 +227,37 @@ CASES = (
     at_tp3("vision-4-tp3", "replicate-vision", part="vision tower", probe=True),
     at_tp3("control-whole-heads", "pad-heads", part="attention", tp=2, faults=(), control=True),
 
+    uneven("ep3-mxfp4-monolithic", experts=replace(EIGHT, quant="mxfp4")),
+    uneven("ep3-mxfp4-dp3", experts=replace(EIGHT, quant="mxfp4"), tp=1, dp=3,
+           batches=((7, 2, 1), (0, 3, 0))),
+    uneven("ep3-gpt-oss", experts=EIGHT_GPT_OSS),
+    uneven("ep3-gpt-oss-dp3", experts=replace(EIGHT_GPT_OSS, hidden=448), tp=1, dp=3,
+           batches=((7, 2, 1),)),
+    uneven("ep3-gpt-oss-aiter", experts=EIGHT_GPT_OSS, vendor="amd",
+           backend="aiter"),
+    uneven("ep3-bf16-trtllm", experts=EIGHT),
+    uneven("ep3-nvfp4-reload", experts=replace(EIGHT, quant="nvfp4"), backend=CUTLASS, reload=True),
+    uneven("ep3-bf16-cutlass", experts=EIGHT, backend=CUTLASS, probe=True),
+    uneven("ep7-fp8-cutlass", experts=replace(EIGHT, quant="fp8"), backend=CUTLASS, tp=7),
+    uneven("ep6-fp8-block-cutlass", experts=replace(EIGHT, quant="fp8-block"), backend=CUTLASS,
+           tp=6),
+    uneven_control("control-ep2-cutlass", experts=EIGHT, backend=CUTLASS, tp=2),
+    uneven_control("control-ep3-marlin", experts=replace(EIGHT, quant="ct-int4"), backend="marlin"),
+    uneven_control("control-ep3-aiter", experts=replace(EIGHT, quant="mxfp4"), vendor="amd",
+                   backend="aiter"),
+
+    sequence_parallel("shared-expert-tp2-dp2-ep", "pad-dense", part="shared expert"),
+    sequence_parallel("one-token-tp2-dp2-ep", "sequence-parallel-row", part="one token",
+                      probe=True),
+    silently("latent-moe-tp3", "latent-moe-tail", part="latent MoE", probe=True),
+    silently("latent-moe-tp2-dp2", "latent-moe-tail", part="latent MoE", tp=2, dp=2),
+    at_tp3("control-latent-moe-tp2", "latent-moe-tail", part="latent MoE", tp=2, faults=(),
+           control=True),
+    at_tp3("all-reduce-tp3", "aiter-all-reduce", vendor="amd", part="all-reduce", probe=True,
+           error="no attribute 'world_size'"),
+    silently("gpt-oss-bf16-reload", "gpt-oss-reload", part="gpt-oss in BF16", tp=1, reload=True,
+             probe=True),
+
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
     harmless_pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),
     hidden_rows("serve-gpt-oss-aiter-tp1", experts=replace(SERVED, hidden=448), server=True),
@@ -222,6 +271,7 @@ CASES = (
           backend="triton", server=True, trained=GRANITE),
     granite("serve-granite-tp3"),
     granite("serve-granite-tp6", tp=6),
+    granite("serve-granite-tp3-ep", ep=True),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

@@ -57,18 +57,20 @@ class Lane:
     def skip(self, case: Case) -> tuple[str, str] | None:
         """The verdict and the reason, for a case that this lane does not run."""
         if case.part and self.gpus:
-            return "not applicable", "it is about loading, and runs no kernel: see the cpu lane"
+            return "not applicable", "it is about vLLM's own code, and no kernel: see the cpu lane"
         if self.name == "gpu" and case.server:
             return "not run", "the stand-in server runs on the CPU: see the cpu lane"
         if not self.real:
             no_stand_in = case.in_vllm and (case.server or case.backend == "triton")
+            no_stand_in |= case.experts.quant == "fp8-block"
             if no_stand_in and not (case.trained or case.part):
                 return "not applicable", "its kernel has no stand-in: see the native lane"
             return None
         if case.vendor != self.vendor and case.backend != "triton":
             return "not applicable", "the other vendor's case"
         if self.name == "native" and not case.in_vllm:
-            hopper_has_it = (case.backend, case.experts.quant) == ("flashinfer_cutlass", "fp8")
+            on_cutlass = case.backend == "flashinfer_cutlass"
+            hopper_has_it = on_cutlass and case.experts.quant in ("bf16", "fp8", "fp8-block")
             if not hopper_has_it or not self.chip.startswith(("sm_9", "sm_10")):
                 return (
                     "not applicable",

@@ -1,12 +1,37 @@
-"""The small models of the cases that are about a layer beside the routed experts.
+"""The small models of the cases that are about more, or other things, than the routed experts.
 
-At TP3 every size divides, but for that of the case's own part.
+At its case's TP size every size divides, but for that of the case's own part.
 """
 
 from typing import Any, Literal
 
-Part = Literal["dense MLP", "vocabulary", "attention", "Mamba", "vision tower"]
+Part = Literal[
+    "dense MLP",
+    "vocabulary",
+    "attention",
+    "Mamba",
+    "vision tower",
+    "shared expert",
+    "one token",
+    "latent MoE",
+    "all-reduce",
+    "gpt-oss in BF16",
+]
 
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "sliding_window": 128,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 150000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 512,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+    },
+}
 _TEXT = {
     "dtype": "bfloat16",
     "vocab_size": 192,
@@ -22,6 +47,9 @@ _TEXT = {
 }
 _QWEN3 = _TEXT | {"num_experts": 4, "mlp_only_layers": [0], "norm_topk_prob": True}
 _MODEL = _QWEN3 | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+_EVERY_EXPERT = {"num_experts_per_tok": 4}
+"""So that rounding cannot choose others."""
+_FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 8, 8]}
 _TOWER = {"depth": 1, "hidden_size": 256, "intermediate_size": 192, "num_heads": 4}
 
@@ -47,4 +75,24 @@ CONFIGS: dict[Part, dict[str, Any]] = {
         "text_config": _QWEN3 | {"rope_parameters": _ROPE},
         "vision_config": _TOWER | {"out_hidden_size": 256, "deepstack_visual_indexes": []},
     },
+    "shared expert": _MODEL
+    | _EVERY_EXPERT
+    | _FOUR_HEADS
+    | {"shared_expert_intermediate_size": 192},
+    "one token": _TEXT
+    | _EVERY_EXPERT
+    | _FOUR_HEADS
+    | {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 0),  # for plain attention
+    },
+    "latent MoE": _MODEL | _EVERY_EXPERT,
+    # vLLM fuses only at the hidden sizes that it takes an old AITER to know.
+    "all-reduce": _MODEL | {"hidden_size": 512},
+    "gpt-oss in BF16": _TEXT | _EVERY_EXPERT | GPT_OSS | {"num_local_experts": 4},
 }

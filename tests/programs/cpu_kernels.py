@@ -7,31 +7,10 @@ import torch
 from torch.nn import functional
 from vllm import _custom_ops
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
-from moepad.matrix.oracle.activations import GPT_OSS, Activation
 from moepad.matrix.standins.cpu_worker import StandInWorker
 from moepad.matrix.standins.usage import replace_everywhere
-
-
-def experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **given):
-    total, places = torch.zeros_like(hidden_states), given["expert_map"]
-    for expert in topk_ids.unique().tolist():
-        if (own := expert if places is None else int(places[expert])) < 0:
-            continue
-        tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
-        biases = [None if each is None else each[own] for each in (self.w1_bias, self.w2_bias)]
-        both, act = functional.linear(hidden_states[tokens], w1[own], biases[0]), activation.value
-        if act == "swigluoai":
-            inner = GPT_OSS(both[:, ::2], both[:, 1::2])
-        else:
-            inner = Activation(act)(*both.chunk(2, -1) if Activation(act).gated else (both, both))
-        result = functional.linear(inner, w2[own], biases[1])
-        total[tokens] += result * topk_weights[tokens, choices, None]
-    output.copy_(total)
 
 
 def topk_sigmoid(weights, ids, _, logits, renormalize=False, bias=None, *unused, **more):
@@ -130,7 +109,6 @@ class Worker(StandInWorker):
         from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
         super().__init__(*args, **kwargs)
-        TritonExperts.apply = experts
         torch.cpu._is_avx512_bf16_supported = lambda: False
         vars(torch.ops._C)["causal_conv1d_update_cpu_vec"] = convolve_one
         gdn_attention.register_cpu_gdn_attention_ops()
@@ -139,7 +117,6 @@ class Worker(StandInWorker):
         vars(torch.ops._C)["prepare_mrope_positions_cpu"] = text_positions
         for name in ("silu_and_mul", "gelu_tanh_and_mul"):  # which some releases only look up
             vars(torch.ops._C).setdefault(name, None)
-        GateLinear.forward = ReplicatedLinear.forward  # it has kernels for the pretended GPU
         ours = {
             "topk_sigmoid": topk_sigmoid,
             "mla_decode_kvcache_cpu": mla_decode,

@@ -10,12 +10,13 @@ import torch
 from moepad.matrix.encodings import CHECKPOINTS
 from moepad.matrix.oracle import weights
 from moepad.matrix.oracle.tensors import stored
+from moepad.matrix.parts import GPT_OSS
 from moepad.matrix.spec import Experts
 
 
 def model_config(spec: Experts, layers: int = 1) -> dict[str, Any]:
     """A gpt-oss, or for other experts a Mixtral that only carries the quantisation settings."""
-    config = {
+    config: dict[str, Any] = {
         "architectures": ["MixtralForCausalLM"],
         "model_type": "mixtral",
         "dtype": "bfloat16",
@@ -35,20 +36,7 @@ def model_config(spec: Experts, layers: int = 1) -> dict[str, Any]:
     if quantization := CHECKPOINTS[spec.quant].quantization_config:
         config["quantization_config"] = quantization
     if spec.quant == "gpt-oss":
-        config |= {
-            "architectures": ["GptOssForCausalLM"],
-            "model_type": "gpt_oss",
-            "sliding_window": 128,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 150000.0,
-                "factor": 4.0,
-                "original_max_position_embeddings": 512,
-                "beta_fast": 32.0,
-                "beta_slow": 1.0,
-                "truncate": False,
-            },
-        }
+        config |= GPT_OSS
     return config
 
 

@@ -4,13 +4,12 @@ import os
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moepad.matrix.poison import poisoned
-from moepad.matrix.standins import cpu_batches
+from moepad.matrix.standins import cpu_batches, triton_experts
 from moepad.matrix.standins.cpu_server import VENDOR
 from moepad.matrix.standins.install import install
 
@@ -51,20 +50,6 @@ def attend(
         output[span] = torch.einsum("hqk,khd->qhd", shares, values)
 
 
-def gated_experts(
-    _: Any, output: Any, hidden_states: Any, w1: Any, w2: Any, topk_weights: Any, topk_ids: Any,
-    **__: Any,
-) -> None:  # fmt: skip
-    """Unquantised, with SiLU, and without expert parallelism."""
-    total = torch.zeros_like(hidden_states, dtype=torch.float32)
-    for expert in topk_ids.unique().tolist():
-        tokens, places = (topk_ids == expert).nonzero(as_tuple=True)
-        gate, up = (hidden_states[tokens].float() @ w1[expert].float().T).chunk(2, -1)
-        own = (torch.nn.functional.silu(gate) * up) @ w2[expert].float().T
-        total[tokens] += own * topk_weights[tokens, places, None]
-    output.copy_(total)
-
-
 class StandInWorker(CPUWorker):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None
@@ -74,7 +59,7 @@ class StandInWorker(CPUWorker):  # type: ignore[misc]
             cpu_attention_with_kv_cache=attend,
         )
         cpu_batches.install()
-        TritonExperts.apply = gated_experts
+        triton_experts.install()
         install("amd" if os.environ[VENDOR] == "amd" else "nvidia")
         super().__init__(*args, **kwargs)
         init_workspace_manager(torch.device("cpu"))

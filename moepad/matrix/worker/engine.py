@@ -21,6 +21,7 @@ def case_config(case: Case, rank: int, folder: Path) -> Any:
     table = checkpoint.model_config(case.experts)
     if table["num_attention_heads"] % case.tp:
         table |= {"num_attention_heads": case.tp, "num_key_value_heads": case.tp}
+        table["vocab_size"] = 64 * case.tp
     checkpoint.write_config(folder, table)
     settings = {"moe": {"activation": "mxfp8"}} if case.mxfp8 else None
     model = configure.model_config(folder, settings=settings, dtype="bfloat16")

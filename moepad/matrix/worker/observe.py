@@ -13,6 +13,7 @@ from moepad.matrix import compare, compat
 from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
 from moepad.matrix.oracle import reference, weights
 from moepad.matrix.process.groups import RankError
+from moepad.matrix.spec import Case
 from moepad.matrix.worker import engine
 from moepad.matrix.worker.aiter_launches import aiter_launches
 from moepad.matrix.worker.layer import Layer
@@ -110,24 +111,23 @@ def _exercise(job: Job, ranks: Ranks, layers: list[Layer], seen: Observation) ->
             seen.outputs += _run_ranks(job, ranks, layers, mode, calls, run)
 
 
-def _run_part(job: Job, tp: int, folder: Path, seen: Observation) -> Any:
+def _run_part(case: Case, folder: Path, seen: Observation) -> Any:
     from vllm.plugins import load_general_plugins
 
     from moepad.matrix.standins.install import install
     from moepad.matrix.worker import parts
 
-    assert job.case.part is not None
-    install(job.case.vendor)
+    install(case.vendor)
     load_general_plugins()
     with torch.no_grad():
-        return parts.run(job.case.part, tp, folder, seen)
+        return parts.run(case, folder, seen)
 
 
 def observe(rank: int, folder: Path, job: Job) -> Observation:
     seen = Observation()
     try:
         if job.case.part:
-            seen.outputs.append(Output("eager", 0, 0, 0, _run_part(job, job.case.tp, folder, seen)))
+            seen.outputs.append(Output("eager", 0, 0, 0, _run_part(job.case, folder, seen)))
             return seen
         with started(job, rank, folder) as (config, device):
             seen.unsupported = compat.missing_feature(job.case)
@@ -158,7 +158,8 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
 def expected(rank: int, folder: Path, job: Job) -> dict[tuple[int, int], Any]:
     """The reference's output for each (batch, DP rank)."""
     if job.case.part:
-        return {(0, 0): _run_part(job, 1, folder, Observation())}
+        plain = replace(job.case, tp=1, dp=1, ep=False, reload=False)
+        return {(0, 0): _run_part(plain, folder, Observation())}
     case, device = job.case, engine.lane_device(job.lane, rank)
     counts = {
         (batch, dp_rank): count

@@ -2,57 +2,104 @@
 
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from moepad.matrix import parts
 from moepad.matrix.job import Observation
 from moepad.matrix.oracle import checkpoint, weights
-from moepad.matrix.standins import mixers
-from moepad.matrix.worker import configure
+from moepad.matrix.spec import Case
+from moepad.matrix.standins import mixers, triton_experts
+from moepad.matrix.worker import blocks, configure
+from moepad.matrix.worker.layer import load_tensor
 from moepad.matrix.worker.turns import Turns
+from moepad.shared.formats import FLOAT
+from moepad.shared.layers import logical_intermediate, routed_layers
 
-_TOKENS = 9
+_CPU = torch.device("cpu")
 
 
-def _vocabulary(model: Any, _: torch.Tensor) -> Any:
-    ids = torch.linspace(0, model.config.vocab_size - 1, _TOKENS).long()
+def _whole_model(config: Any) -> Any:
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    return initialize_model(config)
+
+
+class _Subject(NamedTuple):
+    call: Callable[[Any, torch.Tensor], Any]
+    build: Callable[[Any], Any] = _whole_model
+    tokens: int = 9
+    routes: bool = False
+    """Whether the call runs routed experts."""
+
+
+def _vocabulary(model: Any, states: torch.Tensor) -> Any:
+    ids = torch.linspace(0, model.config.vocab_size - 1, len(states)).long()
     return model.compute_logits(model.model.embed_tokens(ids))
 
 
+def _without_a_cache(attention: Any) -> Any:
+    attention.attn.forward = lambda *given: mixers.attention(attention.attn, *given)
+    return attention
+
+
 def _attention(model: Any, states: torch.Tensor) -> Any:
-    layer = model.model.layers[0].self_attn
-    layer.attn.forward = lambda *given: mixers.attention(layer.attn, *given)
-    return layer(torch.arange(_TOKENS), states)
+    return _without_a_cache(model.model.layers[0].self_attn)(torch.arange(len(states)), states)
 
 
-_CALLS: dict[parts.Part, Callable[[Any, torch.Tensor], Any]] = {
-    "dense MLP": lambda model, states: model.model.layers[0].mlp(states),
-    "vocabulary": _vocabulary,
-    "attention": _attention,
-    "Mamba": lambda model, states: mixers.mamba(model.model.layers[0].mixer, states),
-    "vision tower": lambda model, states: model.visual.blocks[0].mlp(states),
+def _every_layer(model: Any, states: torch.Tensor) -> Any:
+    for layer in model.model.layers:
+        _without_a_cache(layer.self_attn)
+    return model.model.forward(None, torch.arange(len(states)), None, states)
+
+
+def _itself(block: Any, states: torch.Tensor) -> Any:
+    return block(states)
+
+
+def _last_mlp(model: Any, states: torch.Tensor) -> Any:
+    return model.model.layers[-1].mlp(states)
+
+
+_SUBJECTS: dict[parts.Part, _Subject] = {
+    "dense MLP": _Subject(lambda model, states: model.model.layers[0].mlp(states)),
+    "vocabulary": _Subject(_vocabulary),
+    "attention": _Subject(_attention),
+    "Mamba": _Subject(lambda model, states: mixers.mamba(model.model.layers[0].mixer, states)),
+    "vision tower": _Subject(lambda model, states: model.visual.blocks[0].mlp(states)),
+    "shared expert": _Subject(_last_mlp, routes=True),
+    "one token": _Subject(_every_layer, tokens=1, routes=True),
+    "latent MoE": _Subject(_itself, blocks.LatentMoE, tokens=300, routes=True),
+    "all-reduce": _Subject(_itself, blocks.AllReduceAndNorm),
+    "gpt-oss in BF16": _Subject(_last_mlp, routes=True),
 }
 
 
-def _built(part: parts.Part, tp: int, folder: Path) -> tuple[Any, Turns, list[Any]]:
+def _built(case: Case, part: parts.Part, folder: Path) -> tuple[Any, Turns, list[Any]]:
     from vllm.config import CompilationConfig, set_current_vllm_config
-    from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     checkpoint.write_config(folder, parts.CONFIGS[part])
     config = configure.vllm_config(
         configure.model_config(folder, dtype="bfloat16"),
-        configure.parallel_config(tp, 1, False),
+        configure.parallel_config(
+            case.tp, case.dp, case.ep, all2all_backend="allgather_reducescatter"
+        ),
         "triton",
         0,
         compilation_config=CompilationConfig(custom_ops=["none"]),
     )
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        turns = Turns(config, torch.device("cpu"), tp)
-        return config, turns, turns.each(lambda _: initialize_model(config))
+        turns = Turns(config, _CPU, case.tp, case.dp)
+        return config, turns, turns.each(lambda _: _SUBJECTS[part].build(config))
+
+
+def _seeded(name: str, *shape: int) -> torch.Tensor:
+    spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.5
+    return weights.normal(*shape, seed=zlib.crc32(name.encode()), std=spread)
 
 
 def _load(model: Any, whole: Any, vocab: int) -> None:
@@ -61,30 +108,84 @@ def _load(model: Any, whole: Any, vocab: int) -> None:
 
     own = dict(model.named_parameters())
     for name, like in whole.named_parameters():
-        if ".experts." not in name:
+        if ".routed_experts." not in name:
             rows = vocab if "embed_tokens" in name or "lm_head" in name else len(like)
-            spread = like.shape[-1] ** -0.5 if like.ndim > 1 else 0.5
-            seed = zlib.crc32(name.encode())
-            tensor = weights.normal(rows, *like.shape[1:], seed=seed, std=spread)
+            tensor = _seeded(name, rows, *like.shape[1:])
             getattr(own[name], "weight_loader", default_weight_loader)(own[name], tensor)
 
 
-def run(part: parts.Part, tp: int, folder: Path, seen: Observation) -> Any:
-    """The first rank's output, as a float32 NumPy array."""
-    from vllm.config import set_current_vllm_config
-    from vllm.forward_context import set_forward_context
+def _load_gpt_oss_experts(model: Any, sign: int) -> None:
+    """Through the model's own loader, in the tensors of its BF16 checkpoint."""
+    text = model.config
+    hidden, inner = text.hidden_size, text.intermediate_size
+    shapes = {
+        "gate_up_proj": (hidden, 2 * inner),
+        "gate_up_proj_bias": (2 * inner,),
+        "down_proj": (inner, hidden),
+        "down_proj_bias": (hidden,),
+    }
+    model.load_weights(
+        (
+            f"model.layers.{layer}.mlp.experts.{name}",
+            sign * _seeded(name, text.num_local_experts, *shape),
+        )
+        for layer in range(text.num_hidden_layers)
+        for name, shape in shapes.items()
+    )
 
-    [whole] = _built(part, 1, folder)[2]
+
+def _load_separate_experts(model: Any) -> None:
+    for layer in routed_layers(model):
+        config = layer.moe_config
+        sizes = (config.hidden_dim_unpadded, logical_intermediate(config))
+        for index in range(config.num_experts):
+            expert = weights.seeded_expert(FLOAT, *sizes, index)
+            for name, shard_id, tensor in checkpoint.expert_tensors(expert):
+                load_tensor(layer, name, shard_id, index, tensor)
+
+
+def _load_experts(case: Case, model: Any, config: Any) -> None:
+    """A case that reloads starts from other weights, so that a lost reload shows."""
+    from vllm.model_executor.model_loader import reload
+
+    if case.part == "gpt-oss in BF16":
+        _load_gpt_oss_experts(model, -1 if case.reload else 1)
+    else:
+        _load_separate_experts(model)
+    for layer in routed_layers(model):
+        layer.quant_method.process_weights_after_loading(layer)
+    if case.reload:
+        reload.initialize_layerwise_reload(model)
+        _load_gpt_oss_experts(model, 1)
+        reload.finalize_layerwise_reload(model, config.model_config)
+
+
+def run(case: Case, folder: Path, seen: Observation) -> Any:
+    """The first rank's output, as a float32 NumPy array. Every DP rank gets the same tokens."""
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import get_forward_context, set_forward_context
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    assert case.part is not None
+    subject = _SUBJECTS[case.part]
+    triton_experts.install()
+    init_workspace_manager(_CPU)
+    [whole] = _built(replace(case, tp=1, dp=1, ep=False), case.part, folder)[2]
     seen.stage = "build"
-    config, turns, models = _built(part, tp, folder)
-    seen.stage, seen.kernel = "load", part
-    states = weights.normal(_TOKENS, config.model_config.get_hidden_size(), seed=0)
+    config, turns, models = _built(case, case.part, folder)
+    seen.stage, seen.kernel = "load", case.part
+    states = weights.normal(subject.tokens, config.model_config.get_hidden_size(), seed=0)
+    across = torch.full((case.dp,), subject.tokens, dtype=torch.int32) if case.dp > 1 else None
 
     def call(rank: int) -> Any:
-        with set_forward_context(None, config):
-            return _CALLS[part](models[rank], states)
+        with set_forward_context(None, config, num_tokens=len(states), num_tokens_across_dp=across):
+            # The runner would otherwise take the layers to be called in order, from the first.
+            get_forward_context().all_moe_layers = None
+            return subject.call(models[rank], states.clone())
 
     with set_current_vllm_config(config):
         turns.each(lambda rank: _load(models[rank], whole, config.model_config.get_vocab_size()))
+        if subject.routes:
+            turns.each(lambda rank: _load_experts(case, models[rank], config))
         seen.stage = "run"
         return turns.together(call)[0].float().numpy()

@@ -10,7 +10,7 @@ import torch
 from moepad.matrix.oracle import fp4, reference, weights
 from moepad.matrix.spec import Case
 from moepad.matrix.standins import labels, marlin, trtllm_layout
-from moepad.matrix.standins.usage import stand_in
+from moepad.matrix.standins.usage import require, stand_in
 from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.lora import adapt
 from moepad.matrix.worker.modes import Call, step
@@ -21,6 +21,10 @@ def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
     if spec.encoding.values == "int":
         return marlin.dense_integers(spec.encoding, experts, stem, index)
     if spec.quant == "bf16":
+        if case.backend != "flashinfer_trtllm":
+            plain: torch.Tensor = getattr(experts, f"{stem}_weight")[index].float()
+            require(plain.shape[1] % 8 == 0, f"size {plain.shape[1]} must be divisible by 8")
+            return plain
         columns = spec.hidden if stem == "w13" else experts.w2_weight[0].numel() // spec.hidden
         return trtllm_layout.dense_bf16(getattr(experts, f"{stem}_weight")[index], columns)
     codes, scales = (getattr(experts, f"{stem}_weight{s}")[index] for s in ("", "_scale"))
@@ -45,6 +49,16 @@ def _gate_and_up(case: Case, both: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     return by_backend.get(case.backend, (first, second))
 
 
+def _places(case: Case, experts: Any) -> dict[int, int]:
+    """Where the kernel looks for each expert that it takes to be on this rank."""
+    if case.backend.startswith("flashinfer") and case.ep:
+        share = experts.moe_config.num_local_experts
+        first = experts.quant_method.moe_kernel.fused_experts.ep_rank * share
+        return {first + place: place for place in range(share)}
+    places = map(experts.expert_map_manager.map_global_to_local, range(case.experts.count))
+    return {expert: place for expert, place in enumerate(places) if place >= 0}
+
+
 @stand_in(labels.READ_BACK)
 def read_back(case: Case, layer: Layer) -> Call:
     from vllm.distributed import tensor_model_parallel_all_reduce
@@ -67,9 +81,10 @@ def read_back(case: Case, layer: Layer) -> Call:
     def call(states: torch.Tensor, logits: torch.Tensor, tokens: tuple[int, ...]) -> torch.Tensor:
         x, routing = states.float(), reference.route(spec, logits)
         total = torch.zeros_like(x)
-        for index in range(spec.count):
-            inner = reference.activate(spec, *_gate_and_up(case, project(x, "w13", index)))
-            total += routing[:, index, None] * project(inner, "w2", index)[:, : spec.hidden]
+        for expert, place in _places(case, experts).items():
+            if expert < spec.count:
+                inner = reference.activate(spec, *_gate_and_up(case, project(x, "w13", place)))
+                total += routing[:, expert, None] * project(inner, "w2", place)[:, : spec.hidden]
         with step(layer, tokens):
             summed: torch.Tensor = tensor_model_parallel_all_reduce(total)
         return summed
