@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 
-from moepad.preflight.findings import fit, speed
+from moepad.preflight.findings import fit, model_faults, shares, speed, w4a8
 from moepad.preflight.findings.around import WHEN
 from moepad.preflight.findings.faults import FAULTS
 from moepad.preflight.findings.hazards import HAZARDS
@@ -50,9 +50,10 @@ def lines() -> Iterator[str]:
         )
         yield from _table(title, "Weights | Backends | Only if | Hidden | Intermediate", rows)
     yield "\n## Findings\n\nEach links its report or source. A bold id has a fix of that name."
-    rules = FAULTS | {rule.__name__.replace("_", "-"): rule for rule in HAZARDS}
+    by_name = (*model_faults.WITH_A_FIX, model_faults.router_expert_count, *HAZARDS)
+    rules = FAULTS | {rule.__name__.replace("_", "-"): rule for rule in by_name}
     described = {name: inspect.getdoc(rule) for name, rule in rules.items()}
-    described |= WHEN | {fit.DOES_NOT_FIT: fit.WHEN}
+    described |= WHEN | shares.WHEN | w4a8.WHEN | {fit.DOES_NOT_FIT: fit.WHEN}
     described["no-backend"] = "Error: no kernel accepts the model, layout and flags."
     described |= speed.WHEN
     yield from _table(

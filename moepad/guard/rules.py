@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from moepad.guard.judgement import UNKNOWN, Judgement
-from moepad.guard.live_config import serve_flags
+from moepad.guard.live_config import other_flags, serve_flags
 from moepad.load_fix.reshard.built import read_layer
 from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives
@@ -148,7 +148,7 @@ def _deployment(config: Any, model_config: Any, model: Any, layers: Sequence[Any
     env = {**os.environ, DISABLE: ",".join(_idle_fixes(config, model, layers))}
     for name in ("VLLM_PLUGINS", "VLLM_DP_SIZE"):  # what is at work has the last word
         env.pop(name, None)
-    serve = read_serve(serve_flags(config), env)
+    serve = read_serve(serve_flags(config), env)._replace(other_flags=other_flags(config))
     d = replace(deployment(experts, _gpu(), release, serve), seen=_seen(layers))
     return _as_built(d, model, layers) if layers else d
 

@@ -138,8 +138,9 @@ def _nearest_to_fitting(d: Deployment, ranks: int, pipelines: bool) -> Assessmen
 
 
 def _is_named(flag: str, result: Assessment) -> bool:
-    """As what keeps a fix from acting."""
-    return any(flag in finding.plugin.split() for finding in result.findings if not finding.handled)
+    """As the cause of a finding, or as what keeps a fix from acting."""
+    said = (f"{each.detail} {each.plugin}".replace(",", " ") for each in result.findings)
+    return any(flag in words.split() for words in said)
 
 
 def _ranks(serve: Serve, gpus: int) -> int:

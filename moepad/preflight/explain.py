@@ -6,15 +6,17 @@ from typing import BinaryIO, NamedTuple
 
 from moepad.preflight import log_scan
 from moepad.preflight.api import UNNAMED_GPU, USE_AITER, judge
+from moepad.preflight.findings.assess import Verdict
 from moepad.preflight.findings.finding import Finding
 from moepad.preflight.findings.in_a_log import INSTALL, Known, known_faults, signs
+from moepad.preflight.findings.model_faults import ROUTER_EXPERT_COUNT
 from moepad.preflight.findings.report import SCHEMA, Report
 from moepad.preflight.inputs.command import command_of
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.place import Launch, Place
 from moepad.preflight.inputs.server_log import Start
 from moepad.shared import plan
-from moepad.shared.architectures import PADDED
+from moepad.shared.architectures import ANY_HIDDEN_SIZE, PADDED
 from moepad.shared.errors import CommandError, Exit
 
 _BY_ARCHITECTURE = (plan.PAD_HEADS, plan.PAD_MAMBA_HEADS)
@@ -80,16 +82,22 @@ def _check(start: Start, gpu: str | None, vllm: str | None, model: str | None) -
 
 def _cure(report: Report, finding: Finding) -> str:
     flags = [f"use `{report.flags_for(other)}`" for other in report.alternatives[:1]]
-    return (
-        "; or ".join([INSTALL] * finding.handled + flags)
-        or "no layout of these GPUs is known to work"
-    )
+    enough = finding.handled and report.verdict is not Verdict.BROKEN
+    if finding.id == ROUTER_EXPERT_COUNT:  # No layout bears on it.
+        return known_faults()[finding.id].way_round
+    return "; or ".join([INSTALL] * enough + flags) or "no layout of these GPUs is known to work"
 
 
 def _doubt(fault: Known, start: Start, report: Report | None) -> str:
     """Why the plugin's fix for this error may not apply to this model."""
     if fault.id in plan.WHOLE_MODEL and report and not (report.result or report.unreadable):
         return "the plugin does not mend it: it pads only MoE models"
+    untried = start.architecture and start.architecture not in ANY_HIDDEN_SIZE
+    if fault.id in (plan.PAD_DENSE, plan.PAD_VOCAB) and untried:
+        return (
+            f"for {start.architecture}, {fault.id} mends it only if TP divides the hidden size and "
+            "the heads; --model with its config tells"
+        )
     if fault.id not in _BY_ARCHITECTURE or start.architecture in PADDED:
         return ""
     if start.architecture:

@@ -13,8 +13,9 @@ from moepad.preflight.inputs.flags import as_object
 from moepad.preflight.inputs.model import EXPERTS, TOP_K, text_config
 from moepad.preflight.inputs.serve import Serve
 from moepad.preflight.text import plain
+from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
 
-_FEWEST = 8
+_FEWEST, _MOST = 8, 2**14
 _READ_HERE = ("--trust-remote-code",)
 
 
@@ -34,8 +35,21 @@ class Request:
         return first_key(text_config(self.config), *EXPERTS, *TOP_K) is not None
 
 
+def _fewer(experts: int, least: int, groups: int, ranks: int, only_usual: bool) -> int:
+    """The count leaves the same rest over the EP `ranks`, or uneven shares would go unseen."""
+    alike = [
+        count
+        for count in range(least, min(experts, _MOST))
+        if count % ranks == experts % ranks and count % math.lcm(groups, 4) == 0
+    ]
+    # Routers have kernels of their own for powers of two, and some have no others.
+    usual = [count for count in alike if count in SOFTPLUS_ROUTER_COUNTS]
+    near = [count for count in usual if count <= 4 * alike[0]]
+    return next(iter(usual if only_usual else near or alike), experts)
+
+
 def _with_fewer_experts(config: Json, serve: Serve) -> Json:
-    """As few as the routing and the layout allow: a power of two where they let it be one."""
+    """As few as the routing and the layout allow."""
     config = copy.deepcopy(config)
     text = text_config(config)
     keys = [key for key in EXPERTS if isinstance(text.get(key), int) and text[key] > _FEWEST]
@@ -43,9 +57,9 @@ def _with_fewer_experts(config: Json, serve: Serve) -> Json:
         groups = number(text, "n_group", "num_expert_group", default=1, least=0) or 1
         chosen = number(text, "topk_group", default=groups, least=0) or groups
         top_k = number(text, *TOP_K, default=_FEWEST)
-        least = max(_FEWEST, 2 * groups, -(-top_k * groups // chosen), serve.layout.tp)
-        count = math.lcm(1 << (least - 1).bit_length(), groups, serve.layout.ep)
-        text.update({key: min(text[key], count) for key in keys})
+        layout, softplus = serve.layout, text.get("scoring_func") == "sqrtsoftplus"
+        least = max(_FEWEST, 2 * groups, -(-top_k * groups // chosen), layout.tp, layout.ep)
+        text.update({key: _fewer(text[key], least, groups, layout.ep, softplus) for key in keys})
     return config
 
 

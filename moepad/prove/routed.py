@@ -17,7 +17,7 @@ from moepad.prove.survey import Block
 from moepad.prove.writable import require_all, writable
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.formats import MXFP4
-from moepad.shared.layers import encoding_of, is_gpt_oss, matrix_tensors
+from moepad.shared.layers import encoding_of, is_gpt_oss, logical_experts, matrix_tensors
 
 
 @dataclass
@@ -41,7 +41,7 @@ def _plain_runner(block: Module, config: Any) -> Any:
         elif parameter.shape[1:] == (moe.experts_per_token,) and not parameter.is_floating_point():
             # A table from token to experts. Token n gets expert n and those after it.
             tokens, places = (torch.arange(size).to(parameter) for size in parameter.shape)
-            parameter.copy_((tokens[:, None] + places) % moe.num_logical_experts)
+            parameter.copy_((tokens[:, None] + places) % logical_experts(moe))
     vars(moe).update(skip_final_all_reduce=False, _defer_moe_finalize=False)
     config.compilation_config.static_forward_context.clear()
     config.compilation_config.static_all_moe_layers.clear()
@@ -76,11 +76,11 @@ class RoutedExperts:
         first = self._first = self._runners[0].routed_experts
         moe = self._moe = first.moe_config
         self.hidden, self.activation = block.hidden, _activation(moe)
-        self.choices, self.logits_dtype = moe.num_logical_experts, moe.router_logits_dtype
+        self.choices, self.logits_dtype = logical_experts(moe), moe.router_logits_dtype
         self.splits_tokens = moe.is_sequence_parallel
         self.method = first.quant_method
         self.encoding = writable(self.method, lambda: encoding_of(first))
-        count = moe.num_experts + getattr(first.expert_map_manager, "num_fused_shared_experts", 0)
+        count = self.choices + getattr(first.expert_map_manager, "num_fused_shared_experts", 0)
         shape = (block.hidden, block.intermediate)
         seeded = (
             weights.seeded_expert(self.encoding, *shape, index, bias=moe.has_bias)

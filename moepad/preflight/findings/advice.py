@@ -8,6 +8,7 @@ from moepad.preflight.findings.fit import DOES_NOT_FIT
 from moepad.preflight.inputs.layout import Layout, rearrangements, why_heads_unfit, why_impossible
 from moepad.preflight.names import Request
 from moepad.preflight.releases import Span
+from moepad.preflight.rules.coverage import left_out
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.priorities import REQUESTS
 
@@ -20,9 +21,13 @@ def why_not_possible(d: Deployment, layout: Layout) -> str | None:
     return why_impossible(d.model, layout, d.serve.eplb, d.serve.redundant_experts)
 
 
-def standing(result: Assessment) -> tuple[int, int, float]:
+Standing = tuple[int, int, bool, float]
+
+
+def standing(result: Assessment) -> Standing:
     """The lower the better. Layouts with the same standing are a tie."""
-    return list(Verdict).index(result.verdict), result.open_warnings, round(result.padding_gib, 1)
+    verdict, unchecked = list(Verdict).index(result.verdict), any(left_out(result.d))
+    return verdict, result.open_warnings, unchecked, round(result.padding_gib, 1)
 
 
 def _why_dropped(result: Assessment) -> str:
@@ -62,6 +67,8 @@ def alternatives(current: Assessment) -> list[Assessment]:
 
     def better(other: Assessment) -> bool:
         clean = other.verdict is Verdict.CLEAN and not other.open_warnings
+        # Another TP size would cut the parts that have no rules in another way.
+        clean = clean and (other.d.layout.tp == d.layout.tp or not any(left_out(other.d)))
         return clean and bool(wrong or other.padding_gib <= current.padding_gib * 0.75)
 
     def distance(other: Assessment) -> tuple[float, float]:

@@ -6,15 +6,23 @@ from enum import Enum
 from typing import NamedTuple
 
 from moepad.preflight.errors import NoBackendError, NotModelledError, SizeRefusedError
-from moepad.preflight.findings.aligned import with_alignment, with_speed_notes
+from moepad.preflight.findings.aligned import ABOUT_THE_SIZE, with_alignment, with_speed_notes
 from moepad.preflight.findings.around import around_findings
 from moepad.preflight.findings.finding import SEVERITIES, Finding, find, no_backend, size_refused
 from moepad.preflight.findings.fit import fit_findings
+from moepad.preflight.findings.model_faults import model_findings
+from moepad.preflight.findings.shares import share_findings
+from moepad.preflight.findings.w4a8 import w4a8_findings
 from moepad.preflight.names import Backend
+from moepad.preflight.rules.coverage import why_padding_may_not_suffice
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.memory import weights_gib
 from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
 from moepad.preflight.rules.sizes import StockLayer, build_layer
+from moepad.shared.architectures import hidden_size_misfit
+from moepad.shared.plan import PAD_DENSE, PAD_VOCAB, WHOLE_MODEL
+
+_MENDED_BY_PADDING = {*ABOUT_THE_SIZE, PAD_DENSE, PAD_VOCAB, "shared-expert-split"}
 
 
 class Verdict(Enum):
@@ -83,7 +91,10 @@ def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
 def assess(d: Deployment) -> Assessment:
     """Sizes are those of the commonest kind of layer; findings cover every kind."""
     main = _assess_format(d)
-    findings, not_modelled = [*around_findings(d), *main.findings], main.not_modelled
+    findings = [*around_findings(d), *model_findings(d), *main.findings]
+    not_modelled = main.not_modelled
+    if any(finding.id in WHOLE_MODEL for finding in findings):
+        not_modelled = not_modelled or why_padding_may_not_suffice(d)
     if d.memory and not not_modelled:  # or the flags may change what the weights take
         findings += fit_findings(d, d.memory, main.weights_gib)
     if d.serve.draft.endswith("mtp") and d.model.draft_quants is None:
@@ -96,14 +107,36 @@ def assess(d: Deployment) -> Assessment:
             for finding in other.findings
             if finding.severity != "note" and finding not in main.findings
         ]
+    findings = [_given_the_hidden_size(d, finding) for finding in findings]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return Assessment(d, main.layer, tuple(findings), not_modelled, main.aligned)
 
 
+def _given_the_hidden_size(d: Deployment, finding: Finding) -> Finding:
+    around = d.model.around
+    reason = hidden_size_misfit(around.architecture, around.hidden, d.layout.tp)
+    if (
+        reason
+        and finding.handled
+        and finding.severity == "error"
+        and finding.id in _MENDED_BY_PADDING
+    ):
+        return finding._replace(handled=False, plugin=f"the plugin does not mend it: {reason}")
+    return finding
+
+
 def _assess_format(d: Deployment) -> Assessment:
+    result = _assess_sizes(d)
+    layer = result.aligned or result.layer
+    return result._replace(findings=(*result.findings, *(share_findings(layer) if layer else ())))
+
+
+def _assess_sizes(d: Deployment) -> Assessment:
     if reason := why_not_modelled(d):
         return Assessment(d, None, not_modelled=reason)
     try:
+        if d.quant.fp8_inputs:
+            return Assessment(d, None, tuple(w4a8_findings(d)))
         layer = build_layer(d)
     except NotModelledError as error:
         return Assessment(d, None, not_modelled=str(error))

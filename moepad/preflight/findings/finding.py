@@ -68,13 +68,19 @@ def record_of(fix_id: str) -> tuple[str, str]:
     return fix.symptom, fix.upstream
 
 
+def of_a_fix(
+    fix_id: str, severity: Severity, detail: str, env: Mapping[str, str], unmended: str = ""
+) -> Finding:
+    """`unmended` says why the fix, though active, does not mend this case."""
+    return _given_its_fix(Finding(fix_id, severity, detail, *record_of(fix_id)), env, unmended)
+
+
 def _with_a_fix(layer: StockLayer) -> Iterator[Finding]:
     env = layer.d.serve.env
     settings = Settings.from_env(env)
     for fix_id, rule in FAULTS.items():
         if fault := rule(layer, settings):
-            finding = Finding(fix_id, fault.severity, fault.detail, *record_of(fix_id))
-            yield _given_its_fix(finding, env, fault.unmended)
+            yield of_a_fix(fix_id, fault.severity, fault.detail, env, fault.unmended)
 
 
 def _beyond_limits(layer: StockLayer) -> Iterator[Finding]:

@@ -3,17 +3,20 @@
 import functools
 from typing import NamedTuple
 
-from moepad.preflight.findings import hazards
+from moepad.preflight.findings import hazards, model_faults, w4a8
 from moepad.preflight.findings.aligned import ABOUT_THE_SIZE
 from moepad.preflight.findings.finding import NO_FIX, Finding
 from moepad.preflight.findings.limits import LIMITS, VLLM
+from moepad.preflight.findings.model_faults import ROUTER_EXPERT_COUNT
 from moepad.shared import plan
+from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.registry import FIX_IDS, load_fix
 from moepad.shared.signs import Layer, Sign
 
 INSTALL = "install vllm-moepad beside vLLM, and check with `moepad status` that the fix is on"
 _SHARED_EXPERT_SPLIT = "shared-expert-split"
 _OTHER_SIZE = "use a --tensor-parallel-size that fits; `moepad check MODEL --gpus N` lists them"
+_WITH_EP = "add --enable-expert-parallel, if the number of GPUs divides the number of experts"
 _AROUND_THE_EXPERTS = {
     plan.PAD_DENSE: (Layer.DENSE, _OTHER_SIZE),
     plan.PAD_VOCAB: (Layer.VOCABULARY, _OTHER_SIZE),
@@ -21,6 +24,9 @@ _AROUND_THE_EXPERTS = {
     plan.PAD_MAMBA_HEADS: (Layer.MAMBA, _OTHER_SIZE),
     plan.REPLICATE_VISION: (Layer.VISION, "add --mm-encoder-tp-mode data"),
     _SHARED_EXPERT_SPLIT: (Layer.SHARED_EXPERT, ""),
+    PAD_EXPERTS: (Layer.EXPERTS, "use a number of GPUs that divides the number of experts"),
+    ROUTER_EXPERT_COUNT: (Layer.ROUTER, ""),
+    "aiter-all-reduce": (Layer.ALL_REDUCE, "add --disable-custom-all-reduce"),
 }
 
 
@@ -49,7 +55,7 @@ class Known(NamedTuple):
 def _known(name: str, symptom: str, upstream: str, signs: tuple[Sign, ...], cure: str) -> Known:
     by_size = name in (*ABOUT_THE_SIZE, _SHARED_EXPERT_SPLIT)
     fix_id = name if name in FIX_IDS else plan.ALIGN_SHARDS if by_size else ""
-    of_experts = (Layer.EXPERTS, "add --enable-expert-parallel" * by_size)
+    of_experts = (Layer.EXPERTS, _WITH_EP * by_size)
     layer, way_round = _AROUND_THE_EXPERTS.get(name, of_experts)
     fix_id = fix_id if fix_id in FIX_IDS else ""
     return Known(name, symptom, upstream, signs, layer, fix_id, cure or way_round)
@@ -60,7 +66,7 @@ def known_faults() -> dict[str, Known]:
     """Where two have a sign on one line, the first is meant."""
     every = [
         _known(name, "vLLM stops while it starts", f"{VLLM}/issues", signs, cure)
-        for name, (cure, signs) in hazards.SIGNS.items()
+        for name, (cure, signs) in (hazards.SIGNS | model_faults.SIGNS | w4a8.SIGNS).items()
     ]
     every += [_known(x.id, x.symptom, x.upstream, x.signs, "") for x in map(load_fix, FIX_IDS)]
     every += [_known(x.id, x.symptom, x.upstream, x.signs, "") for x in LIMITS]

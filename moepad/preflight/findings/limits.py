@@ -138,6 +138,13 @@ TILE_LIMITS = (
         (Sign("misaligned address", after="cutlass_moe|Cutlass"),),
     ),
     TileLimit(
+        "flashinfer-cutlass-alignment",
+        "the first batch stops with `inter_size ... must be divisible by 8 for weights`",
+        f"{FLASHINFER}/blob/main/csrc/fused_moe/cutlass_backend/"
+        "flashinfer_cutlass_fused_moe_binding.cu",
+        (Sign("must be divisible by", r"(inter|hidden)_size \d+ must be divisible by \d+ for w"),),
+    ),
+    TileLimit(
         "triton-mxfp4-alignment",
         "Triton stops on the first batch with `CompileTimeAssertionFailure`",
         f"{_LAYERS}/fused_moe/oracle/mxfp4.py",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from moepad.preflight.findings.advice import standing
+from moepad.preflight.findings.advice import Standing, standing
 from moepad.preflight.findings.assess import Assessment, Verdict
 from moepad.preflight.findings.finding import Finding, why_inactive
 from moepad.preflight.findings.price import Price, price_of
@@ -20,7 +20,8 @@ from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import Settings
 
 SCHEMA = 1
-RELOAD = "reload-padding"
+RELOADS = ("reload-padding", "gpt-oss-reload")
+"""The fixes whose warnings hold only for a server that reloads its weights."""
 DRY_RUN_HINT = " (`VLLM_MOEPAD_DRY_RUN=1 vllm serve` builds the whole model)"
 EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
 
@@ -84,7 +85,7 @@ class Report:
         return self.result.weights_gib if self.result else None
 
     @cached_property
-    def _standings(self) -> list[tuple[int, int, float]]:
+    def _standings(self) -> list[Standing]:
         return [standing(each) for each in self.ranking]
 
     def place_of(self, other: Assessment) -> int:
@@ -100,7 +101,8 @@ class Report:
     @property
     def needs_plugin(self) -> bool:
         """Against a fault that is not certain, and that shows without a reload."""
-        return any(f.severity == "warning" and f.handled and f.id != RELOAD for f in self.findings)
+        warnings = (f for f in self.findings if f.severity == "warning")
+        return any(f.handled and f.id not in RELOADS for f in warnings)
 
     @property
     def summary(self) -> str:
@@ -109,12 +111,12 @@ class Report:
         heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
         needs = dict.fromkeys(f.id for f in self.findings if f.severity == "warning" and f.handled)
         fine = "no known padding error on stock vLLM"
-        if self.needs_plugin or any(name in FIX_IDS and name != RELOAD for name in warned):
+        if self.needs_plugin or any(name in FIX_IDS and name not in RELOADS for name in warned):
             fine = "stock vLLM may give NaN or wrong output here" + (
                 f", so it needs the plugin: {', '.join(needs)}" if needs else ""
             )
         elif needs:
-            fine += f"; reloading weights needs the plugin ({RELOAD})"
+            fine += f"; reloading weights needs the plugin ({', '.join(needs)})"
         words = {
             Verdict.DENSE: "no MoE layers: nothing to check",
             Verdict.CLEAN: fine + heed,

@@ -7,6 +7,7 @@ from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find
 from moepad.preflight.findings.limits import VLLM
 from moepad.preflight.findings.measured import CARD, WINS
+from moepad.preflight.findings.shares import share_findings
 from moepad.preflight.findings.win import Win
 from moepad.preflight.names import Chip, Format, Request
 from moepad.preflight.rules.deployment import Deployment
@@ -51,7 +52,9 @@ def _ep_flags(d: Deployment, kernel: str) -> str:
             layer = build_layer(replace(d, serve=serve, seen=None))
         except (NoBackendError, NotModelledError):
             continue
-        sound = not any(finding.severity == "error" for finding in find(layer))
+        sound = not any(
+            finding.severity == "error" for finding in (*find(layer), *share_findings(layer))
+        )
         if sound and layer.backend.name.value == kernel:
             other = f" --moe-backend {backend}" * (backend != d.serve.moe_backend)
             return f"--enable-expert-parallel{other}"

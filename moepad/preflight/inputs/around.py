@@ -54,11 +54,18 @@ class Around(NamedTuple):
     layers: int = 0
     own: OwnLayers = OwnLayers()
 
+    def quantised_at_load(self, quantization: str) -> "Around":
+        """With the groups that the heads' projections then have. They weigh what they did."""
+        format = linear_format({}, {}, Part(""), quantization)._replace(bits=UNQUANTISED.bits)
+        heads = tuple((kind._replace(format=format), layers) for kind, layers in self.heads)
+        return self._replace(heads=heads)
+
 
 def _architecture(outer: Json, text: Json) -> tuple[str, Architecture | None]:
     types = (word(outer, "model_type"), word(text, "model_type"))
     by_type = (name for name, each in PADDED.items() if types[0] in each.model_types.split())
-    name = str(next(iter(items(outer, "architectures")), None) or next(by_type, types[0]))
+    unlisted = "KimiK3ForConditionalGeneration" if types[0] == "kimi_k3" else types[0]
+    name = str(next(iter(items(outer, "architectures")), None) or next(by_type, unlisted))
     return plain(name), None if text.get("index_topk") else PADDED.get(name)
 
 

@@ -65,7 +65,15 @@ def why_heads_unfit(model: Model, ranks: int) -> str:
         return f"{model.heads} attention heads do not divide among {ranks} TP ranks"
     if model.kv_heads % ranks and ranks % model.kv_heads:
         return f"{model.kv_heads} key-value heads do not fit {ranks} TP ranks"
-    cut = (f"{count} {name}" for name, count in model.around.own.counts if count % ranks)
+    return _why_uneven(model.around.own.counts, ranks) or why_state_heads_unfit(model, ranks)
+
+
+def why_state_heads_unfit(model: Model, ranks: int) -> str:
+    return _why_uneven(model.around.own.state_counts, ranks)
+
+
+def _why_uneven(counts: tuple[tuple[str, int], ...], ranks: int) -> str:
+    cut = (f"{count} {name}" for name, count in counts if count % ranks)
     return next((f"{words} do not divide among {ranks} TP ranks" for words in cut), "")
 
 
@@ -80,6 +88,9 @@ def why_impossible(model: Model, layout: Layout, eplb: bool, redundant: int) -> 
         return f"gpt-oss needs a number of GPUs that divides {model.intermediate}"
     if eplb and layout.ep == 1:
         return "--enable-eplb needs expert parallelism over several GPUs"
-    if eplb and (model.experts + redundant) % layout.ep:
-        return f"EPLB cannot give {model.experts + redundant} experts evenly to {layout.ep} ranks"
+    if eplb and (missing := -(model.experts + redundant) % layout.ep):
+        return (
+            f"EPLB cannot give {model.experts + redundant} experts evenly to {layout.ep} ranks; "
+            f"--eplb-config.num_redundant_experts {redundant + missing} makes them divide"
+        )
     return None

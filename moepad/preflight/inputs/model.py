@@ -82,6 +82,7 @@ class Model(NamedTuple):
     other_sizes: tuple[int, ...] = ()
     """Intermediate sizes that only some experts have."""
     around: Around = Around()
+    expert_groups: int = 1
 
     @property
     def gated(self) -> bool:
@@ -136,6 +137,7 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         other_sizes=other_sizes,
         draft_quants=read_draft_quants(outer, text, family, layers) if with_draft else (),
         around=read_around(outer, text, layers, moe_layers, shared),
+        expert_groups=number(text, "n_group", "num_expert_group", default=1, least=0),
     )
 
 

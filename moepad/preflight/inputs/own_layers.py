@@ -8,6 +8,12 @@ from moepad.preflight.inputs.quant import quant_config
 from moepad.shared.linear_formats import Part, linear_format
 
 _ATTENTION = Part("self_attn attn o_proj")
+_STATE_COUNTS = {
+    "linear_num_key_heads": "Gated DeltaNet heads for the keys",
+    "linear_num_value_heads": "Gated DeltaNet heads for the values",
+    "mamba_num_heads": "Mamba heads",
+    "mamba_n_heads": "Mamba heads",
+}
 
 
 class OwnLayers(NamedTuple):
@@ -17,6 +23,9 @@ class OwnLayers(NamedTuple):
     whole_bits: float = 0
     """Of the weights that TP cuts, and of those that every rank holds."""
     counts: tuple[tuple[str, int], ...] = ()
+    """The heads that TP must divide, beside the config's usual ones."""
+    state_counts: tuple[tuple[str, int], ...] = ()
+    """Likewise, in Gated DeltaNet and Mamba layers."""
     tower: int = 0
     whole_tower: int = 0
     """The vision tower's number of weights: those that TP may cut, and the others."""
@@ -84,6 +93,11 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
         own = _kimi_linear(text, bits, moe_layers)
     elif text.get("hidden_size_per_layer_input"):
         own = OwnLayers(unruled="the embeddings and gates that each layer has of its own")
+    by_layer = {n for n in items(text, "num_attention_heads_per_layer") if type(n) is int}
+    own = own._replace(
+        counts=(*own.counts, *(("attention heads of some layers", n) for n in sorted(by_layer))),
+        state_counts=tuple((words, _size(text, key)) for key, words in _STATE_COUNTS.items()),
+    )
     sizes = {k: v for k, v in section(outer, "vision_config").items() if type(v) in (int, list)}
     named = quant_config(outer, text)
     table = section(named, "quantized_layers")

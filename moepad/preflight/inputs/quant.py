@@ -14,6 +14,7 @@ from moepad.preflight.text import plain
 from moepad.shared import formats
 from moepad.shared.errors import BadInputError
 from moepad.shared.formats import Encoding
+from moepad.shared.linear_formats import Part, picks_out
 from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP
 
 FP8_BLOCK = 128
@@ -44,6 +45,7 @@ _ENCODINGS: dict[Format | Storage, Encoding] = {
     Storage.MXFP8: formats.MXFP8,
     Storage.W8A8: Encoding("int", bits=8),
 }
+_EXPERTS = Part("mlp ffn moe block_sparse_moe feed_forward gate_proj up_proj down_proj w1 w2 w3")
 LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
 
 
@@ -54,6 +56,8 @@ class Quant(NamedTuple):
     """Of integers: the columns that share a scale, or 0 for a whole row."""
     zeros: bool = False
     auto_round: bool = False
+    fp8_inputs: bool = False
+    """Of integers, whose activations otherwise have 16 bits."""
 
     @property
     def storage(self) -> Storage:
@@ -317,8 +321,9 @@ def _compressed_tensors(config: Json, layers: int) -> list[Quant]:
         raise BadInputError("the compressed-tensors config has no 'config_groups'")
     named = [g for g in groups if any(_names_experts(t, layers) for t in items(g, "targets"))]
     general = [g for g in groups if "Linear" in items(g, "targets")]
-    # With neither, any group's pattern may be the one that matches the experts.
-    return [_compressed_format(group) for group in named or general or groups]
+    targeted = [g for g in groups if any(picks_out(str(t), _EXPERTS) for t in items(g, "targets"))]
+    # With none of these, any group's pattern may be the one that matches the experts.
+    return [_compressed_format(group) for group in named or general or targeted or groups]
 
 
 def _compressed_format(group: Json) -> Quant:
@@ -334,6 +339,10 @@ def _compressed_format(group: Json) -> Quant:
         return Quant(Format.NVFP4 if inputs else Format.NVFP4_A16, method)
     if kind == "int" and not inputs and weights.get("actorder") not in ("group", True):
         return _integers(method, bits, weights.get("group_size"), weights.get("symmetric") is False)
+    fed = (word(inputs, "type"), inputs.get("num_bits"), word(inputs, "strategy"))
+    w4a8 = (kind, bits, weights.get("group_size"), fed) == ("int", 4, 128, ("float", 8, "token"))
+    if w4a8 and inputs.get("dynamic") and weights.get("symmetric") is not False:
+        return _integers(method, bits, weights["group_size"], False)._replace(fp8_inputs=True)
     if (kind, bits, strategy, inputs.get("num_bits"), inputs.get("dynamic")) == (
         "int",
         8,

@@ -1,5 +1,6 @@
 """What an operator's flags and variables ask of vLLM."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from moepad.shared.errors import BadInputError
 
 MOST_GPUS = 4096
 AXES = ("tensor", "data", "pipeline", "prefill-context")
+_NO_COMPILER = re.compile(r"""["']mode["']\s*:\s*["']?(0|none)\b""")
 
 
 class Serve(NamedTuple):
@@ -38,6 +40,24 @@ class Serve(NamedTuple):
     def switch(self, name: str) -> bool | None:
         """One of vLLM's on-or-off variables; None if it is unset."""
         return self.env[name].lower() in ("1", "true") if name in self.env else None
+
+    def is_on(self, flag: str) -> bool:
+        """One of the `other_flags` that take no value."""
+        given = str(self.other_flags.get(flag, False)).lower() != "false"
+        return given and f"no-{flag}" not in self.other_flags
+
+    @property
+    def why_not_compiled(self) -> str:
+        """The flag or variable that turns torch.compile off. Empty if none does."""
+        flags = {name: str(value).lower() for name, value in self.other_flags.items()}
+        settings = flags.get("compilation-config", "") + flags.get("-cc", "")
+        found = {
+            "--enforce-eager": self.is_on("enforce-eager"),
+            "-O0": "-O0" in flags or "0" in (flags.get("-O"), flags.get("optimization-level")),
+            "--compilation-config": _NO_COMPILER.search(settings),
+            "VLLM_USE_BREAKABLE_CUDAGRAPH=1": self.switch("VLLM_USE_BREAKABLE_CUDAGRAPH"),
+        }
+        return next((name for name, off in found.items() if off), "")
 
 
 def read_serve(flags: Json, env: Mapping[str, str]) -> Serve:

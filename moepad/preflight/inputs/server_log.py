@@ -15,6 +15,13 @@ MARKS = (
     *(" MoE backend", " took effect", "device_name=", "gfx9"),
 )
 """Every line that is read here has one of these."""
+_READ = (
+    *KNOWN,
+    *("enforce-eager", "compilation-config", "optimization-level"),
+    *("disable-custom-all-reduce", "load-format"),
+)
+"""The arguments that some finding depends on."""
+_NUMBERED_ENUM = re.compile(r"<[\w.]+: (\d+)>")
 _HEADLESS = re.compile(r"Launching .{0,80} headless m")
 _VERSION = re.compile(r"(?:LLM engine \(v|server version |[█▀] +version )(\d[\w.+-]*)")
 _ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,100})")
@@ -34,6 +41,7 @@ def _plain_value(node: ast.expr) -> Any:
 
 def _words(printed: str) -> list[str] | None:
     """None if the line is cut short, since a flag may then be missing."""
+    printed = _NUMBERED_ENUM.sub(r"\1", printed)
     try:
         table = ast.parse(re.sub(r"<[^<>]*>", "None", printed).strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -50,7 +58,7 @@ def _words(printed: str) -> list[str] | None:
     return [
         f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}"
         for name, value in given.items()
-        if name in KNOWN and value is not None
+        if name in _READ and value is not None
     ]
 
 

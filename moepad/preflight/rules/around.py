@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moepad.preflight.inputs.around import Mlp
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
-from moepad.preflight.inputs.layout import why_heads_unfit
+from moepad.preflight.inputs.layout import why_heads_unfit, why_state_heads_unfit
 from moepad.preflight.names import Chip
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.tower import TOWERS_THAT_COPE, tower_ranks, why_tower_unfit
@@ -14,6 +14,9 @@ from moepad.shared import plan
 from moepad.shared.head_plan import HeadPlan, Mixer, plan_heads
 from moepad.shared.kernels import CUTLASS_FP8_ROWS, HUMMING_COLUMNS
 from moepad.shared.padding import round_up
+
+_CUT_SHARED_EXPERTS = ("Qwen3Moe", "Qwen3VLMoe", "Qwen3OmniMoe", "Mellum", "K2Horizon")
+"""By the start of the architecture's name: those with a MoE block that never keeps it whole."""
 
 
 class Misfit(NamedTuple):
@@ -94,7 +97,9 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
         unshown = f"padded heads have not been shown to be right for {d.model.around.architecture}"
         if d.model.around.padded:
             unshown = "the config lacks the sizes of its heads"
-        yield Misfit(plan.PAD_HEADS, reason, "", f"{unshown} (TP {sizes} fit)")
+        of_state = reason == why_state_heads_unfit(d.model, d.layout.tp)
+        fix_id = plan.PAD_MAMBA_HEADS if of_state else plan.PAD_HEADS
+        yield Misfit(fix_id, reason, "", f"{unshown} (TP {sizes} fit)")
     formats = {heads.mixer: heads.format for heads, _ in d.model.around.heads}
     for each in head_plans(d):
         idle = sum(not each.held(rank) for rank in range(each.ranks))
@@ -122,5 +127,12 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
         if around.shared.size % ranks == 0:
             cure = "each rank holds all of it"
             yield Misfit(plan.PAD_DENSE, f"{reason}, with wrong output", cure, silent=True)
+    if (
+        around.architecture.startswith(_CUT_SHARED_EXPERTS)
+        and d.sequence_parallel
+        and around.shared.size
+    ):
+        reason = "the model cuts its shared expert under sequence parallelism, with wrong output"
+        yield Misfit(plan.PAD_DENSE, reason, "each rank holds all of it", silent=True)
     if reason := why_tower_unfit(d):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")

@@ -32,4 +32,6 @@ def deployment(model: Model, gpu: Gpu, release: int, serve: Serve) -> Deployment
     if format and not model.quantised and not serve.quantization_config.get("targets"):
         quants = (Quant(format, Method.AT_LOAD),)
         model = model._replace(quants=quants, draft_quants=quants)
+    if not model.quantised:
+        model = model._replace(around=model.around.quantised_at_load(serve.quantization))
     return Deployment(model, model.quants[0], gpu, release, serve)

@@ -8,6 +8,18 @@ from moepad.preflight.rules.tower import TOWERS_THAT_COPE, cuts_tower
 from moepad.shared.architectures import REPLICATED_TOWERS
 
 
+def why_padding_may_not_suffice(d: Deployment) -> str | None:
+    """For a TP size that some layer does not suit: layers without rules may not suit it either."""
+    around = d.model.around
+    if around.architecture in COVERED or d.acted is not None:
+        return None
+    return (
+        f"the plugin pads what is named here, but {around.architecture or 'this model'} has layers "
+        f"without rules, which TP{d.layout.tp} may not suit either. `VLLM_MOEPAD_DRY_RUN=1 vllm "
+        "serve` builds them"
+    )
+
+
 def left_out(d: Deployment) -> Iterator[str]:
     """The parts that TP cuts and that no rule has judged."""
     around, ranks = d.model.around, d.layout.tp

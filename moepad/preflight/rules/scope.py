@@ -51,7 +51,7 @@ def check_backend_name(name: str) -> None:
 def _why_only_in_part(d: Deployment) -> str | None:
     """Integers and MXFP8 are modelled only as far as the hunt and the sweep reach."""
     storage, asked = d.quant.storage, d.serve.moe_backend
-    if storage not in (Storage.INTEGERS, Storage.MXFP8, Storage.W8A8):
+    if storage not in (Storage.INTEGERS, Storage.MXFP8, Storage.W8A8) or d.quant.fp8_inputs:
         return None
     if d.layout.ep > 1 and d.serve.all2all_backend not in ("auto", "allgather_reducescatter"):
         return f"{d.quant.format} experts are modelled only with the all-gather all2all backend"

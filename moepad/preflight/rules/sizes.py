@@ -58,6 +58,8 @@ class StockLayer(NamedTuple):
             name = "TRITON_MXFP4"
         elif name == "TRITON" and d.quant.storage is Storage.INTEGERS and d.release <= 26:
             name = "TRITON_WNA16"
+        elif name == "FLASHINFER_CUTEDSL" and d.gpu.chip is Chip.SM90:
+            name = "FLASHINFER_CUTEDSL_SM90"
         return Built(
             BY_BACKEND[name],
             self.created,

@@ -1,0 +1,136 @@
+"""Faults in a model's own code, or in its collectives, whatever kernel its experts get.
+
+A function's name is its finding's id, and its docstring goes into docs/reference.md.
+"""
+
+from collections.abc import Iterator
+
+from moepad.preflight.findings.faults import Fault
+from moepad.preflight.findings.finding import Finding, of_a_fix
+from moepad.preflight.findings.limits import VLLM
+from moepad.preflight.inputs.families import GPT_OSS
+from moepad.preflight.names import Method, Routing, Storage
+from moepad.preflight.releases import Span
+from moepad.preflight.rules.around import head_plans
+from moepad.preflight.rules.deployment import Deployment
+from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
+from moepad.shared.padding import lost_channels
+from moepad.shared.signs import Sign
+
+ROUTER_EXPERT_COUNT = "router-expert-count"
+# By the start of the architecture's name: those whose decoder layer tells a part by its rows.
+_GUESS_FROM_ROWS = (
+    (("DeepseekV32", "GlmMoeDsa"), Span(25, 28)),
+    (
+        (
+            *("DeepseekFor", "DeepseekV2", "DeepseekV3For", "DeepseekVL", "DeepseekOCR"),
+            *("KimiK25", "KimiVL", "MistralLarge3", "UnlimitedOCR"),
+        ),
+        Span(25, 35),
+    ),
+    (("Qwen3Next", "Qwen3_5Moe", "InternS2Preview"), Span(26, 27)),
+)
+_AITER_ALL_REDUCE_RANKS = (1, 2, 4, 6, 8)
+_ALWAYS_FUSED_HIDDEN = (512, 1024, 2048, 4096)
+"""At any other size, vLLM's pass takes the disabled all-reduce for an old one, and stands down."""
+_QK_NORM_MULTIPLE = 256
+
+
+def sequence_parallel_row(d: Deployment) -> Fault | None:
+    """Error without torch.compile, under TP, DP and EP together: DeepSeek-V2 and V3 and their kin
+    from 0.25, and Qwen3-Next and Qwen3.5 in 0.26 and 0.27."""
+    name = d.model.around.architecture
+    guesses = any(name.startswith(names) and d.release in span for names, span in _GUESS_FROM_ROWS)
+    flag = d.serve.why_not_compiled
+    if not (guesses and flag and d.sequence_parallel and d.layout.pp == 1):
+        return None
+    return Fault(
+        "error",
+        f"under sequence parallelism and {flag}, every TP rank but the first takes a padding row "
+        "for the token of a one-token step",
+    )
+
+
+def latent_moe_tail(d: Deployment) -> Fault | None:
+    """Error from 0.28 on NVIDIA: Kimi-K3 without EP, where TP does not divide its hidden size or
+    DP cuts its experts."""
+    model, layout, hidden = d.model, d.layout, d.model.around.hidden
+    latent = model.family.name.startswith("Kimi") and hidden not in (0, model.hidden)
+    if not latent or not model.shared_size or d.gpu.rocm or d.release < 28 or layout.shards == 1:
+        return None
+    if lost := lost_channels(hidden, layout.tp, layout.shards):
+        return Fault("error", f"{lost} of the {hidden} hidden channels get no routed output")
+    return None
+
+
+def _fuses_minimax_norm(d: Deployment) -> bool:
+    around = d.model.around
+    if not (around.architecture.startswith("MiniMaxM2") and around.heads and d.release >= 26):
+        return False
+    (heads, _), *_ = around.heads
+    groups = next((each.slots for each in head_plans(d)), max(heads.groups // d.layout.tp, 1))
+    return groups * heads.group_rows % _QK_NORM_MULTIPLE == 0
+
+
+def aiter_all_reduce(d: Deployment) -> Fault | None:
+    """Error with AITER at a TP size other than 2, 4, 6 or 8, or across nodes, if vLLM fuses a norm
+    with its all-reduce."""
+    serve, ranks = d.serve, d.layout.tp
+    off = serve.switch("VLLM_ROCM_USE_AITER_CUSTOM_AR") is False
+    if not d.aiter or off or serve.is_on("disable-custom-all-reduce"):
+        return None
+    across_nodes = ranks > max(d.layout.gpus // serve.nodes, 1)
+    if ranks in _AITER_ALL_REDUCE_RANKS and not across_nodes:
+        return None
+    detail = f"AITER's all-reduce disables itself on these {ranks} TP ranks"
+    if _fuses_minimax_norm(d):
+        return Fault("error", f"{detail}, and the attention's norm gets uninitialised memory")
+    if d.model.around.hidden in _ALWAYS_FUSED_HIDDEN and not serve.why_not_compiled:
+        return Fault("error", f"{detail}, and vLLM still fuses the norms with it")
+    return None
+
+
+def gpt_oss_reload(d: Deployment) -> Fault | None:
+    """Error: gpt-oss quantised at load. A warning through 0.32, or if its experts are not MXFP4 as
+    published: a reload leaves some weights as they were."""
+    if d.model.family is not GPT_OSS:
+        return None
+    if d.quant.method is Method.AT_LOAD:
+        return Fault("error", "the experts are quantised before their weights have been written")
+    published = (d.quant.storage, d.quant.method) == (Storage.MXFP4, Method.NATIVE)
+    if published and d.release > 32:
+        return None
+    return Fault("warning", "only if weights are reloaded in place, as RL trainers do")
+
+
+def router_expert_count(d: Deployment) -> Finding | None:
+    """Error: DeepSeek-V4's router has no kernel for this number of experts."""
+    if d.model.routing is not Routing.DEEPSEEK_V4 or d.model.experts in SOFTPLUS_ROUTER_COUNTS:
+        return None
+    counts = ", ".join(map(str, SOFTPLUS_ROUTER_COUNTS))
+    return Finding(
+        ROUTER_EXPERT_COUNT,
+        "error",
+        f"the router's kernel takes {counts} experts, not {d.model.experts}",
+        "vLLM stops on the first batch, in any layout: `Unsupported expert number`",
+        f"{VLLM}/pull/50982",
+    )
+
+
+SIGNS = {
+    ROUTER_EXPERT_COUNT: (
+        "use a checkpoint with a number of experts that the router takes; no layout helps",
+        (Sign("Unsupported expert number"),),
+    )
+}
+WITH_A_FIX = (sequence_parallel_row, latent_moe_tail, aiter_all_reduce, gpt_oss_reload)
+
+
+def model_findings(d: Deployment) -> Iterator[Finding]:
+    for rule in WITH_A_FIX:
+        if fault := rule(d):
+            yield of_a_fix(
+                rule.__name__.replace("_", "-"), fault.severity, fault.detail, d.serve.env
+            )
+    if finding := router_expert_count(d):
+        yield finding
