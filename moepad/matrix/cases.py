@@ -271,7 +271,7 @@ CASES = (
           backend="triton", server=True, trained=GRANITE),
     granite("serve-granite-tp3"),
     granite("serve-granite-tp6", tp=6),
-    granite("serve-granite-tp3-ep", ep=True),
+    granite("serve-granite-tp3-ep", fix="pad-experts", ep=True, backend=CUTLASS),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

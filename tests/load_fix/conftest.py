@@ -72,16 +72,18 @@ class Engines:
         return target
 
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
+        """`ranks` counts the processes: TP times any `data_parallel_size`."""
         arguments = (model or folder / "model", ranks, free_port(), settings, then)
         results = self._run("serve", *arguments, ranks=ranks, env=env)
-        answers, _, guard = results[0].value
+        tp, guard = ranks // settings.get("data_parallel_size", 1), results[0].value[2]
+        answers = [answer for each in results[::tp] for answer in each.value[0]]
         [expected] = self._run("reference", folder, [tokens for tokens, _ in answers])
         got = [row for _, row in answers]
         rows = zip(got, expected.value, strict=True)
         errors = [abs(a - b) for pair in rows for a, b in zip(*pair, strict=True)]
         effects = [each.value[1] for each in results]
         assert all(each.keys() == effects[0].keys() for each in effects), effects
-        print(f"{folder.name} TP{ranks}: worst {max(errors):.4f}, mean {mean(errors):.4f}")
+        print(f"{folder.name} TP{tp} {settings} {env}: worst {max(errors):.4f}, mean {mean(errors):.4f}")
         fp8 = "fp8" in f"{folder.name}{settings}"
         worst, typical = (0.8, 0.15) if fp8 else (0.3, 0.04) if self.real else (0.02, 0.005)
         return Served(got, max(errors) < worst and mean(errors) < typical, effects[0], guard)

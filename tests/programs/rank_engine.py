@@ -106,11 +106,13 @@ def _answers(llm):
     """Each text's tokens, and the logprob of every one after the first."""
     from vllm import SamplingParams
 
+    first = llm.llm_engine.vllm_config.parallel_config.data_parallel_rank % len(PROMPTS)
+    prompts = PROMPTS[first:] + PROMPTS[:first]  # so that DP ranks have different batches
     asked = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
     found = []
-    for result in llm.generate([{"prompt_token_ids": p} for p in PROMPTS], asked, use_tqdm=False):
+    for result in llm.generate([{"prompt_token_ids": p} for p in prompts], asked, use_tqdm=False):
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         scores = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
         found.append((tokens, [s[t].logprob for t, s in zip(tokens[1:], scores, strict=True)]))
@@ -153,7 +155,8 @@ def start(rank, folder, ranks, port, settings):
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
     given["skip_tokenizer_init"] = True
-    given |= {"tensor_parallel_size": ranks, "max_num_batched_tokens": CHUNK} | settings
+    tp = ranks // settings.get("data_parallel_size", 1)
+    given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK} | settings
     llm = LLM(
         str(folder),
         distributed_executor_backend="external_launcher",

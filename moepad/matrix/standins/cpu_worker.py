@@ -9,7 +9,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moepad.matrix.poison import poisoned
-from moepad.matrix.standins import cpu_batches, triton_experts
+from moepad.matrix.standins import cpu_batches, cutlass_experts, triton_experts
 from moepad.matrix.standins.cpu_server import VENDOR
 from moepad.matrix.standins.install import install
 
@@ -60,6 +60,7 @@ class StandInWorker(CPUWorker):  # type: ignore[misc]
         )
         cpu_batches.install()
         triton_experts.install()
+        cutlass_experts.install()
         install("amd" if os.environ[VENDOR] == "amd" else "nvidia")
         super().__init__(*args, **kwargs)
         init_workspace_manager(torch.device("cpu"))

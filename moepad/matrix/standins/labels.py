@@ -10,6 +10,7 @@ CPU_OPS = "vLLM's compiled CPU ops: attention, batch layout and argmax (plain to
 READ_BACK = "Marlin, LoRA, NVFP4, FP8 and BF16 kernels (arithmetic on the tensors that vLLM loaded)"
 MIXERS = "the attention and Mamba kernels (plain torch)"
 TRITON = "vLLM's Triton kernel for unquantised experts (plain torch)"
+CUTLASS = "FlashInfer's CUTLASS kernel for unquantised experts (plain torch)"
 TRTLLM = "FlashInfer's compiled TRT-LLM MXFP4 launcher and kernel (plain torch)"
 TRTLLM_INTERLEAVE = "FlashInfer's scale interleave"
 FLASHINFER_PYTHON = "FlashInfer's Python, without its checks (FlashInfer is not installed)"
