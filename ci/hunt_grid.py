@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from moepad.matrix.encodings import CHECKPOINTS
@@ -12,9 +13,9 @@ from moepad.shared.settings import ALIGN
 
 # The values of --moe-backend, beside `auto`.
 BACKENDS = {
-    "bf16": "triton",
-    "fp8": "triton marlin humming",
-    "fp8-block": "triton marlin humming deep_gemm",
+    "bf16": "triton flashinfer_cutlass",
+    "fp8": "triton marlin humming flashinfer_cutlass",
+    "fp8-block": "triton marlin humming deep_gemm flashinfer_cutlass",
     "ct-fp8-block": "triton marlin deep_gemm",
     "ct-fp8-channel": "cutlass triton marlin humming",
     "mxfp8": "marlin humming",
@@ -59,8 +60,13 @@ MLPS = {
 SHARDS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16)
 # These compile a kernel for every size, so they get fewer draws.
 DRAWS, FEWER = 19, {"humming": 1, "emulation": 5, "triton_unfused": 5, "deep_gemm": 6, "auto": 6}
-MLP_DRAWS = 2
+FEWER |= {"flashinfer_cutlass": 10}
+UNEVEN = ((3, 1), (1, 5), (2, 3), (1, 7))
+"""TP and DP of expert parallelism on 3, 5, 6 and 7 ranks, none of which divides the experts."""
+MLP_DRAWS, EXPERTS = 2, 64
 WITHOUT_HUMMING = "MOEPAD_HUNT_WITHOUT_HUMMING"
+_NOT_HUMMING = ("bf16", "fp8", "fp8-block", "ct-fp8-block", "ct-fp8-channel", "ct-w8a8")
+"""The formats for which `auto` picks another kernel."""
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -87,9 +93,14 @@ class Point(NamedTuple):
     @property
     def env(self) -> dict[str, str]:
         """With DeepGEMM installed, vLLM also has Triton round its FP8 scales as DeepGEMM does."""
-        without = {} if self.backend in ("auto", "deep_gemm") else {"VLLM_USE_DEEP_GEMM": "0"}
+        as_installed = self.backend in ("auto", "deep_gemm", "flashinfer_cutlass")
+        without = {} if as_installed else {"VLLM_USE_DEEP_GEMM": "0"}
         hidden = {WITHOUT_HUMMING: "1"} if self.as_on_ampere else {}
         return without | hidden | ({ALIGN: "fast"} if self.fast else {})
+
+    @property
+    def uneven(self) -> bool:
+        return self.ep and EXPERTS % (self.tp * self.dp) != 0
 
     @property
     def as_on_ampere(self) -> bool:
@@ -134,14 +145,14 @@ class Point(NamedTuple):
             config |= {
                 "architectures": ["Qwen3MoeForCausalLM"],
                 "model_type": "qwen3_moe",
-                "num_experts": 64,
+                "num_experts": EXPERTS,
                 "shared_expert_intermediate_size": shared,
             }
         else:
             config |= {
                 "architectures": ["NemotronHForCausalLM"],
                 "model_type": "nemotron_h",
-                "n_routed_experts": 64,
+                "n_routed_experts": EXPERTS,
             }
             config |= {
                 "hybrid_override_pattern": "E" + "-" * dense,
@@ -196,6 +207,12 @@ CHOSEN = (
     Point("ct-fp8-channel", "humming", True, 2816, 704, 16),
     Point("fp8-block", "deep_gemm", True, 2880, 1536, 2),
     Point("fp8-block", "humming", True, 2880, 1536, 2),
+    Point("bf16", "flashinfer_cutlass", False, 2688, 1856, 16),
+    Point("bf16", "flashinfer_cutlass", True, 2688, 1856, 16),
+    *(
+        Point(format, "flashinfer_cutlass", True, 2048, 768, 2, 1, True)
+        for format in ("bf16", "fp8", "fp8-block")
+    ),
     Point("gptq-int4", "auto", True, 2048, 5632, 8, layer="shared"),
     Point("ct-int8-channel", "marlin", True, 2816, 2112, 16, layer="dense"),
     *(
@@ -251,6 +268,17 @@ def _drawn(seed: int, format: str, backend: str, layer: str, count: int) -> Iter
     return iter(points | dict.fromkeys(chosen))
 
 
+def _uneven() -> Iterator[Point]:
+    """Humming, which `auto` picks for most formats, compiles for each number of experts. So its
+    formats take the layouts in turn, and every other kernel gets all four."""
+    in_turn = cycle(UNEVEN)
+    for format, backends in BACKENDS.items():
+        for backend in ("auto", *backends.split()):
+            on_humming = backend == "humming" or (backend == "auto" and format not in _NOT_HUMMING)
+            for tp, dp in [next(in_turn)] if on_humming else UNEVEN:
+                yield Point(format, backend, True, 2048, 512, tp, dp, True)
+
+
 def grid(seed: int = 0) -> Iterator[Point]:
     yield from (point._replace(fast=True) for point in FAST)
     for format in reversed(BACKENDS):  # the integers first, since they take longest
@@ -258,6 +286,7 @@ def grid(seed: int = 0) -> Iterator[Point]:
     for format, backends in BACKENDS.items():
         for backend in backends.split():
             yield from _drawn(seed, format, backend, "experts", FEWER.get(backend, DRAWS))
+    yield from _uneven()
     for format in BACKENDS:
         # vLLM's `mxfp4` leaves linear layers unquantised.
         for layer in ("shared", "dense") * (format != "mxfp4"):

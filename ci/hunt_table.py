@@ -25,9 +25,9 @@ with vLLM {vllm}'s real kernels, by [`moepad prove`'s method](check.md#how-prove
 *Refused* stops before any weight is read, *crashed* stops later, and *wrong* gives no error at all.
 The kernel is the one that ran with the plugin; `tests/stored/hunt.jsonl` names it for each layout.
 
-`auto` and `deep_gemm` ran with Humming and DeepGEMM installed, as in the official image, and the
-others with `VLLM_USE_DEEP_GEMM=0`. FlashInfer was not installed. The image has it, and gives it the
-experts in per-tensor FP8, and those in block FP8 under expert parallelism."""
+`auto` picks from Humming, DeepGEMM and FlashInfer, as in the official image. A chosen kernel other
+than those last two ran with `VLLM_USE_DEEP_GEMM=0`. FlashInfer's kernels for 4-bit weights have not
+run; `auto` picks none of them on Hopper."""
 _KEPT = ("id", "side", "device", "vllm", "kind", "stage", "detail", "kernel", "max_error", "limit")
 
 
@@ -78,10 +78,10 @@ def _verdict(point: Point, row: Row) -> Verdict:
 
 
 def _other_kernel(point: Point, row: Row) -> str:
-    """The kernel that `check` expects for the experts, unless that ran or was not installed."""
+    """The kernel that `check` expects for the experts, unless that one ran."""
     result = _check(point, row).result
     layer = result and (result.aligned or result.layer)
-    if not layer or point.layer != "experts" or "FLASHINFER" in layer.built.kernel.name:
+    if not layer or point.layer != "experts":
         return ""
     expected = layer.built.kernel.name
     ran = row["kernel"].partition(",")[0].upper()
@@ -123,6 +123,8 @@ def _section(point: Point) -> str:
         return "Shared experts and dense MLPs"
     if point.fast:
         return "Experts under `fast`, the integers with Humming hidden"
+    if point.uneven:
+        return "Experts on EP ranks that do not divide them"
     return f"Experts on {'the default kernels' if point.backend == 'auto' else 'a chosen kernel'}"
 
 

@@ -61,7 +61,7 @@ def _changes(timed: Timed) -> Iterator[tuple[tuple[str, ...], str, str]]:
     states = {"default": "slow" if slow else "plain"} | ({"fast": "fast"} if timed.acts else {})
     for rival, state in states.items():
         now = (timed.format, kernels[rival], state)
-        for variant in kernels.keys() & {"ep", "ep-triton"}:
+        for variant in kernels.keys() & set(speed.EP):
             yield (*now, "ep", kernels[variant]), variant, rival
         if timed.acts and rival == "default":
             moves = any(own["fast"] != own["default"] for own in (kernels, widths))

@@ -30,6 +30,11 @@ DEPLOYMENTS = {
     "pad-heads": "qwen3-235b --gpu b200 --vllm 0.32.0 -tp 3",
     "pad-mamba-heads": "nemotron-3-nano --gpu b200 --vllm 0.32.0 -tp 16",
     "replicate-vision": "glm-4.5v --gpu h100 --vllm 0.32.0 -tp 8",
+    "pad-experts": "qwen3-235b --gpu h200 --vllm 0.32.0 -dp 3 -ep",
+    "latent-moe-tail": "kimi-k3 --gpu b200 --vllm 0.32.0 -tp 12",
+    "aiter-all-reduce": "qwen3-235b --gpu mi355x --vllm 0.32.0 -tp 3 VLLM_ROCM_USE_AITER=1",
+    "sequence-parallel-row": "deepseek-v3 --gpu h200 --vllm 0.32.0 -tp 4 -dp 2 -ep --enforce-eager",
+    "gpt-oss-reload": "gpt-oss-120b --gpu h100 --vllm 0.32.0",
 }
 GPTQ = (
     "--hf-overrides",

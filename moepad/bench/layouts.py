@@ -73,8 +73,11 @@ class Layout(NamedTuple):
         if self.marlin:
             return found
         if self.quant == "fp8-block":
-            triton = {"ep-triton": ep, "hybrid": hybrid}
-            return found | {name: replace(case, backend="triton") for name, case in triton.items()}
+            return found | {
+                "ep-triton": replace(ep, backend="triton"),
+                "ep-deep-gemm": replace(ep, backend="deep_gemm"),
+                "hybrid": replace(hybrid, backend="triton"),
+            }
         return found | {"hybrid": replace(hybrid, env={"VLLM_HUMMING_MOE_GEMM_TYPE": "indexed"})}
 
 

@@ -9,7 +9,9 @@ from moepad.bench.layouts import DECODE, PROFILED, TOKENS
 GAIN, SLACK, MARGIN = 1.25, 1.03, 1.1
 """What `fast` is to gain while decoding; what it may lose anywhere; and what counts as a win."""
 _SHOWN = (1, 8, 64, 256, 4096)
-EP = ("ep", "ep-triton")
+EP = ("ep", "ep-triton", "ep-deep-gemm")
+"""Stock expert parallelism: on the kernel that vLLM picks, and on those that one can name."""
+_SPELLED = {"DEEPGEMM": "DeepGEMM", "FLASHINFER_CUTLASS": "FlashInfer"}
 
 
 class Timed:
@@ -77,16 +79,21 @@ def _table(title: str, header: str, rows: Iterable[Iterable[str]]) -> Iterator[s
     yield from (f"| {' | '.join(row)} |" for row in rows)
 
 
+def _kernel_name(backend: str) -> str:
+    return _SPELLED.get(backend, backend.title())
+
+
+def _by_ep_kernel(timed: Timed) -> Iterator[str]:
+    yield timed.title
+    for variant in EP:
+        times = " / ".join(f"{timed.us(n, variant):.0f}" for n in _SHOWN)
+        yield f"{_kernel_name(timed.entry['backends'][variant])}: {times}"
+
+
 def _ratios(timed: Timed) -> Iterator[str]:
-    kernel = {
-        variant: f"{timed.entry['backends'][variant].title()} {timed.entry['widths'][variant]}"
-        for variant in ("default", "fast", "ep")
-    }
-    yield from (
-        timed.title,
-        kernel["default"],
-        kernel["ep"].split()[0].replace("Deepgemm", "DeepGEMM"),
-    )
+    backends, widths = timed.entry["backends"], timed.entry["widths"]
+    kernel = {each: f"{backends[each].title()} {widths[each]}" for each in ("default", "fast")}
+    yield from (timed.title, kernel["default"], _kernel_name(backends["ep"]))
     if timed.acts:
         yield from (kernel["fast"], f"{timed.over_tp:.2f}", f"{timed.least_over_tp:.2f}")
         yield f"{timed.over_stock:.2f}" + " (missed)" * (timed.over_stock < GAIN)
@@ -148,6 +155,11 @@ def tables(entries: list[dict[str, Any]]) -> Iterator[str]:
             "Layer | TP | Stock EP | `fast` | Hybrid | Floor of `fast` or TP | Floor of EP",
             (_times(timed, prefix) for timed in layouts),
         )
+    yield from _table(
+        "Stock EP on each kernel, at the same tokens, with skewed routing",
+        "Layer | By default | With `--moe-backend triton` | With `--moe-backend deep_gemm`",
+        (_by_ep_kernel(timed) for timed in layouts if timed.entry["backends"].keys() >= set(EP)),
+    )
     yield from _table(
         "Profile of `fast`: the floor / the two GEMMs / all other kernels, in microseconds",
         "Layer | " + " | ".join(f"At {tokens}" for tokens in PROFILED),

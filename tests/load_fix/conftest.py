@@ -15,6 +15,8 @@ from moepad.shared.settings import GUARD
 PROGRAMS = Path(__file__).parent.parent / "programs"
 NEW = 6
 """The tokens that an engine generates for each prompt."""
+_COMPILED = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 32]}}
+"""As by default: under Inductor, and in piecewise and full CUDA graphs."""
 _ENGINE = {"MASTER_ADDR": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", GUARD: "rules"}
 _ON_THE_CPU = {
     "MOEPAD_STAND_IN_VENDOR": "nvidia",
@@ -62,6 +64,10 @@ class Engines:
         self._run("negate", folder / "model", target)
         return target
 
+    def with_shared_expert(self, folder, target):
+        self._run("add_shared_expert", folder / "model", target)
+        return target
+
     def see(self, folder, ranks, env=None):
         """The logprobs of a text after each of two images, and the fixes that acted."""
         arguments = (folder, ranks, free_port())
@@ -83,7 +89,8 @@ class Engines:
         errors = [abs(a - b) for pair in rows for a, b in zip(*pair, strict=True)]
         effects = [each.value[1] for each in results]
         assert all(each.keys() == effects[0].keys() for each in effects), effects
-        print(f"{folder.name} TP{tp} {settings} {env}: worst {max(errors):.4f}, mean {mean(errors):.4f}")
+        figures = f"worst {max(errors):.4f}, mean {mean(errors):.4f}"
+        print(f"{folder.name} TP{tp} {settings} {env}: {figures}")
         fp8 = "fp8" in f"{folder.name}{settings}"
         worst, typical = (0.8, 0.15) if fp8 else (0.3, 0.04) if self.real else (0.02, 0.005)
         return Served(got, max(errors) < worst and mean(errors) < typical, effects[0], guard)
@@ -97,3 +104,17 @@ def engines(request):
     given = (lane, env) if lane.real else (CPU, env | _ON_THE_CPU, "rank_engine:preload_cpu")
     with Host(*given) as host:
         yield Engines(host)
+
+
+@pytest.fixture
+def compiled(engines):
+    """The settings of such an engine."""
+    if not engines.real:
+        pytest.skip("needs real kernels")
+    return _COMPILED
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def either_mode(request):
+    eager = request.param == "eager"
+    return {"enforce_eager": True} if eager else request.getfixturevalue("compiled")

@@ -5,10 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from moepad.matrix.process.groups import Group
-from moepad.shared.settings import ALIGN
-
-AS_BY_DEFAULT = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 32]}}
-"""Compiled, and in piecewise and full CUDA graphs."""
+from moepad.shared.settings import ALIGN, DISABLE
 
 
 @pytest.fixture
@@ -47,8 +44,21 @@ def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
     assert served.is_right and "pad-heads" in served.effects
 
 
-def test_torch_compile_takes_the_padded_layers(gpu_engines):
-    assert gpu_engines.serve(gpu_engines.checkpoint("glm-4.5"), 3, **AS_BY_DEFAULT).is_right
+def test_torch_compile_takes_the_padded_layers(engines, compiled):
+    assert engines.serve(engines.checkpoint("glm-4.5"), 3, **compiled).is_right
+
+
+@pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
+@pytest.mark.parametrize(
+    ("dp", "plugin"), [(1, True), (3, True), (3, False)], ids=["TP3", "DP3", "DP3 stock"]
+)
+def test_block_fp8_on_flashinfer_with_uneven_shares(gpu_engines, dp, plugin):
+    """Four experts on three ranks. vLLM picks the kernel itself, as in the official image."""
+    folder = gpu_engines.checkpoint("qwen3", "fp8-block", mlp_only_layers=[])
+    settings = {"data_parallel_size": dp, "enable_expert_parallel": True}
+    served = gpu_engines.serve(folder, 3, env={} if plugin else {DISABLE: "all"}, **settings)
+    assert served.is_right == plugin
+    assert not plugin or "FLASHINFER_CUTLASS" in served.effects["pad-experts"][0]
 
 
 def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):

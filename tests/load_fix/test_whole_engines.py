@@ -21,6 +21,20 @@ def test_with_expert_parallelism(engines):
     assert served.is_right and set(served.effects) == {"pad-dense", "pad-vocab", "pad-heads"}
 
 
+@pytest.mark.fault("shared-expert-tp2-dp2-ep")
+@pytest.mark.parametrize("disabled", ["", "pad-dense"], ids=["on", "off"])
+def test_qwen3s_shared_expert_under_sequence_parallelism(engines, either_mode, disabled, tmp_path):
+    """Transformers has no such expert, so the reference is stock vLLM at TP1."""
+    folder = engines.checkpoint("qwen3")
+    model = engines.with_shared_expert(folder, tmp_path)
+    layout = {"data_parallel_size": 2, "enable_expert_parallel": True, "moe_backend": "triton"}
+    at_tp1 = engines.serve(folder, 2, model, env={DISABLE: "all"}, enforce_eager=True, **layout)
+    at_tp2 = engines.serve(folder, 4, model, env={DISABLE: disabled}, **layout, **either_mode)
+    distance = at_tp2.distance_from(at_tp1)
+    print(f"from TP1: mean {distance:.4f}")
+    assert (distance < 0.04) == (not disabled)
+
+
 @pytest.mark.parametrize("name", ["qwen3-next", "minimax-m2"])
 def test_a_reload_restores_scrambled_weights(engines, name):
     assert engines.serve(engines.checkpoint(name), 3, then="reload").is_right

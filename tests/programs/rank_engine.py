@@ -1,5 +1,6 @@
 """A whole engine on a small checkpoint, one process for each rank, and Transformers beside it."""
 
+import json
 import os
 from contextlib import suppress
 from functools import partial
@@ -57,6 +58,22 @@ def negate(rank, scratch, source, target):
     (target / "config.json").write_text((source / "config.json").read_text())
 
 
+def add_shared_expert(rank, scratch, source, target):
+    """To the last layer of a Qwen3-MoE. vLLM has such a layer, and Transformers has none."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(source / "model.safetensors")
+    mlp, config = "model.layers.1.mlp", json.loads((source / "config.json").read_text())
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        tensors[f"{mlp}.shared_expert.{name}.weight"] = (
+            2 * tensors[f"{mlp}.experts.0.{name}.weight"]
+        )
+    tensors[f"{mlp}.shared_expert_gate.weight"] = tensors[f"{mlp}.gate.weight"][:1].clone()
+    save_file(tensors, target / "model.safetensors")
+    config["shared_expert_intermediate_size"] = config["moe_intermediate_size"]
+    (target / "config.json").write_text(json.dumps(config))
+
+
 def reference(rank, scratch, folder, texts):
     from moepad.matrix.serving.small_model import logprobs_of
 
@@ -111,8 +128,10 @@ def _answers(llm):
     asked = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
-    found = []
-    for result in llm.generate([{"prompt_token_ids": p} for p in prompts], asked, use_tqdm=False):
+    found, results = [], []
+    for batch in (prompts, PROMPTS[1:2]):  # the second has steps of one token
+        results += llm.generate([{"prompt_token_ids": p} for p in batch], asked, use_tqdm=False)
+    for result in results:
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         scores = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
         found.append((tokens, [s[t].logprob for t, s in zip(tokens[1:], scores, strict=True)]))

@@ -59,8 +59,8 @@ def qwen3_vl(spec):
 MODELS = {"Granite": granite, "Llama-4": llama_4, "Gemma-4": gemma_4, "Qwen3-VL": qwen3_vl}
 
 
-def every_path(rank, folder, job, name, paths):
-    spec = job.case.experts
+def choose(name, spec):
+    """Makes it the model that is built. Returns what gives its experts' tensors for a seed."""
     table, prefix, names = MODELS[name](spec)
     checkpoint.model_config = lambda _: {"num_attention_heads": 6} | table
 
@@ -72,21 +72,30 @@ def every_path(rank, folder, job, name, paths):
         pairs = zip(names.split(), stacks, strict=True)
         return {prefix + end: each.bfloat16().contiguous() for end, each in pairs}
 
+    return tensors
+
+
+def builder(config):
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.models import llama4
+
+    if multimodal := config.model_config.multimodal_config:
+        multimodal.language_model_only = True
+    # Llama-4's shared expert is as wide as the routed ones, and is not what is tested here.
+    shared = llama4.LlamaMLP
+    llama4.LlamaMLP = lambda **given: shared(**given | {"disable_tp": True})
+
+    def build():
+        model = initialize_model(config)
+        record_metadata_for_reloading(model)
+        return model
+
+    return build
+
+
+def every_path(rank, folder, job, name, paths):
+    tensors = choose(name, job.case.experts)
     with started(job, rank, folder) as (config, device):
-        from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-        from vllm.model_executor.model_loader.utils import initialize_model
-        from vllm.model_executor.models import llama4
-
-        if multimodal := config.model_config.multimodal_config:
-            multimodal.language_model_only = True
-        # Llama-4's shared expert is as wide as the routed ones, and is not what is tested here.
-        shared = llama4.LlamaMLP
-        llama4.LlamaMLP = lambda **given: shared(**given | {"disable_tp": True})
-
-        def build():
-            model = initialize_model(config)
-            record_metadata_for_reloading(model)
-            return model
-
         both = {seed: tensors(seed) for seed in (OLD, NEW)}
-        return walk(job, config, device, build, both.get, paths)
+        return walk(job, config, device, builder(config), both.get, paths)

@@ -9,8 +9,8 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from moepad.load_fix.pad_experts.held import held_experts
 from moepad.load_fix.reshard.widen import loaders_of, wrap_loader, wrap_loaders
-from moepad.load_fix.uneven_ep.held import held_experts
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import engine_setting, logical_experts
 from moepad.shared.state import state_of

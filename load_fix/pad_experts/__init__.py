@@ -1,6 +1,6 @@
 """pad-experts: any number of experts on any number of expert-parallel ranks."""
 
-from moepad.load_fix.uneven_ep import adapters, layers, spares, stacked
+from moepad.load_fix.pad_experts import adapters, layers, spares, stacked
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.fix import Fix
 from moepad.shared.signs import Sign

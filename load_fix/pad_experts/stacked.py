@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from moepad.load_fix.pad_experts.held import held_experts, in_words
 from moepad.load_fix.reshard.widen import Axis, widened
-from moepad.load_fix.uneven_ep.held import held_experts, in_words
 from moepad.shared import fix_log
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.fix import Function, Patch

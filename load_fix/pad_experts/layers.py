@@ -7,10 +7,10 @@ exactly that. Any other is dropped while still empty, and built again.
 import inspect
 from typing import Any, NoReturn
 
+from moepad.load_fix.pad_experts import spares
+from moepad.load_fix.pad_experts.held import TimesItsShare, held_experts, in_words
 from moepad.load_fix.reshard import features
 from moepad.load_fix.reshard.rebuild import restorer
-from moepad.load_fix.uneven_ep import spares
-from moepad.load_fix.uneven_ep.held import TimesItsShare, held_experts, in_words
 from moepad.shared import fix_log
 from moepad.shared.expert_shares import (
     FUSED_SHARED_EXPERTS,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moepad.load_fix.uneven_ep.held import TimesItsShare, held_experts, in_words
+from moepad.load_fix.pad_experts.held import TimesItsShare, held_experts, in_words
 from moepad.shared import fix_log
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.fix import Function, Patch

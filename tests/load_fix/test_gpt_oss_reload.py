@@ -1,0 +1,25 @@
+"""A whole gpt-oss engine in BF16, whose weights are scrambled and then reloaded."""
+
+import pytest
+
+from moepad.shared.settings import DISABLE
+
+pytestmark = pytest.mark.fault("gpt-oss-bf16-reload")
+
+
+@pytest.mark.parametrize("disabled", ["", "gpt-oss-reload"], ids=["on", "off"])
+def test_a_reload_restores_the_experts_and_the_sinks(engines, either_mode, disabled):
+    folder = engines.checkpoint("gpt-oss")
+    served = engines.serve(folder, 1, then="reload", env={DISABLE: disabled}, **either_mode)
+    assert served.is_right == (not disabled)
+    assert len(served.effects.get("gpt-oss-reload", ())) == (0 if disabled else 2)
+
+
+def test_with_padded_heads(engines):
+    served = engines.serve(engines.checkpoint("gpt-oss"), 3, then="reload")
+    assert served.is_right and {"gpt-oss-reload", "pad-heads"} <= served.effects.keys()
+
+
+def test_a_first_load_is_left_alone(engines):
+    served = engines.serve(engines.checkpoint("gpt-oss"), 1)
+    assert served.is_right and not served.effects
