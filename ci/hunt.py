@@ -66,8 +66,9 @@ def _measure(host: Host, points: list[Point], args: argparse.Namespace) -> None:
     """Marlin may be compiled on first use, so one process goes ahead of the others for each
     kernel."""
     done = hunt_table.read(args.results)
+    left = (point for point in points if len(done.get(point.id, ())) < 2)
     runs: dict[object, list[list[Point]]] = {}
-    for _, run in groupby(points, lambda p: (p.format, p.backend, p.layer, p.fast)):
+    for _, run in groupby(left, lambda p: (p.format, p.backend, p.layer, p.fast)):
         own = list(run)
         runs.setdefault(own[0].kernel, []).append(own)
 

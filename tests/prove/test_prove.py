@@ -111,13 +111,21 @@ def test_a_crash_or_a_hang_is_a_result_and_the_next_layer_still_runs(measure, sa
         ("qwen3-235b", "", 8),
         ("qwen3-235b", "-tp 16", 16),
         ("deepseek-v3", "", 16),
-        ("deepseek-v3", "-dp 24 -ep", 48),
+        ("deepseek-v3", "-dp 24 -ep", 64),
         ("kimi-k3", "", 16),
     ],
 )
 def test_fewer_experts_still_suit_the_routing_and_the_layout(name, flags, count):
     text = json.dumps(make_request(read_command(MODELS / f"{name}.json", flags, {})).config)
     assert f'experts": {count}' in text
+
+
+@pytest.mark.parametrize("ranks", [3, 5, 6, 7, 8])
+@pytest.mark.parametrize(("name", "experts"), [("qwen3-235b", 128), ("deepseek-v3", 256)])
+def test_fewer_experts_leave_the_same_rest_over_the_ep_ranks(name, experts, ranks):
+    text = make_request(read_command(MODELS / f"{name}.json", f"-dp {ranks} -ep", {})).config
+    count = text.get("num_experts") or text["n_routed_experts"]
+    assert count < experts and count % ranks == experts % ranks
 
 
 @pytest.mark.skipif(bool(lanes.list_gpus()), reason="needs a machine without a GPU")
