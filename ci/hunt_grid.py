@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, islice, product
 from typing import Any, NamedTuple
 
 from moepad.matrix.encodings import CHECKPOINTS
@@ -65,8 +65,6 @@ UNEVEN = ((3, 1), (1, 5), (2, 3), (1, 7))
 """TP and DP of expert parallelism on 3, 5, 6 and 7 ranks, none of which divides the experts."""
 MLP_DRAWS, EXPERTS = 2, 64
 WITHOUT_HUMMING = "MOEPAD_HUNT_WITHOUT_HUMMING"
-_NOT_HUMMING = ("bf16", "fp8", "fp8-block", "ct-fp8-block", "ct-fp8-channel", "ct-w8a8")
-"""The formats for which `auto` picks another kernel."""
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -269,14 +267,18 @@ def _drawn(seed: int, format: str, backend: str, layer: str, count: int) -> Iter
 
 
 def _uneven() -> Iterator[Point]:
-    """Humming, which `auto` picks for most formats, compiles for each number of experts. So its
-    formats take the layouts in turn, and every other kernel gets all four."""
-    in_turn = cycle(UNEVEN)
+    """Every kernel gets each of the layouts."""
+    formats: dict[str, list[str]] = {"auto": ["bf16", "fp8", "fp8-block"]}
     for format, backends in BACKENDS.items():
-        for backend in ("auto", *backends.split()):
-            on_humming = backend == "humming" or (backend == "auto" and format not in _NOT_HUMMING)
-            for tp, dp in [next(in_turn)] if on_humming else UNEVEN:
-                yield Point(format, backend, True, 2048, 512, tp, dp, True)
+        for backend in backends.split():
+            formats.setdefault(backend, []).append(format)
+    for backend, own in formats.items():
+        pairs = list(product(own, UNEVEN))
+        if backend in ("humming", "deep_gemm"):  # they compile for each number of experts
+            in_turn = zip(cycle(own), cycle(UNEVEN))
+            pairs = list(islice(in_turn, max(len(own), len(UNEVEN))))
+        for format, (tp, dp) in pairs:
+            yield Point(format, backend, True, 2048, 512, tp, dp, True)
 
 
 def grid(seed: int = 0) -> Iterator[Point]:

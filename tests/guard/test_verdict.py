@@ -42,7 +42,8 @@ def test_a_patch_release_has_the_rules_of_its_release(in_ranks, patch):
 def test_an_error_that_no_enabled_fix_mends_is_logged_and_strict_refuses_it(in_ranks):
     guard, [line], *_ = in_ranks(BUILD, CUTLASS, env=UNMENDED)[0].value
     assert (guard["verdict"], guard["findings"]) == ("broken", ["nvfp4-gated-alignment"])
-    assert line.startswith("ERROR") and "--enable-expert-parallel" in line
+    assert line.startswith("ERROR") and "--moe-backend flashinfer_trtllm" in line
+    assert "--enable-expert-parallel" not in line  # two ranks do not divide its three experts
     refused = in_ranks(BUILD, CUTLASS, env=UNMENDED | {STRICT: "1"}, may_fail=True)
     assert any("nvfp4-gated-alignment" in r.error and STRICT in r.error for r in refused)
     off = in_ranks(BUILD, CUTLASS, "off", env=UNMENDED | {STRICT: "1"})[0].value

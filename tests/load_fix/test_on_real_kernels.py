@@ -50,12 +50,14 @@ def test_torch_compile_takes_the_padded_layers(engines, compiled):
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
 @pytest.mark.parametrize(
-    ("dp", "plugin"), [(1, True), (3, True), (3, False)], ids=["TP3", "DP3", "DP3 stock"]
+    ("dp", "plugin", "eager"),
+    [(1, True, False), (3, True, False), (3, True, True), (3, False, True)],
+    ids=["TP3", "DP3-graphs", "DP3-eager", "DP3-eager-stock"],
 )
-def test_block_fp8_on_flashinfer_with_uneven_shares(gpu_engines, dp, plugin):
+def test_block_fp8_on_flashinfer_with_uneven_shares(gpu_engines, dp, plugin, eager):
     """Four experts on three ranks. vLLM picks the kernel itself, as in the official image."""
     folder = gpu_engines.checkpoint("qwen3", "fp8-block", mlp_only_layers=[])
-    settings = {"data_parallel_size": dp, "enable_expert_parallel": True}
+    settings = {"data_parallel_size": dp, "enable_expert_parallel": True, "enforce_eager": eager}
     served = gpu_engines.serve(folder, 3, env={} if plugin else {DISABLE: "all"}, **settings)
     assert served.is_right == plugin
     assert not plugin or "FLASHINFER_CUTLASS" in served.effects["pad-experts"][0]

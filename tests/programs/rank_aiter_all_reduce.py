@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from moepad.matrix.standins import aiter_all_reduce
+from moepad.matrix.standins import aiter_collectives
 from moepad.matrix.worker import blocks
 from moepad.matrix.worker.observe import started
 from moepad.matrix.worker.turns import Turns
@@ -13,7 +13,7 @@ from moepad.matrix.worker.turns import Turns
 def asked_by_minimax(rank, folder, job):
     from vllm.model_executor.layers.minimax_rms_norm import rms_norm_tp
 
-    fused = aiter_all_reduce.CustomAllreduce.custom_fused_qknorm_ar = mock.Mock()
+    fused = aiter_collectives.CustomAllreduce.custom_fused_qknorm_ar = mock.Mock()
     fused.return_value = (None, None, None)
     rms_norm_tp._minimax_qk_norm_tp_fallback = mock.Mock()
     with started(job, rank, folder) as (config, device), Turns(config, device, 3).rank(0):

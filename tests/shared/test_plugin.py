@@ -37,7 +37,7 @@ def test_registration_before_the_targets_is_idempotent_and_survives_fork_and_spa
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["early"] == found["late"] == []
     assert found["parent"] == found["fork"] == found["spawn"] == [1, 1]
-    assert found["variables"] == list(VARIABLES)
+    assert found["variables"] == [*VARIABLES, "VLLM_MOEPAD_FIXES"]
 
 
 def test_a_bad_setting_stops_vllm_serve_with_one_message():

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from moepad.matrix import compat
-from moepad.matrix.standins import aiter_all_reduce
+from moepad.matrix.standins import aiter_collectives
 from moepad.shared.patching import module_exists
 
 _KIMI_RUNNER = "vllm.models.kimi_k3.nvidia.latent_moe_runner"
@@ -91,7 +91,7 @@ def _would_fuse(config: Any) -> bool:
     from vllm.distributed import get_tp_group
     from vllm.distributed.device_communicators import cuda_communicator, pynccl
 
-    aiter_all_reduce.install()
+    aiter_collectives.install()
     group = get_tp_group()
 
     def as_the_group(communicator: Any, *_: Any, **__: Any) -> None:

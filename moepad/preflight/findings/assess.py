@@ -91,7 +91,7 @@ def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
 def assess(d: Deployment) -> Assessment:
     """Sizes are those of the commonest kind of layer; findings cover every kind."""
     main = _assess_format(d)
-    findings = [*around_findings(d), *model_findings(d), *main.findings]
+    findings = [*around_findings(d), *main.findings, *model_findings(d)]
     not_modelled = main.not_modelled
     if any(finding.id in WHOLE_MODEL for finding in findings):
         not_modelled = not_modelled or why_padding_may_not_suffice(d)

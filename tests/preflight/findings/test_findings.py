@@ -7,6 +7,7 @@ import pytest
 
 from moepad.cli.check_text import render
 from moepad.preflight import check
+from moepad.preflight.findings import model_faults, shares
 from moepad.preflight.findings.around import WHEN
 from moepad.preflight.findings.faults import FAULTS
 from moepad.preflight.findings.hazards import HAZARDS
@@ -93,8 +94,14 @@ CASES = (
     Case("qwen3-235b bf16", "b200 0.28.0", "-tp 8", "trtllm-bf16-alignment"),
     Case("qwen3-235b bf16", "b200 0.29.0", "-tp 8"),
     Case("qwen3-235b bf16", "mi300x 0.31.0", f"{AITER} -tp 8"),
-    Case("qwen3-235b bf16", "mi300x 0.31.0", f"{AITER} -tp 16", "aiter-alignment"),
-    Case("qwen3-235b bf16", "mi300x 0.32.0", f"{AITER} -tp 16"),
+    Case("qwen3-235b bf16", "mi300x 0.31.0", f"{AITER} -tp 8 -dp 2", "aiter-alignment"),
+    Case("qwen3-235b bf16", "mi300x 0.32.0", f"{AITER} -tp 8 -dp 2"),
+    Case(
+        "nemotron-3-nano bf16",
+        "h100 0.32.0",
+        "-tp 8 -dp 2 --moe-backend flashinfer_cutlass",
+        "flashinfer-cutlass-alignment",
+    ),
     Case("kimi-k3", "mi355x 0.32.0", f"{AITER} -tp 16", "kimi-rank-floor", 1),
     Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 4 -dp 3", "int4-w13-scales"),
     Case("qwen3-235b gptq-int4", "b200 0.32.0", "-tp 8", also="slow-fallback"),
@@ -162,7 +169,8 @@ def test_every_rule_has_a_case_and_every_fix_a_rule():
     rules = {*FAULTS, *(limit.id for limit in LIMITS)}
     rules |= {rule.__name__.replace("_", "-") for rule in HAZARDS}
     assert rules <= {name for case in CASES for name in (*case.errors.split(), case.also)}
-    assert {*FAULTS, *WHEN} == {*FIX_IDS, *RETIRED_IDS}
+    in_a_model = {rule.__name__.replace("_", "-") for rule in model_faults.WITH_A_FIX}
+    assert {*FAULTS, *WHEN, *shares.WHEN, *in_a_model} == {*FIX_IDS, *RETIRED_IDS}
 
 
 def test_a_fixed_finding_carries_the_fixs_record(model):
