@@ -27,7 +27,7 @@ The kernel is the one that ran with the plugin; `tests/stored/hunt.jsonl` names 
 
 `auto` picks from Humming, DeepGEMM and FlashInfer, as in the official image. A chosen kernel other
 than those last two ran with `VLLM_USE_DEEP_GEMM=0`. FlashInfer's kernels for 4-bit weights have not
-run; `auto` picks none of them on Hopper."""
+run; by vLLM's priorities, `auto` picks none of them on Hopper."""
 _KEPT = ("id", "side", "device", "vllm", "kind", "stage", "detail", "kernel", "max_error", "limit")
 
 

@@ -23,8 +23,9 @@ Run = dict[str, Any]
 
 def page(run: Run) -> Iterator[str]:
     versions = run["versions"]
-    yield "## Results\n\n`make bench` writes this section. All of it is from one run on an"
-    yield f"{run['device']} with vLLM {versions['vllm']} and torch {versions['torch']}."
+    yield "## Results\n\n`make bench` writes this section. All of it is from an"
+    yield f"{run['device']} with vLLM {versions['vllm']}, torch {versions['torch']}"
+    yield f"and FlashInfer {versions['flashinfer']}."
     yield from speed.tables(run["alignment"])
 
 

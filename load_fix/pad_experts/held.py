@@ -8,7 +8,8 @@ from moepad.shared.layers import logical_experts
 def held_experts(layer: Any) -> range:
     """By the layer's own map, without its spares. Empty on a rank of nothing but spares."""
     count = logical_experts(layer.moe_config)
-    own = [each for each in layer.expert_map_manager.get_local_expert_ids() if each < count]
+    places = layer.expert_map_manager.expert_map[:count].tolist()
+    own = [expert for expert, place in enumerate(places) if place >= 0]
     return range(own[0], own[-1] + 1) if own else range(count, count)
 
 

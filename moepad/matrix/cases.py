@@ -227,7 +227,7 @@ CASES = (
     at_tp3("vision-4-tp3", "replicate-vision", part="vision tower", probe=True),
     at_tp3("control-whole-heads", "pad-heads", part="attention", tp=2, faults=(), control=True),
 
-    uneven("ep3-mxfp4-monolithic", experts=replace(EIGHT, quant="mxfp4")),
+    uneven("ep3-mxfp4-monolithic", experts=replace(EIGHT, quant="mxfp4"), reload=True),
     uneven("ep3-mxfp4-dp3", experts=replace(EIGHT, quant="mxfp4"), tp=1, dp=3,
            batches=((7, 2, 1), (0, 3, 0))),
     uneven("ep3-gpt-oss", experts=EIGHT_GPT_OSS),
@@ -236,7 +236,7 @@ CASES = (
     uneven("ep3-gpt-oss-aiter", experts=EIGHT_GPT_OSS, vendor="amd",
            backend="aiter"),
     uneven("ep3-bf16-trtllm", experts=EIGHT),
-    uneven("ep3-nvfp4-reload", experts=replace(EIGHT, quant="nvfp4"), backend=CUTLASS, reload=True),
+    uneven("ep3-nvfp4-cutlass", experts=replace(EIGHT, quant="nvfp4"), backend=CUTLASS),
     uneven("ep3-bf16-cutlass", experts=EIGHT, backend=CUTLASS, probe=True),
     uneven("ep7-fp8-cutlass", experts=replace(EIGHT, quant="fp8"), backend=CUTLASS, tp=7),
     uneven("ep6-fp8-block-cutlass", experts=replace(EIGHT, quant="fp8-block"), backend=CUTLASS,
@@ -256,6 +256,8 @@ CASES = (
     at_tp3("all-reduce-tp3", "aiter-all-reduce", vendor="amd", part="all-reduce", probe=True,
            error="no attribute 'world_size'"),
     silently("gpt-oss-bf16-reload", "gpt-oss-reload", part="gpt-oss in BF16", tp=1, reload=True,
+             probe=True),
+    silently("gpt-oss-sinks-reload", "gpt-oss-reload", part="gpt-oss's sinks", tp=1, reload=True,
              probe=True),
 
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),

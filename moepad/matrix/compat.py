@@ -77,6 +77,18 @@ def missing_feature(case: Case) -> str:
     return ""
 
 
+def missing_part(case: Case) -> str:
+    """As `missing_feature`, for a case about another layer than the routed experts."""
+    if case.part != "gpt-oss in BF16":
+        return ""
+    from vllm.model_executor.models.gpt_oss import GptOssModel
+
+    # In 0.24 it asks for the experts by names that they no longer have.
+    loader = getattr(GptOssModel, "_load_weights_other", None)
+    loads = not loader or "remap_moe_expert_weights" in loader.__code__.co_names
+    return "" if loads else "this vLLM cannot load gpt-oss in BF16"
+
+
 def compile_environment() -> dict[str, str]:
     """Before torch 2.12, Inductor takes the op's layer name only through vLLM's own backend."""
     from importlib.metadata import version

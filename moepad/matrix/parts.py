@@ -16,6 +16,7 @@ Part = Literal[
     "latent MoE",
     "all-reduce",
     "gpt-oss in BF16",
+    "gpt-oss's sinks",
 ]
 
 GPT_OSS = {
@@ -49,6 +50,7 @@ _QWEN3 = _TEXT | {"num_experts": 4, "mlp_only_layers": [0], "norm_topk_prob": Tr
 _MODEL = _QWEN3 | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
 _EVERY_EXPERT = {"num_experts_per_tok": 4}
 """So that rounding cannot choose others."""
+_SMALL_GPT_OSS = _TEXT | _EVERY_EXPERT | GPT_OSS | {"num_local_experts": 4}
 _FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 8, 8]}
 _TOWER = {"depth": 1, "hidden_size": 256, "intermediate_size": 192, "num_heads": 4}
@@ -94,5 +96,6 @@ CONFIGS: dict[Part, dict[str, Any]] = {
     "latent MoE": _MODEL | _EVERY_EXPERT,
     # vLLM fuses only at the hidden sizes that it takes an old AITER to know.
     "all-reduce": _MODEL | {"hidden_size": 512},
-    "gpt-oss in BF16": _TEXT | _EVERY_EXPERT | GPT_OSS | {"num_local_experts": 4},
+    "gpt-oss in BF16": _SMALL_GPT_OSS,
+    "gpt-oss's sinks": _SMALL_GPT_OSS,
 }

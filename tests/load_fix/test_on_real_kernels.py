@@ -58,6 +58,9 @@ def test_block_fp8_on_flashinfer_with_uneven_shares(gpu_engines, dp, plugin, eag
     """Four experts on three ranks. vLLM picks the kernel itself, as in the official image."""
     folder = gpu_engines.checkpoint("qwen3", "fp8-block", mlp_only_layers=[])
     settings = {"data_parallel_size": dp, "enable_expert_parallel": True, "enforce_eager": eager}
+    # Stock's short ranks take the layer for one of 3 experts. FlashInfer's autotuner would then
+    # draw for ever, to give each token 4 different ones.
+    settings["enable_flashinfer_autotune"] = plugin
     served = gpu_engines.serve(folder, 3, env={} if plugin else {DISABLE: "all"}, **settings)
     assert served.is_right == plugin
     assert not plugin or "FLASHINFER_CUTLASS" in served.effects["pad-experts"][0]

@@ -1,7 +1,7 @@
 """Experts that the ranks of expert parallelism do not divide: whole engines, and every load path.
 
 On the CPU, FlashInfer's CUTLASS kernel is a stand-in that works out its first expert as the real
-one does. With `--lane native`, it is the real one.
+one does.
 """
 
 import shutil
@@ -33,6 +33,7 @@ def test_an_engine_is_right_only_with_the_fix(engines, eight, dp):
     served = engines.serve(eight, 3, **settings)
     assert served.is_right and "pad-experts" in served.effects
     assert served.guard["verdict"] != "broken"
+    settings["enable_flashinfer_autotune"] = False  # it would look for 8 experts among 6, for ever
     assert not engines.serve(eight, 3, env=OFF, **settings).is_right
 
 

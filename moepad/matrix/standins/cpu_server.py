@@ -54,4 +54,5 @@ def stand_ins(case: Case) -> list[str]:
         "amd": [labels.AITER, labels.AITER_SHUFFLES],
     }
     common = [labels.IDENTITY, labels.GLOO, labels.TOP_K, labels.CPU_OPS]
-    return sorted(([labels.TRITON] if case.trained else kernels[case.vendor]) + common)
+    unquantised = labels.CUTLASS if case.backend == "flashinfer_cutlass" else labels.TRITON
+    return sorted(([unquantised] if case.trained else kernels[case.vendor]) + common)

@@ -119,6 +119,9 @@ def _run_part(case: Case, folder: Path, seen: Observation) -> Any:
 
     install(case.vendor)
     load_general_plugins()
+    seen.unsupported = compat.missing_part(case)
+    if seen.unsupported:
+        return None
     with torch.no_grad():
         return parts.run(case, folder, seen)
 

@@ -34,6 +34,8 @@ class _Subject(NamedTuple):
     tokens: int = 9
     routes: bool = False
     """Whether the call runs routed experts."""
+    load: Callable[[Any, int], None] | None = None
+    """Gives the model's own loader the part's weights, times a sign."""
 
 
 def _vocabulary(model: Any, states: torch.Tensor) -> Any:
@@ -64,54 +66,9 @@ def _last_mlp(model: Any, states: torch.Tensor) -> Any:
     return model.model.layers[-1].mlp(states)
 
 
-_SUBJECTS: dict[parts.Part, _Subject] = {
-    "dense MLP": _Subject(lambda model, states: model.model.layers[0].mlp(states)),
-    "vocabulary": _Subject(_vocabulary),
-    "attention": _Subject(_attention),
-    "Mamba": _Subject(lambda model, states: mixers.mamba(model.model.layers[0].mixer, states)),
-    "vision tower": _Subject(lambda model, states: model.visual.blocks[0].mlp(states)),
-    "shared expert": _Subject(_last_mlp, routes=True),
-    "one token": _Subject(_every_layer, tokens=1, routes=True),
-    "latent MoE": _Subject(_itself, blocks.LatentMoE, tokens=300, routes=True),
-    "all-reduce": _Subject(_itself, blocks.AllReduceAndNorm),
-    "gpt-oss in BF16": _Subject(_last_mlp, routes=True),
-}
-
-
-def _built(case: Case, part: parts.Part, folder: Path) -> tuple[Any, Turns, list[Any]]:
-    from vllm.config import CompilationConfig, set_current_vllm_config
-    from vllm.utils.torch_utils import set_default_torch_dtype
-
-    checkpoint.write_config(folder, parts.CONFIGS[part])
-    config = configure.vllm_config(
-        configure.model_config(folder, dtype="bfloat16"),
-        configure.parallel_config(
-            case.tp, case.dp, case.ep, all2all_backend="allgather_reducescatter"
-        ),
-        "triton",
-        0,
-        compilation_config=CompilationConfig(custom_ops=["none"]),
-    )
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        turns = Turns(config, _CPU, case.tp, case.dp)
-        return config, turns, turns.each(lambda _: _SUBJECTS[part].build(config))
-
-
 def _seeded(name: str, *shape: int) -> torch.Tensor:
     spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.5
     return weights.normal(*shape, seed=zlib.crc32(name.encode()), std=spread)
-
-
-def _load(model: Any, whole: Any, vocab: int) -> None:
-    """Seeded tensors in the shapes of the `whole` model, through each parameter's own loader."""
-    from vllm.model_executor.model_loader.weight_utils import default_weight_loader
-
-    own = dict(model.named_parameters())
-    for name, like in whole.named_parameters():
-        if ".routed_experts." not in name:
-            rows = vocab if "embed_tokens" in name or "lm_head" in name else len(like)
-            tensor = _seeded(name, rows, *like.shape[1:])
-            getattr(own[name], "weight_loader", default_weight_loader)(own[name], tensor)
 
 
 def _load_gpt_oss_experts(model: Any, sign: int) -> None:
@@ -134,6 +91,63 @@ def _load_gpt_oss_experts(model: Any, sign: int) -> None:
     )
 
 
+def _load_sinks(model: Any, sign: int) -> None:
+    text = model.config
+    sinks = sign * _seeded("sinks", text.num_attention_heads)
+    layers = range(text.num_hidden_layers)
+    model.load_weights((f"model.layers.{layer}.self_attn.sinks", sinks) for layer in layers)
+
+
+def _sinks(model: Any, states: torch.Tensor) -> Any:
+    return model.model.layers[0].attn.sinks.expand(len(states), -1)
+
+
+_SUBJECTS: dict[parts.Part, _Subject] = {
+    "dense MLP": _Subject(lambda model, states: model.model.layers[0].mlp(states)),
+    "vocabulary": _Subject(_vocabulary),
+    "attention": _Subject(_attention),
+    "Mamba": _Subject(lambda model, states: mixers.mamba(model.model.layers[0].mixer, states)),
+    "vision tower": _Subject(lambda model, states: model.visual.blocks[0].mlp(states)),
+    "shared expert": _Subject(_last_mlp, routes=True),
+    "one token": _Subject(_every_layer, tokens=1, routes=True),
+    "latent MoE": _Subject(_itself, blocks.LatentMoE, tokens=300, routes=True),
+    "all-reduce": _Subject(_itself, blocks.AllReduceAndNorm),
+    "gpt-oss in BF16": _Subject(_last_mlp, routes=True, load=_load_gpt_oss_experts),
+    "gpt-oss's sinks": _Subject(_sinks, load=_load_sinks),
+}
+
+
+def _built(case: Case, part: parts.Part, folder: Path) -> tuple[Any, Turns, list[Any]]:
+    from vllm.config import CompilationConfig, set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    checkpoint.write_config(folder, parts.CONFIGS[part])
+    config = configure.vllm_config(
+        configure.model_config(folder, dtype="bfloat16"),
+        configure.parallel_config(
+            case.tp, case.dp, case.ep, all2all_backend="allgather_reducescatter"
+        ),
+        "triton",
+        0,
+        compilation_config=CompilationConfig(custom_ops=["none"]),
+    )
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        turns = Turns(config, _CPU, case.tp, case.dp)
+        return config, turns, turns.each(lambda _: _SUBJECTS[part].build(config))
+
+
+def _load(model: Any, whole: Any, vocab: int) -> None:
+    """Seeded tensors in the shapes of the `whole` model, through each parameter's own loader."""
+    from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+
+    own = dict(model.named_parameters())
+    for name, like in whole.named_parameters():
+        if ".routed_experts." not in name:
+            rows = vocab if "embed_tokens" in name or "lm_head" in name else len(like)
+            tensor = _seeded(name, rows, *like.shape[1:])
+            getattr(own[name], "weight_loader", default_weight_loader)(own[name], tensor)
+
+
 def _load_separate_experts(model: Any) -> None:
     for layer in routed_layers(model):
         config = layer.moe_config
@@ -144,19 +158,20 @@ def _load_separate_experts(model: Any) -> None:
                 load_tensor(layer, name, shard_id, index, tensor)
 
 
-def _load_experts(case: Case, model: Any, config: Any) -> None:
+def _load_subject(case: Case, subject: _Subject, model: Any, config: Any) -> None:
     """A case that reloads starts from other weights, so that a lost reload shows."""
     from vllm.model_executor.model_loader import reload
 
-    if case.part == "gpt-oss in BF16":
-        _load_gpt_oss_experts(model, -1 if case.reload else 1)
-    else:
+    if subject.load:
+        subject.load(model, -1 if case.reload else 1)
+    elif subject.routes:
         _load_separate_experts(model)
-    for layer in routed_layers(model):
-        layer.quant_method.process_weights_after_loading(layer)
-    if case.reload:
+    if subject.routes:
+        for layer in routed_layers(model):
+            layer.quant_method.process_weights_after_loading(layer)
+    if subject.load and case.reload:
         reload.initialize_layerwise_reload(model)
-        _load_gpt_oss_experts(model, 1)
+        subject.load(model, 1)
         reload.finalize_layerwise_reload(model, config.model_config)
 
 
@@ -185,7 +200,6 @@ def run(case: Case, folder: Path, seen: Observation) -> Any:
 
     with set_current_vllm_config(config):
         turns.each(lambda rank: _load(models[rank], whole, config.model_config.get_vocab_size()))
-        if subject.routes:
-            turns.each(lambda rank: _load_experts(case, models[rank], config))
+        turns.each(lambda rank: _load_subject(case, subject, models[rank], config))
         seen.stage = "run"
         return turns.together(call)[0].float().numpy()
