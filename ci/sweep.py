@@ -21,13 +21,14 @@ WORK = ROOT / ".sweep"
 REPORTS = WORK / "reports"
 RELEASES = tuple(KNOWN.values())
 NEWEST = "newest"
+_LOAD_PATHS = ("load_paths", "fail_closed", "pad_experts", "around_padded_heads")
 COMMANDS = {
     "verify": ("-m", "moepad", "verify", "--lane", "cpu", "--json"),
     "preflight": (str(ROOT / "ci/compare_preflight.py"), "--json"),
     "status": ("-m", "moepad", "status", "--json"),
     "load-paths": (
         *("-m", "pytest", "--quiet"),
-        *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in ("load_paths", "fail_closed")),
+        *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in _LOAD_PATHS),
     ),
     "engines": ("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
 }

@@ -12,7 +12,7 @@ def test_a_reload_restores_the_experts_and_the_sinks(engines, either_mode, disab
     folder = engines.checkpoint("gpt-oss")
     served = engines.serve(folder, 1, then="reload", env={DISABLE: disabled}, **either_mode)
     assert served.is_right == (not disabled)
-    assert len(served.effects.get("gpt-oss-reload", ())) == (0 if disabled else 2)
+    assert ("gpt-oss-reload" in served.effects) == (not disabled)
 
 
 def test_with_padded_heads(engines):

@@ -17,6 +17,8 @@ class ServerPlatform(Pretence, CpuPlatform):  # type: ignore[misc]
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
+        # A GPU platform sets this itself; some releases' experts read it even in eager mode.
+        vllm_config.compilation_config.max_cudagraph_capture_size = 0
         # vLLM's default on GPUs. Spawning would import vLLM again in every process.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
