@@ -5,7 +5,7 @@ from moepad.load_fix.reshard import (
     hidden_size,
     saved_shards,
     through_transformers,
-    whole_shared_experts,
+    whole_mlps,
 )
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_DENSE
@@ -15,8 +15,7 @@ FIX = Fix(
     id=PAD_DENSE,
     symptom="TP does not divide a MoE model's dense MLP or shared expert, or cuts its quantisation "
     "groups: `Failed to find a kernel that can implement the WNA16 linear layer`, `not divisible "
-    "by`, or a crash in the first call; or a shared expert is cut under sequence parallelism, with "
-    "no error",
+    "by`, or a crash in the first call; or either is cut under sequence parallelism, with no error",
     upstream="https://github.com/vllm-project/vllm/issues/12256",
     retirement="vLLM pads an MLP's linear layers to whole groups on every rank",
     signs=(
@@ -28,7 +27,7 @@ FIX = Fix(
         *dense.PATCHES,
         *through_transformers.PATCHES,
         *through_transformers.CHECKING,
-        *whole_shared_experts.PATCHES,
+        *whole_mlps.PATCHES,
         *hidden_size.PATCHES,
         *saved_shards.PATCHES,
     ),

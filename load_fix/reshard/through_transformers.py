@@ -9,7 +9,7 @@ import copy
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from moepad.load_fix.reshard import finished, whole_shared_experts
+from moepad.load_fix.reshard import finished, whole_mlps
 from moepad.load_fix.reshard.linears import is_cut
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
@@ -48,7 +48,7 @@ def _wrap_validate(original: Function) -> Function:
             config.parallel_config.tensor_parallel_size = 1
         elif original(fuser, module, config) and fix_log.is_patched(PAD_DENSE):
             remember(module, LayerState(resharded_by=PAD_DENSE))
-            fix_log.took_effect(PAD_DENSE, id(module), whole_shared_experts.EFFECT)
+            fix_log.took_effect(PAD_DENSE, id(module), whole_mlps.EFFECT)
             return False
         return original(fuser, module, config)
 

@@ -10,7 +10,8 @@ from moepad.shared import plan
 from moepad.shared.features import obstacle
 
 WHEN = {
-    plan.PAD_DENSE: "Error: TP does not divide a dense MLP or a shared expert, or cuts its groups.",
+    plan.PAD_DENSE: "Error: TP does not divide a dense MLP or a shared expert, or cuts its groups; "
+    "or the model cuts one under sequence parallelism.",
     plan.PAD_VOCAB: "Error: TP does not divide the vocabulary, once vLLM has padded it to 64.",
     plan.PAD_HEADS: "Error: TP does not fit the attention heads, or cuts their weights' groups.",
     plan.PAD_MAMBA_HEADS: "Error: TP does not divide the Mamba or Gated DeltaNet heads or groups.",

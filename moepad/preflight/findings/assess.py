@@ -14,13 +14,14 @@ from moepad.preflight.findings.model_faults import model_findings
 from moepad.preflight.findings.shares import share_findings
 from moepad.preflight.findings.w4a8 import w4a8_findings
 from moepad.preflight.names import Backend
+from moepad.preflight.rules.around import misfits
 from moepad.preflight.rules.coverage import why_padding_may_not_suffice
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.memory import weights_gib
 from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
 from moepad.preflight.rules.sizes import StockLayer, build_layer
 from moepad.shared.architectures import hidden_size_misfit
-from moepad.shared.plan import PAD_DENSE, PAD_VOCAB, WHOLE_MODEL
+from moepad.shared.plan import PAD_DENSE, PAD_VOCAB
 
 _MENDED_BY_PADDING = {*ABOUT_THE_SIZE, PAD_DENSE, PAD_VOCAB, "shared-expert-split"}
 
@@ -93,7 +94,7 @@ def assess(d: Deployment) -> Assessment:
     main = _assess_format(d)
     findings = [*around_findings(d), *main.findings, *model_findings(d)]
     not_modelled = main.not_modelled
-    if any(finding.id in WHOLE_MODEL for finding in findings):
+    if not all(each.silent for each in misfits(d)):
         not_modelled = not_modelled or why_padding_may_not_suffice(d)
     if d.memory and not not_modelled:  # or the flags may change what the weights take
         findings += fit_findings(d, d.memory, main.weights_gib)

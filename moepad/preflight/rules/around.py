@@ -134,5 +134,9 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
     ):
         reason = "the model cuts its shared expert under sequence parallelism, with wrong output"
         yield Misfit(plan.PAD_DENSE, reason, "each rank holds all of it", silent=True)
+    glm_5_next = around.architecture.startswith("Glm5Next") and d.release == 30
+    if glm_5_next and d.sequence_parallel and around.dense.layers:
+        reason = "the model cuts its dense MLP under sequence parallelism, with wrong output"
+        yield Misfit(plan.PAD_DENSE, reason, "each rank holds all of it", silent=True)
     if reason := why_tower_unfit(d):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")

@@ -63,6 +63,14 @@ def test_qwen3s_shared_expert_is_an_error_only_under_sequence_parallelism(judged
     assert found("-tp 2 -dp 2 -ep") == {"pad-dense": True} and not found("-tp 4 -ep")
 
 
+@pytest.mark.parametrize(("release", "verdict"), [("0.30.0", "mended"), ("0.31.0", "clean")])
+def test_glm_5_next_cuts_its_dense_mlp_in_one_release(judged, release, verdict):
+    glm = {"architectures": ["Glm5NextForCausalLM"], "model_type": "glm5_next_text"}
+    report = judged("deepseek-v3", f"b200 {release} -tp 2 -dp 2 -ep", **glm)
+    assert report.verdict.value == verdict
+    assert not errors(judged("deepseek-v3", f"b200 {release} -tp 4 -ep", **glm))
+
+
 def test_a_number_of_experts_that_the_router_lacks_gets_no_layout(judged):
     report = judged("deepseek-v4", "h200 0.35.0 -tp 8", n_routed_experts=160)
     assert errors(report) == {"router-expert-count": False}

@@ -1,7 +1,7 @@
-"""Keeps a shared expert whole under sequence parallelism, in the models that cut it there.
+"""Keeps an MLP whole under sequence parallelism, in the models that cut it there.
 
-Each TP rank then has tokens of its own, and nothing adds the ranks' parts up. So a cut expert gives
-each token only one rank's columns, with no error.
+Each TP rank then has tokens of its own. So a cut shared expert gives each token only one rank's
+columns, and a cut dense MLP adds up the parts of different tokens. Neither gives an error.
 """
 
 import sys
@@ -16,7 +16,7 @@ from moepad.shared.layers import engine_setting
 from moepad.shared.plan import PAD_DENSE
 from moepad.shared.state import LayerState, remember
 
-EFFECT = "under sequence parallelism, each rank holds the whole shared expert"
+EFFECT = "under sequence parallelism, each rank holds the whole of an MLP that vLLM would cut"
 _LINEARS = ("MergedColumnParallelLinear", "RowParallelLinear")
 
 
@@ -31,7 +31,7 @@ def _uncut(linear_class: Callable[..., Any], changed: list[Any]) -> Function:
 
 
 def _wrap_block(original: Function) -> Function:
-    """The block's only parallel linear layers are those of its shared expert."""
+    """The block's only parallel linear layers are those of the MLP."""
 
     def init(block: Any, *args: Any, **kwargs: Any) -> None:
         if not engine_setting("parallel_config.use_sequence_parallel_moe"):
@@ -43,9 +43,9 @@ def _wrap_block(original: Function) -> Function:
             original(block, *args, **kwargs)
         if not changed:
             return
-        features.require_plain_server(PAD_DENSE, "vLLM cuts a shared expert that must be whole")
+        features.require_plain_server(PAD_DENSE, "vLLM cuts an MLP that must be whole")
         fix_log.entries[PAD_DENSE].committed = True
-        if not block.experts.moe_config.is_sequence_parallel:
+        if hasattr(block, "experts") and not block.experts.moe_config.is_sequence_parallel:
             fix_log.unrecognised(PAD_DENSE, f"{type(block).__name__} is not sequence-parallel")
         for linear in changed:
             remember(linear, LayerState(resharded_by=PAD_DENSE))
@@ -55,9 +55,10 @@ def _wrap_block(original: Function) -> Function:
 
 
 PATCHES = tuple(
-    Patch(f"vllm.model_executor.models.{file}", f"{block}.__init__", _wrap_block, optional=True)
+    Patch(f"vllm.{file}", f"{block}.__init__", _wrap_block, optional=True)
     for file, block in (
-        ("qwen3_moe", "Qwen3MoeSparseMoeBlock"),
-        ("k2_horizon", "K2HorizonSparseMoeBlock"),
+        ("model_executor.models.qwen3_moe", "Qwen3MoeSparseMoeBlock"),
+        ("model_executor.models.k2_horizon", "K2HorizonSparseMoeBlock"),
+        ("models.glm5next.nvidia.model", "Glm5NextMLP"),  # only vLLM 0.30 has it there
     )
 )
