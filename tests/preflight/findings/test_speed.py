@@ -56,6 +56,7 @@ def test_the_advised_flags_give_the_kernel_that_was_measured(report):
     others = [report(FP8, "h100", f"-tp 8 {flags}") for flags in re.findall("`(.*?)`", detail)]
     assert [(each.to_json()["backend"], each.exit_code) for each in others] == [
         ("DEEPGEMM", 0),
+        ("FLASHINFER_CUTLASS", 0),
         ("TRITON", 0),
     ]
 
