@@ -149,9 +149,14 @@ def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
             builder.build()
         # Kernels that are told the unpadded size would skip the rest of the last group.
         config.intermediate_size_per_partition_unpadded = len(columns)
-    state = state_of(config)._replace(share=Share(logical, columns), resharded_by=chosen.fix_id)
-    state = state._replace(own_width=chosen.own_widths, finer=chosen.finer)
-    remember(config, state._replace(for_speed=chosen.for_speed))
+    state = state_of(config)._replace(
+        share=Share(logical, columns),
+        resharded_by=chosen.fix_id,
+        own_width=chosen.own_widths,
+        finer=chosen.finer,
+        for_speed=chosen.for_speed,
+    )
+    remember(config, state)
     held = f"columns {columns.start} to {columns.stop}" if columns else "none of the columns"
     zeros = f", padded with zeros to a width of {width}" * (width > len(columns))
     hidden = f"; the hidden size is padded to {chosen.hidden}" * (chosen.hidden != spec.sizes[0])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from moepad.preflight.findings.finding import Finding, record_of, why_inactive
-from moepad.preflight.rules.around import Misfit, misfits
+from moepad.preflight.rules.around import Misfit
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.text import plain
 from moepad.shared import plan
@@ -31,11 +31,11 @@ def _as_built(d: Deployment, predicted: list[Misfit]) -> Iterator[Misfit]:
         yield Misfit(fix_id, "TP cannot cut one of the layers that vLLM built", "it is padded")
 
 
-def around_findings(d: Deployment) -> Iterator[Finding]:
+def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]:
     serve = d.serve
     model_draft = serve.draft and not serve.draft.startswith(("ngram", "suffix"))
     flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
-    for each in _as_built(d, list(misfits(d))):
+    for each in _as_built(d, predicted):
         feature = obstacle(each.fix_id, flags | {"quantization": serve.quantization})
         why_not = why_inactive(each.fix_id, serve.env) or each.obstacle
         why_not = why_not or f"padding does not work with {plain(feature, 80)}" * bool(feature)

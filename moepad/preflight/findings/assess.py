@@ -91,10 +91,10 @@ def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
 
 def assess(d: Deployment) -> Assessment:
     """Sizes are those of the commonest kind of layer; findings cover every kind."""
-    main = _assess_format(d)
-    findings = [*around_findings(d), *main.findings, *model_findings(d)]
+    main, predicted = _assess_format(d), list(misfits(d))
+    findings = [*around_findings(d, predicted), *main.findings, *model_findings(d)]
     not_modelled = main.not_modelled
-    if not all(each.silent for each in misfits(d)):
+    if not all(each.silent for each in predicted):
         not_modelled = not_modelled or why_padding_may_not_suffice(d)
     if d.memory and not not_modelled:  # or the flags may change what the weights take
         findings += fit_findings(d, d.memory, main.weights_gib)
@@ -108,20 +108,16 @@ def assess(d: Deployment) -> Assessment:
             for finding in other.findings
             if finding.severity != "note" and finding not in main.findings
         ]
-    findings = [_given_the_hidden_size(d, finding) for finding in findings]
+    around = d.model.around
+    if reason := hidden_size_misfit(around.architecture, around.hidden, d.layout.tp):
+        findings = [_without_padding(finding, reason) for finding in findings]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return Assessment(d, main.layer, tuple(findings), not_modelled, main.aligned)
 
 
-def _given_the_hidden_size(d: Deployment, finding: Finding) -> Finding:
-    around = d.model.around
-    reason = hidden_size_misfit(around.architecture, around.hidden, d.layout.tp)
-    if (
-        reason
-        and finding.handled
-        and finding.severity == "error"
-        and finding.id in _MENDED_BY_PADDING
-    ):
+def _without_padding(finding: Finding, reason: str) -> Finding:
+    """The finding in a model that the plugin may not pad, for that reason."""
+    if finding.handled and finding.severity == "error" and finding.id in _MENDED_BY_PADDING:
         return finding._replace(handled=False, plugin=f"the plugin does not mend it: {reason}")
     return finding
 

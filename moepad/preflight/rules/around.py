@@ -114,6 +114,19 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
         yield Misfit(each.mixer.fix_id, each.reason, cure, obstacle)
 
 
+def _cut_under_sequence_parallelism(d: Deployment) -> Iterator[str]:
+    """Who cuts which MLP, where each rank must hold the whole."""
+    if not d.sequence_parallel:
+        return
+    around, shared = d.model.around, d.model.around.shared.size
+    if d.model.family.via_transformers and shared and shared % d.layout.tp == 0:
+        yield "vLLM's Transformers backend cuts the shared expert"
+    if around.architecture.startswith(_CUT_SHARED_EXPERTS) and shared:
+        yield "the model cuts its shared expert"
+    if around.architecture.startswith("Glm5Next") and d.release == 30 and around.dense.layers:
+        yield "the model cuts its dense MLP"
+
+
 def misfits(d: Deployment) -> Iterator[Misfit]:
     around, ranks = d.model.around, d.layout.tp
     yield from _heads(d)
@@ -122,21 +135,8 @@ def misfits(d: Deployment) -> Iterator[Misfit]:
         reason = f"vLLM pads the vocabulary to {stock}, which {ranks} TP ranks do not divide"
         yield Misfit(plan.PAD_VOCAB, reason, f"it is padded to {rows}")
     yield from _mlps(d)
-    if d.model.family.via_transformers and d.sequence_parallel and around.shared.size:
-        reason = "vLLM's Transformers backend cuts the shared expert under sequence parallelism"
-        if around.shared.size % ranks == 0:
-            cure = "each rank holds all of it"
-            yield Misfit(plan.PAD_DENSE, f"{reason}, with wrong output", cure, silent=True)
-    if (
-        around.architecture.startswith(_CUT_SHARED_EXPERTS)
-        and d.sequence_parallel
-        and around.shared.size
-    ):
-        reason = "the model cuts its shared expert under sequence parallelism, with wrong output"
-        yield Misfit(plan.PAD_DENSE, reason, "each rank holds all of it", silent=True)
-    glm_5_next = around.architecture.startswith("Glm5Next") and d.release == 30
-    if glm_5_next and d.sequence_parallel and around.dense.layers:
-        reason = "the model cuts its dense MLP under sequence parallelism, with wrong output"
+    for fault in _cut_under_sequence_parallelism(d):
+        reason = f"{fault} under sequence parallelism, with wrong output"
         yield Misfit(plan.PAD_DENSE, reason, "each rank holds all of it", silent=True)
     if reason := why_tower_unfit(d):
         yield Misfit(plan.REPLICATE_VISION, reason, "each rank holds all of it")
