@@ -25,8 +25,7 @@ def obstacle(fix_id: str, flags: Mapping[str, object]) -> str:
         in str(flags.get("weight-transfer-config")),
     }
     if fix_id == PAD_EXPERTS and "sharded" in str(load_format):
-        # vLLM saves weights as converted for FlashInfer, and would convert them again. And under
-        # an all2all backend, every DP rank would read the same files.
+        # Stock's shards hold other experts, and every DP rank would read the same files.
         return f"--load-format {load_format}"
     if fix_id in (PAD_HEADS, PAD_MAMBA_HEADS):
         found |= {f"--{name}": flags.get(name) for name in (*_WITH_HEADS, "calculate-kv-scales")}

@@ -72,6 +72,9 @@ NVFP4 = Encoding("fp4", NVFP4_GROUP)
 MXFP8 = Encoding("fp8", MXFP4_GROUP)
 FP8_TENSOR = Encoding("fp8", rows=0)
 FP8_BLOCK = Encoding("fp8", 128, 128)
+RESTORED_KINDS: tuple[Kind, ...] = ("bf16", "fp8-block")
+"""Those whose converted tensors can be put back from saved shards, since no kernel holds anything
+that was computed from them."""
 
 # By vLLM's class of the quantisation method, or of its config.
 _PACKINGS: dict[str, Packing] = {

@@ -63,6 +63,10 @@ class Kernel(NamedTuple):
     def name(self) -> str:
         return self.backends.split()[0]
 
+    def reorders(self, gated: bool) -> bool:
+        """Whether vLLM converts weights for it by moving them within tensors of the same shape."""
+        return gated and self.name.startswith(("FLASHINFER", "AITER"))
+
     def missed_tile(self, shape: Shape) -> Tile | None:
         for tile in self.tiles:
             fits = not (shape.intermediate % tile.intermediate or shape.hidden % tile.hidden)

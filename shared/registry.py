@@ -23,6 +23,7 @@ FIX_MODULES = {
     "aiter-all-reduce": "moepad.rocm_fix.aiter_all_reduce",
     "sequence-parallel-row": "moepad.load_fix.sequence_parallel_row",
     "gpt-oss-reload": "moepad.load_fix.gpt_oss_reload",
+    "converted-shards": "moepad.load_fix.converted_shards",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/developing.md has

@@ -1,22 +1,29 @@
-"""Checkpoints saved with `save_sharded_state` hold each rank's tensors, but not which columns.
+"""Checkpoints saved with `save_sharded_state` hold each rank's tensors, but not which columns,
+nor for which kernel they have been converted.
 
-So a rank with resharded layers saves a record beside them, and reads it before it builds them.
+So a rank with routed experts saves a record beside them, and reads it before it builds its layers.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
 from moepad.shared.formats import Encoding
-from moepad.shared.layers import load_format, logical_intermediate
+from moepad.shared.kernels import kernel_of
+from moepad.shared.layers import backend_of, load_format, logical_intermediate, routed_layers
 from moepad.shared.protocols import MoEConfig, RoutedExperts
 from moepad.shared.settings import Settings, Widths
 from moepad.shared.state import state_of
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
 LOADER = "vllm.model_executor.model_loader.sharded_state_loader"
 SCHEMA = 1
 _LARGEST_FILLER = 1
@@ -56,8 +63,8 @@ def _from_the_hub(name: str, model: str, revision: str | None) -> Any:
     return get_hf_file_to_dict(name, model, revision)
 
 
-def read_record() -> dict[str, Held]:
-    """By layer. Empty if the checkpoint has none for this rank."""
+def _read(part: Callable[[dict[str, Any]], dict[str, T]]) -> dict[str, T]:
+    """A part of this rank's record, by layer. Empty if the checkpoint has none."""
     from vllm.config import get_current_vllm_config
 
     model, name = get_current_vllm_config().model_config, _file_name()
@@ -72,11 +79,27 @@ def read_record() -> dict[str, Held]:
             return {}
         if record["schema"] != SCHEMA:
             raise ValueError(f"its schema is {record['schema']}, so it needs a newer vllm-moepad")
-        return {layer: Held(**held) for layer, held in record["layers"].items()}
+        return part(record)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise fix_log.RefusedError(
             f"moepad: cannot read {name}, which says what the saved shards hold: {error}"
         ) from None
+
+
+def read_record() -> dict[str, Held]:
+    """What this rank saved of each resharded layer."""
+    return _read(lambda record: {name: Held(**held) for name, held in record["layers"].items()})
+
+
+def read_kernels() -> dict[str, str]:
+    """What `converted_for` said of each layer as it was saved. A record may lack that part."""
+    return _read(lambda record: {name: str(k) for name, k in record.get("kernels", {}).items()})
+
+
+def converted_for(layer: RoutedExperts) -> str:
+    """The kernel that the layer's weights have been converted for, if they have."""
+    built = getattr(layer.quant_method, "moe_kernel", None)
+    return kernel_of(layer.quant_method, backend_of(layer)).name if built else ""
 
 
 def copies_saved_tensors() -> bool:
@@ -140,6 +163,27 @@ def _resharded(model: Any) -> Iterator[Any]:
             yield module
 
 
+@contextmanager
+def each_tensor(
+    loader: Any, model: Any, see: Callable[[str, "Tensor", "Tensor"], None]
+) -> Iterator[None]:
+    """`see` gets each saved parameter as it is read: its name, the tensor, and the model's own."""
+    targets = dict(model.named_parameters(remove_duplicate=False))
+    iterate = loader.iterate_over_files
+
+    def seen(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        for name, saved in iterate(*args, **kwargs):
+            if name in targets:
+                see(name, saved, targets[name])
+            yield name, saved
+
+    loader.iterate_over_files = seen
+    try:
+        yield
+    finally:
+        loader.iterate_over_files = iterate
+
+
 def _wrap_load(original: Function) -> Function:
     """vLLM would copy a narrower tensor into a corner, where gate and up rows no longer pair."""
 
@@ -151,22 +195,14 @@ def _wrap_load(original: Function) -> Function:
         }
         if not owners:
             return original(loader, model, *args, **kwargs)
-        tensors = dict(model.named_parameters(remove_duplicate=False))
-        iterate = loader.iterate_over_files
 
-        def checked(*paths: Any) -> Iterator[Any]:
-            for name, saved in iterate(*paths):
-                target = tensors.get(name)
-                if id(target) in owners and saved.shape != tensors[name].shape:
-                    shapes = f"its shape is {tuple(saved.shape)}, not {tuple(tensors[name].shape)}"
-                    _refuse(owners[id(target)], name, shapes)
-                yield name, saved
+        def require_shape(name: str, saved: "Tensor", target: "Tensor") -> None:
+            if id(target) in owners and saved.shape != target.shape:
+                shapes = f"its shape is {tuple(saved.shape)}, not {tuple(target.shape)}"
+                _refuse(owners[id(target)], name, shapes)
 
-        loader.iterate_over_files = checked
-        try:
+        with each_tensor(loader, model, require_shape):
             return original(loader, model, *args, **kwargs)
-        finally:
-            loader.iterate_over_files = iterate
 
     return load_weights
 
@@ -183,8 +219,9 @@ def _wrap_save(original: Function) -> Function:
             if held["finer"] == 1:
                 del held["finer"]
         record = Path(path, _file_name())
-        if layers:
-            record.write_text(json.dumps({"schema": SCHEMA, "layers": layers}, indent=1))
+        if kernels := {each.layer_name: converted_for(each) for each in routed_layers(model)}:
+            parts = {"schema": SCHEMA, "layers": layers, "kernels": kernels}
+            record.write_text(json.dumps(parts, indent=1))
         else:  # one from an earlier save would describe other tensors
             record.unlink(missing_ok=True)
         return result
@@ -192,7 +229,10 @@ def _wrap_save(original: Function) -> Function:
     return save_model
 
 
+SAVING = Patch(
+    LOADER, "ShardedStateLoader.save_model", _wrap_save, ("model", "path"), optional=True
+)
 PATCHES = (
-    Patch(LOADER, "ShardedStateLoader.save_model", _wrap_save, ("model", "path"), optional=True),
+    SAVING,
     Patch(LOADER, "ShardedStateLoader.load_weights", _wrap_load, ("self", "model"), optional=True),
 )

@@ -99,6 +99,7 @@ uneven = partial(
 uneven_control = partial(uneven, faults=(), control=True)
 silently = partial(at_tp3, faults=("wrong",))
 sequence_parallel = partial(silently, tp=2, dp=2, ep=True)
+saved = partial(Case, fix="converted-shards", vendor="nvidia", faults=("wrong",), saved=True)
 granite = partial(
     at_tp3,
     fix="pad-heads",
@@ -259,6 +260,11 @@ CASES = (
              probe=True),
     silently("gpt-oss-sinks-reload", "gpt-oss-reload", part="gpt-oss's sinks", tp=1, reload=True,
              probe=True),
+
+    saved("saved-bf16-cutlass", experts=EIGHT, backend=CUTLASS, probe=True),
+    saved("saved-fp8-block-cutlass", experts=replace(EIGHT, quant="fp8-block"), backend=CUTLASS),
+    saved("saved-bf16-aiter", experts=EIGHT, vendor="amd", backend="aiter"),
+    saved("control-saved-triton", experts=EIGHT, backend="triton", faults=(), control=True),
 
     finalize("serve-gpt-oss-dp2-ep", experts=SERVED, dp=2, ep=True, error=WIDTH_ERROR, server=True),
     harmless_pad("serve-gpt-oss-aiter-tp2", experts=SERVED, tp=2, server=True),

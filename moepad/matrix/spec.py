@@ -65,6 +65,8 @@ class Case:
     repeated: bool = False
     """The fault comes and goes on hardware, so --repeat applies."""
     reload: bool = False
+    saved: bool = False
+    """The layer runs on the shards that another like it saved, as an engine does once loaded."""
     lora: bool = False
     fused_adapter: bool = False
     """Gate and up come as one LoRA matrix, as gpt-oss's always do."""

@@ -1,6 +1,7 @@
 """Builds, loads and reloads a case's MoE layer with vLLM's own classes and loaders."""
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,6 +107,21 @@ class Layer:
         reload.initialize_layerwise_reload(self.runner)
         self.load()
         reload.finalize_layerwise_reload(self.runner, self.config.model_config)
+
+    def through_saved_shards(self, folder: Path) -> "Layer":
+        """Another layer, loaded from what `save_sharded_state` writes of this one."""
+        from vllm.model_executor.model_loader import ShardedStateLoader, get_model_loader
+
+        config = self.config
+        folder.mkdir(exist_ok=True)
+        ShardedStateLoader.save_model(self.runner, str(folder))
+        config.compilation_config.static_forward_context.clear()
+        config.compilation_config.static_all_moe_layers.clear()
+        config.load_config.load_format, config.model_config.model = "sharded_state", str(folder)
+        layer = Layer(self.spec, config, self.device)
+        get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
+        layer.process()
+        return layer
 
     def weights_digest(self) -> str:
         digest = hashlib.sha256()

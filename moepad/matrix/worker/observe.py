@@ -143,6 +143,8 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
             ranks.each(lambda place: layers[place].load())
             seen.stage = "process"
             ranks.each(lambda place: layers[place].process())
+            if case.saved:
+                layers = ranks.each(lambda n: layers[n].through_saved_shards(folder / "shards"))
             seen.stage, seen.kernel = "run", layers[0].kernel()
             _watch_aiter(job, layers, seen)
             _exercise(job, ranks, layers, seen)

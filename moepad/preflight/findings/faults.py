@@ -14,6 +14,7 @@ from moepad.preflight.rules.integers import misplaces_zero_points, overruns_halv
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
 from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
+from moepad.shared.formats import RESTORED_KINDS
 from moepad.shared.padding import Sharding, fits_whole_groups, splits_group
 from moepad.shared.plan import lone_zero_points
 from moepad.shared.settings import Settings
@@ -169,6 +170,19 @@ def align_shards(layer: StockLayer, _: Settings) -> Fault | None:
     return None
 
 
+def converted_shards(layer: StockLayer, _: Settings) -> Fault | None:
+    """Warning with `sharded_state`, on a kernel for which vLLM reorders the weights."""
+    d = layer.d
+    if "sharded" not in str(d.serve.other_flags.get("load-format")):
+        return None
+    if not layer.built.kernel.reorders(d.model.gated):
+        return None
+    detail = f"only if the shards were saved on {layer.backend.name} too"
+    if d.quant.encoding.kind not in RESTORED_KINDS:
+        return Fault("warning", detail, f"it refuses such shards of {d.quant.format}")
+    return Fault("warning", f"{detail}; those without the plugin's record are refused")
+
+
 FAULTS: dict[str, Callable[[StockLayer, Settings], Fault | None]] = {
     "finalize-width": finalize_width,
     "aiter-intermediate-pad": aiter_intermediate_pad,
@@ -178,4 +192,5 @@ FAULTS: dict[str, Callable[[StockLayer, Settings], Fault | None]] = {
     "lora-slice": lora_slice,
     "int4-w13-scales": int4_w13_scales,
     "align-shards": align_shards,
+    "converted-shards": converted_shards,
 }
