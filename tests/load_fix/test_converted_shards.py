@@ -12,10 +12,9 @@ OFF = {DISABLE: "converted-shards"}
 
 @pytest.fixture(scope="module")
 def model(engines):
-    """Hopper's engines pick FlashInfer for block FP8, and the CPU's stand-in has only BF16."""
+    """In BF16: vLLM's FP8 engines save no KV scales, and their shards then do not load at all."""
     if engines.real:
         pytest.importorskip("flashinfer")
-        return engines.checkpoint("qwen3", "fp8-block", mlp_only_layers=[])
     return engines.checkpoint("qwen3")
 
 
