@@ -48,13 +48,12 @@ def registration() -> float:
 def guard_in_a_rank(rank: int, folder: Path, job: Job) -> float:
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from moepad.guard import start
+    from moepad.guard.verdict import judge_built
     from moepad.matrix.worker.observe import started
 
     with started(job, rank, folder) as (config, _):
         model = initialize_model(config)
-        os.environ["VLLM_MOEPAD_GUARD"] = "rules"
-        return _seconds(lambda: start._by_rules(config, config.model_config, model))
+        return _seconds(lambda: judge_built(config, model))
 
 
 def guard() -> float:
@@ -67,7 +66,6 @@ def guard() -> float:
 
 
 def fleet() -> float:
-    # Not at the top, where the rank that times the guard's imports would already have them.
     from moepad.preflight.fleet import check_all
     from moepad.preflight.inputs.manifests import read_manifest
     from moepad.preflight.inputs.place import Place

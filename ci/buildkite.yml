@@ -14,17 +14,17 @@ steps:
 
   - label: native lane
     key: native
-    if: build.pull_request.repository.fork != true
+    if: build.pull_request.repository.fork != true && "${MOEPAD_SKIP_LANES:-}" !~ /native/
     command: ci/docker.sh native --serve
     agents:
       queue: ${MOEPAD_NATIVE_QUEUE:-gpu}
-    timeout_in_minutes: 60
+    timeout_in_minutes: 180
     artifact_paths: reports/*
     retry: *never
 
   - label: B200 lane
     key: b200
-    if: build.pull_request.repository.fork != true
+    if: build.pull_request.repository.fork != true && "${MOEPAD_SKIP_LANES:-}" !~ /b200/
     command: ci/docker.sh b200 --serve
     agents:
       queue: ${MOEPAD_B200_QUEUE:-b200}
@@ -34,7 +34,7 @@ steps:
 
   - label: MI355X lane
     key: mi355x
-    if: build.pull_request.repository.fork != true
+    if: build.pull_request.repository.fork != true && "${MOEPAD_SKIP_LANES:-}" !~ /mi355x/
     command: ci/docker.sh mi355x --serve
     agents:
       queue: ${MOEPAD_MI355X_QUEUE:-amd_mi355_8}
@@ -54,12 +54,23 @@ steps:
     timeout_in_minutes: 10
     retry: *never
 
+  - label: "nightly image: {{matrix}}"
+    key: nightly
+    if: build.source == "schedule"
+    command: MOEPAD_NIGHTLY=1 MOEPAD_CPU_VENDOR={{matrix}} ci/docker.sh cpu --serve
+    matrix: [nvidia, amd]
+    agents:
+      queue: ${MOEPAD_CPU_QUEUE:-default}
+    timeout_in_minutes: 60
+    artifact_paths: reports/*/*
+    retry: *never
+
   - label: every vLLM release
     key: sweep
     if: build.source == "schedule"
     command: make sweep ARGS="--newest --serve"
     agents:
       queue: ${MOEPAD_CPU_QUEUE:-default}
-    timeout_in_minutes: 180
+    timeout_in_minutes: 240
     artifact_paths: [.sweep/reports/*, docs/revert.md]
     retry: *never

@@ -33,11 +33,13 @@ VLLM_BINARIES = ("vllm._C", "vllm._moe_C", "vllm._qutlass_C", "vllm._rocm_C", "v
 LIBRARIES = ("quark", "deep_ep", "flashinfer.comm")
 ROCM_LIBRARIES = ("aiter", "amdsmi", "mori")
 CUDA_LIBRARIES = ("deep_gemm", "nixl_ep", "vllm.vllm_flash_attn")
+_FACTORIES = (torch.full, torch.arange, torch.ones, torch.tensor)
 _READERS = (
     "moepad.",
     "vllm.model_executor.models.transformers.causal",
     "vllm.model_executor.layers.quantization.moe_wna16",
 )
+"""These ask for the CPU only where they read what they compute."""
 
 
 class _Library(ModuleType):
@@ -67,12 +69,12 @@ class _Libraries:
         pass
 
 
-def _caller_needs_values() -> bool:
-    """These ask for the CPU only where they read what they compute."""
+def _caller() -> str:
+    """The module that has called torch."""
     modules = (
         str(frame.f_globals["__name__"]) for frame, _ in traceback.walk_stack(sys._getframe(2))
     )
-    return next(name for name in modules if not name.startswith("torch")).startswith(_READERS)
+    return next(name for name in modules if not name.startswith("torch"))
 
 
 class OnMeta(TorchFunctionMode):
@@ -88,7 +90,9 @@ class OnMeta(TorchFunctionMode):
             return True
         if func in (torch.Tensor.item, torch.Tensor.__bool__) and args[0].is_meta:
             return True
-        if kwargs.get("device") is not None and not _caller_needs_values():
+        if func in _FACTORIES and _caller().endswith("_map_manager"):
+            kwargs["device"] = "cpu"  # the map of a rank's experts is read back
+        elif kwargs.get("device") is not None and not _caller().startswith(_READERS):
             kwargs["device"] = "meta"
         return func(*args, **kwargs)
 
@@ -142,7 +146,10 @@ def pretend(gpu: str) -> None:
     real.get_device_name = classmethod(lambda *_, **__: _card.name)
     real.device_count = classmethod(lambda _: 8)
     platform.__class__ = real
-    if rocm:  # vLLM reads this signature to tell a recent AITER.
+    if rocm:
+        # Mamba's ROCm kernels use a part of Triton that vLLM's placeholder for it lacks.
+        vars(_module("vllm.triton_utils").tl).setdefault("core", MagicMock())
+        # vLLM reads this signature to tell a recent AITER.
         _module("aiter.fused_moe").fused_moe = lambda gate_mode: None
         wrapt.register_post_import_hook(  # Through 0.30 it looks for one of AITER's files.
             lambda module: vars(module).update(is_aiter_mxfp8_moe_available=lambda: True),

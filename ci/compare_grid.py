@@ -22,7 +22,7 @@ REQUANTISED = {
     "qwen3-235b": "*",
     "gemma-4": "bf16 modelopt-fp8 modelopt-nvfp4-a16 ct-fp8-channel ct-mxfp4 quark-w4a4 fp8-block "
     "auto-round",
-    "nemotron-3-nano": "bf16 modelopt-fp8 modelopt-nvfp4-a16 ct-fp8-channel",
+    "nemotron-3-nano": "bf16 modelopt-fp8 modelopt-nvfp4-a16 ct-fp8-channel fp8-block",
     "minimax-m3": "modelopt-mxfp8 bf16 quark-w4a4 quark-w4a16 fp8-block modelopt-fp8",
     "deepseek-v3": "ct-int4-g32 bf16 quark-w4a4 modelopt-nvfp4 modelopt-fp8",
     "deepseek-v4": "quark-w4a4",

@@ -36,19 +36,22 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.platforms import current_platform
 
+from moepad.guard.verdict import judge_built
 from moepad.matrix.worker import configure
 from moepad.preflight.inputs.serve import Serve
 from moepad.shared.fix_log import RefusedError
+from moepad.shared.kernels import kernel_of
+from moepad.shared.patching import module_exists
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.state import state_of
 
-# The class that builds a model's MoE layer, and the file that has it.
+# The class that builds a model's MoE layer, and the files that have it in some release.
 BLOCKS = {
     "gpt_oss": "model_executor.models.gpt_oss:MLPBlock",
     "qwen3_moe": "model_executor.models.qwen3_moe:Qwen3MoeSparseMoeBlock",
     "deepseek_v3": "model_executor.models.deepseek_v2:DeepseekV2MoE",
     "llama4_text": "model_executor.models.llama4:Llama4MoE",
-    "nemotron_h": "model_executor.models.nemotron_h:NemotronHMoE",
+    "nemotron_h": "model_executor.models.nemotron_h models.nemotron_h.common.model:NemotronHMoE",
     "gemma4": "model_executor.models.gemma4:Gemma4DecoderLayer",
     "deepseek_v4": "models.deepseek_v4.{vendor}.model:DeepseekV4MoE",
     "deepseek_v41": "models.deepseek_v41.{vendor}.model:DeepseekV4MoE",
@@ -80,13 +83,13 @@ class RealModel:
         target = BLOCKS[model.hf_config.model_type].format(
             vendor="amd" if rocm else "nvidia", kimi="linear" if rocm else "model"
         )
-        file, _, name = target.partition(":")
-        module = import_module(f"vllm.{file}")
+        files, _, name = target.partition(":")
+        module = import_module(next(filter(module_exists, (f"vllm.{x}" for x in files.split()))))
         self.block = getattr(module, name)
         # Parts of a block that need the GPU, and that have no say in the experts' sizes.
         vars(module).update(Gemma4Attention=mock.MagicMock, LatentMoERunner=mock.MagicMock)
 
-    def observe(self, serve: Serve) -> dict[str, Any]:
+    def observe(self, serve: Serve, guarded: bool) -> dict[str, Any]:
         with self._serving(serve), torch.device("meta"), OnMeta():
             dense_refusals: list[Exception] = []
             try:
@@ -104,6 +107,7 @@ class RealModel:
                 return _describe_mega_moe(layer) | {"shared_refused": bool(dense_refusals)}
             return (
                 {"tokens_fit": _tokens_fit(layer)}
+                | ({"guard_refuses": _left(self.config, layer)} if guarded else {})
                 | _describe(layer)
                 | {"aligned": state_of(layer.moe_config).resharded_by == ALIGN_SHARDS}
                 | {"shared_refused": bool(dense_refusals)}
@@ -181,8 +185,14 @@ def _describe_mega_moe(experts: Any) -> dict[str, Any]:
         "created": sizes,
         "allocated": sizes,
         "aligned": False,
+        "guard_refuses": [],
         "tokens_fit": True,
     }
+
+
+def _left(config: Any, layer: Any) -> list[str]:
+    """What the guard finds unmended. The AMD fixes stay out, so that stock's pads can be seen."""
+    return [name for name in judge_built(config, layer).findings if not name.startswith("aiter-")]
 
 
 def _tokens_fit(layer: Any) -> bool:
@@ -234,6 +244,8 @@ def _describe(layer: Any) -> dict[str, Any]:
 def _backend(method: Any) -> str:
     if getattr(method, "use_cutlass_mxfp4", False):
         return "CUTLASS_MXFP4_MXFP4"
+    if "Mxfp6" in type(method).__name__:
+        return kernel_of(method).name
     schemes = ("mxfp4", "nvfp4", "fp8", "mxfp8", "int8", "wna16", "wna16_moe", "unquantized")
     backends = (getattr(method, f"{scheme}_backend", None) for scheme in schemes)
     # Through 0.26, the integers' Triton fallback is a method with no backend.
@@ -250,7 +262,7 @@ def _repack(layer: Any) -> dict[str, Any]:
     for name, weight in list(layer.named_parameters(recurse=False)):
         if weight.ndim and name.startswith(("w13_", "w2_")):
             setattr(layer, name, torch.nn.Parameter(weight[:1], requires_grad=False))
-    layer.num_experts = layer.local_num_experts = config.num_local_experts = 1
+    layer.num_experts = layer.local_num_experts = config.num_local_experts = method.num_experts = 1
     before = getattr(layer, "w2_weight_packed", None)
     before = layer.w2_weight if before is None else before
     values_a_byte = config.hidden_dim * config.intermediate_size_per_partition / before.nbytes

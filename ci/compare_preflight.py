@@ -116,13 +116,22 @@ def agrees(expected: dict[str, Any], seen: dict[str, Any]) -> bool:
 
 
 def predict_with_plugin(d: Deployment) -> dict[str, Any] | None:
-    """What `align-shards` must do. None where vLLM or the plugin stops, whatever it does."""
+    """What `align-shards` and the guard must do. None where vLLM or the plugin stops anyway."""
     result = assess(d)
     if any(finding.id == "kimi-rank-floor" for finding in result.findings):
         return None
+    runs = result.verdict in (Verdict.CLEAN, Verdict.MENDED)
+    expected: dict[str, Any] = {"guard_refuses": []} if runs else {}
     if layer := result.aligned:
-        return {"aligned": True, "backend": layer.backend.name, "created": list(layer.created)}
-    return {"aligned": False} if result.verdict in (Verdict.CLEAN, Verdict.MENDED) else None
+        sizes = {"backend": layer.backend.name, "created": list(layer.created)}
+        return expected | sizes | {"aligned": True}
+    return expected | {"aligned": False} if runs else None
+
+
+def _with_tower(config: dict[str, Any]) -> dict[str, Any]:
+    """vLLM refuses a Gemma-4 that has none, though no point builds it."""
+    tower = {"vision_config": {"model_type": "gemma4_vision"}}
+    return tower | config if config["model_type"] == "gemma4" else config
 
 
 def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
@@ -153,7 +162,7 @@ def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
             # ROCm refuses those names before there is a layer to compare.
             if deployments and not (vendor == "amd" and variant.quantization in NOT_ON_ROCM):
                 dense_too = variant.published and model.shared_block > 1
-                (work / "config.json").write_text(json.dumps(variant.config))
+                (work / "config.json").write_text(json.dumps(_with_tower(variant.config)))
                 compare_gpu.switch(gpu)
                 real = RealModel(work, variant, dense_too)
                 yield from (Point(variant.name, d, real, dense_too) for d in deployments)
@@ -166,7 +175,7 @@ def _disagreement(point: Point, expected: dict[str, Any]) -> Iterator[dict[str, 
     with mock.patch.dict(os.environ, serve.env):
         compare_gpu.read_variables()
         compare_gpu.install_quark(point.d.has_quark)
-        seen = point.real.observe(serve)
+        seen = point.real.observe(serve, "guard_refuses" in expected)
     if not agrees(expected, seen):
         flags = {k: v for k, v in serve._asdict().items() if v != serve._field_defaults[k]}
         case = {"model": point.name, "gpu": point.d.gpu.name, **flags, "layout": serve.layout.name}

@@ -23,15 +23,17 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moepad import cuda_fix, load_fix
 from moepad.guard.dry_run.outcome import lacks_a_device
+from moepad.guard.verdict import judge_built
 from moepad.matrix.process.groups import describe_error
 from moepad.matrix.worker.turns import Turns
 from moepad.preflight import Verdict, check
-from moepad.preflight.inputs.around import COVERED
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.model import text_config
 from moepad.preflight.rules.memory import weights_gib
 from moepad.shared import fix_log
+from moepad.shared.architectures import COVERED
 from moepad.shared.errors import BadInputError
+from moepad.shared.judgement import CLEAN, MENDED
 from moepad.shared.padding import round_up
 from moepad.shared.plan import REPLICATE_VISION, WHOLE_MODEL
 from moepad.shared.state import state_of
@@ -89,7 +91,7 @@ def _build(
     layout: Layout,
 ) -> tuple[float, set[str]]:
     """The GiB of the first rank's weights, and the fixes that acted around the experts."""
-    fix_log.forget_effects()
+    fix_log.begin_engine()
     config = EngineArgs(
         model=str(folder),
         dtype="bfloat16",
@@ -113,8 +115,10 @@ def _build(
         compare_gpu.OnMeta(),
     ):
         model = utils.initialize_model(config)
+        if (judgement := judge_built(config, model)).verdict not in (CLEAN, MENDED):
+            raise fix_log.RefusedError(judgement.words)
     acted = {state_of(module).resharded_by for module in model.modules()}
-    acted |= {REPLICATE_VISION} if fix_log.entries[REPLICATE_VISION].layers else set()
+    acted |= {REPLICATE_VISION} if fix_log.engine.fixes[REPLICATE_VISION].layers else set()
     gib = sum(each.nbytes for each in model.parameters()) / 2**30
     return gib, acted & set(WHOLE_MODEL)
 

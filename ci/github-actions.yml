@@ -7,7 +7,8 @@ on:
     branches: [main]
   pull_request:
   schedule:
-    - cron: "17 3 * * 1"
+    - cron: "17 3 * * 1" # every release
+    - cron: "43 5 * * *" # the nightly images, on every lane
   workflow_dispatch:
 
 permissions:
@@ -18,6 +19,10 @@ env:
   MOEPAD_ROCM_IMAGE: ${{ vars.MOEPAD_ROCM_IMAGE }}
   MOEPAD_NATIVE_VENDOR: ${{ vars.MOEPAD_NATIVE_VENDOR }}
   MOEPAD_CACHE: ${{ vars.MOEPAD_CACHE }}
+  MOEPAD_SKIP_LANES: ${{ vars.MOEPAD_SKIP_LANES }}
+  MOEPAD_CUDA_NIGHTLY: ${{ vars.MOEPAD_CUDA_NIGHTLY }}
+  MOEPAD_ROCM_NIGHTLY: ${{ vars.MOEPAD_ROCM_NIGHTLY }}
+  MOEPAD_NIGHTLY: ${{ github.event.schedule == '43 5 * * *' && '1' || '' }}
 
 jobs:
   cpu:
@@ -25,11 +30,11 @@ jobs:
     runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: ci/docker.sh cpu --serve
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: lane-cpu
@@ -38,16 +43,17 @@ jobs:
   native:
     name: native lane
     if: >-
-      github.event_name != 'pull_request' ||
-      github.event.pull_request.head.repo.full_name == github.repository
+      !contains(vars.MOEPAD_SKIP_LANES, 'native') &&
+      (github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: ${{ vars.MOEPAD_NATIVE_RUNNER || 'gpu' }}
-    timeout-minutes: 60
+    timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: ci/docker.sh native --serve
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: lane-native
@@ -56,16 +62,17 @@ jobs:
   b200:
     name: B200 lane
     if: >-
-      github.event_name != 'pull_request' ||
-      github.event.pull_request.head.repo.full_name == github.repository
+      !contains(vars.MOEPAD_SKIP_LANES, 'b200') &&
+      (github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: ${{ vars.MOEPAD_B200_RUNNER || 'b200' }}
     timeout-minutes: 240
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: ci/docker.sh b200 --serve
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: lane-b200
@@ -74,16 +81,17 @@ jobs:
   mi355x:
     name: MI355X lane
     if: >-
-      github.event_name != 'pull_request' ||
-      github.event.pull_request.head.repo.full_name == github.repository
+      !contains(vars.MOEPAD_SKIP_LANES, 'mi355x') &&
+      (github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: ${{ vars.MOEPAD_MI355X_RUNNER || 'mi355x' }}
     timeout-minutes: 240
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: ci/docker.sh mi355x --serve
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: lane-mi355x
@@ -95,27 +103,50 @@ jobs:
     runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 10
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: lane-*
           merge-multiple: true
           path: reports
       - run: ci/summary.sh >> "$GITHUB_STEP_SUMMARY"
 
+  nightly:
+    name: "nightly image: ${{ matrix.vendor }}"
+    if: github.event.schedule == '43 5 * * *' || github.event_name == 'workflow_dispatch'
+    runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        vendor: [nvidia, amd]
+    env:
+      MOEPAD_NIGHTLY: "1"
+      MOEPAD_CPU_VENDOR: ${{ matrix.vendor }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - run: ci/docker.sh cpu --serve
+      - uses: actions/upload-artifact@v6
+        if: ${{ !cancelled() }}
+        with:
+          name: nightly-${{ matrix.vendor }}
+          path: reports/
+
   sweep:
     name: every vLLM release
-    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    if: github.event.schedule == '17 3 * * 1' || github.event_name == 'workflow_dispatch'
     runs-on: ${{ vars.MOEPAD_CPU_RUNNER || 'ubuntu-latest' }}
-    timeout-minutes: 180
+    timeout-minutes: 240
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: make sweep ARGS="--newest --serve"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: sweep

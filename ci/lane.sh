@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Inside a vLLM image: install this checkout, run one lane of the matrix, and write its reports.
+# A lane with real kernels also runs the tests that need a GPU.
 # Usage: ci/lane.sh LANE [more arguments for `moepad verify`]
 set -euo pipefail
 
@@ -15,7 +16,7 @@ if [[ ${MOEPAD_INSTALL:-1} == 1 ]]; then
   trap 'rm -rf "$copy"' EXIT
   tar -C "$checkout" --exclude='./.*' --exclude=./build --exclude=./reports -cf - . |
     tar -C "$copy" -xf -
-  "$python" -m pip install --quiet "$copy"
+  "$python" -m pip install --quiet "${copy}[test]"
 fi
 
 if [[ -n ${MOEPAD_KERNELS:-} ]]; then
@@ -24,11 +25,15 @@ if [[ -n ${MOEPAD_KERNELS:-} ]]; then
 fi
 
 mkdir -p "$reports"
-rm -f "$reports/$lane".{json,xml,md}
+rm -f "$reports/$lane"{.json,.xml,.md,-tests.xml}
 code=0
 "$python" -m moepad verify --lane "$lane" --output "$reports/$lane.json" \
   --junit "$reports/$lane.xml" "$@" || code=$?
 if [[ -s $reports/$lane.json ]]; then
   "$python" -m moepad report "$reports/$lane.json" >"$reports/$lane.md" || true
+fi
+if [[ $lane =~ ^(native|b200|mi355x)$ ]]; then
+  "$python" -B -m pytest "$checkout/tests" -m gpu --lane "$lane" -p no:cacheprovider \
+    --junitxml "$reports/$lane-tests.xml" || code=1
 fi
 exit "$code"

@@ -2,6 +2,9 @@
 # Prints the lanes' reports as one Markdown table. Needs Python, not vLLM.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+if [[ -n ${MOEPAD_SKIP_LANES:-} ]]; then
+  printf '**Left out by MOEPAD_SKIP_LANES, and so not tested:** %s\n\n' "$MOEPAD_SKIP_LANES"
+fi
 shopt -s nullglob
 reports=(reports/*.json)
 if ((${#reports[@]} == 0)); then

@@ -2,13 +2,16 @@
 
 import sys
 import weakref
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
-from moepad.shared.layers import FUSED_MOE, hidden_extent
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.layers import FUSED_MOE, backend_of, hidden_extent
 from moepad.shared.padding import Extent, emitted_width
 from moepad.shared.protocols import Experts, ModularKernel
+from moepad.shared.signatures import wrapped
 from moepad.shared.signs import Sign
 
 if TYPE_CHECKING:
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 _KERNEL = f"{FUSED_MOE}.modular_kernel"
 _EXPERTS = f"{FUSED_MOE}.experts.trtllm_mxfp4_moe"
+_READS = ("self", "hidden_states")
 
 
 def _has_fault(experts: Experts) -> bool:
@@ -42,29 +46,45 @@ def narrow_output(kernel: ModularKernel, width: int) -> None:
     gets a view without the padding, and `_prepare` gets the padded tensor back. Resizing the
     output afterwards would work too, but would keep the padded allocation alive.
     """
-    stock_apply, stock_prepare = type(kernel).apply, type(kernel)._prepare
     # Weak, or the kernel that a reload replaces would hold its scales until the collector runs.
-    owner = weakref.ref(kernel)
+    owner = weakref.proxy(kernel)
     # Micro-batch threads share this safely: they switch only from inside the stock `_prepare` on.
     padded: list[Tensor] = []
 
-    def apply(hidden_states: "Tensor", *args: Any, **kwargs: Any) -> Any:
-        rows = hidden_states.shape[0]
-        # `empty_like` would keep the padded stride of a view with one row or none.
-        stride = hidden_states.stride() if rows > 1 else (width, 1)
-        padded.append(hidden_states)
-        return stock_apply(
-            owner(), hidden_states.as_strided((rows, width), stride), *args, **kwargs
-        )
+    def wrap_apply(original: Function) -> Function:
+        def apply(self: Any, hidden_states: "Tensor", *args: Any, **kwargs: Any) -> Any:
+            rows = hidden_states.shape[0]
+            # `empty_like` would keep the padded stride of a view with one row or none.
+            stride = hidden_states.stride() if rows > 1 else (width, 1)
+            padded.append(hidden_states)
+            return original(self, hidden_states.as_strided((rows, width), stride), *args, **kwargs)
 
-    def prepare(hidden_states: "Tensor", *args: Any, **kwargs: Any) -> Any:
-        prepared = stock_prepare(owner(), padded.pop(), *args, **kwargs)
-        if prepared[0].shape[0]:
-            return prepared
-        # A rank that received no token skips the experts and returns a tensor like this one.
-        return (prepared[0].new_empty((0, width)), *prepared[1:])
+        return apply
 
-    kernel.apply, kernel._prepare = apply, prepare
+    def wrap_prepare(original: Function) -> Function:
+        def prepare(self: Any, hidden_states: "Tensor", *args: Any, **kwargs: Any) -> Any:
+            prepared = original(self, padded.pop(), *args, **kwargs)
+            if prepared[0].shape[0]:
+                return prepared
+            # A rank that received no token skips the experts and returns a tensor like this one.
+            return (prepared[0].new_empty((0, width)), *prepared[1:])
+
+        return prepare
+
+    kernel.apply = partial(wrapped(type(kernel).apply, _READS, wrap_apply), owner)
+    kernel._prepare = partial(wrapped(type(kernel)._prepare, _READS, wrap_prepare), owner)
+
+
+def _faults(build: Build) -> Iterator[Fault]:
+    for layer in build.layers:
+        if backend_of(layer) != "FLASHINFER_TRTLLM_MXFP4_BF16":
+            continue
+        experts = layer.quant_method.experts_cls
+        if experts.is_monolithic() or hasattr(experts, "output_hidden_dim"):
+            continue
+        if (hidden := hidden_extent(layer.moe_config)).pad:
+            detail = f"the experts write {hidden.live} columns into a buffer of {hidden.allocated}"
+            yield Fault(detail, "Use another --moe-backend")
 
 
 def _wrap_init(original: Function) -> Function:
@@ -92,6 +112,7 @@ FIX = Fix(
     "must match the size of tensor b (2880)`",
     upstream="https://github.com/vllm-project/vllm/issues/52051",
     retirement="vLLM sizes the modular kernel's output from the experts (0.33.0 and later)",
+    faults=_faults,
     signs=(
         Sign(
             "must match the size of tensor b",
@@ -106,8 +127,8 @@ FIX = Fix(
         Sign("assert output.shape == output_shape", after=r"in _?finalize"),
     ),
     patches=(
-        Patch(_KERNEL, "FusedMoEKernelModularImpl.apply", None, ("self", "hidden_states")),
-        Patch(_KERNEL, "FusedMoEKernelModularImpl._prepare", None, ("self", "hidden_states")),
+        Patch(_KERNEL, "FusedMoEKernelModularImpl.apply", None, _READS),
+        Patch(_KERNEL, "FusedMoEKernelModularImpl._prepare", None, _READS),
         Patch(_EXPERTS, "TrtLlmMxfp4ExpertsModular.workspace_shapes"),
         Patch(_KERNEL, "FusedMoEKernelModularImpl.__init__", _wrap_init),
     ),

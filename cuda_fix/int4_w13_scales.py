@@ -1,10 +1,14 @@
 """int4-w13-scales: order integer experts' scales for Marlin by the matrix's own input size."""
 
 import inspect
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.kernels import kernel_of
+from moepad.shared.layers import backend_of, encoding_of, kind_of, loaded_sizes
+from moepad.shared.state import state_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,12 +52,25 @@ def _wrap(original: Function) -> Function:
     return permute_scales
 
 
+def _faults(build: Build) -> Iterator[Fault]:
+    for layer in build.layers:
+        method = layer.quant_method
+        if "MARLIN" not in kernel_of(method, backend_of(layer)).name or kind_of(layer) != "int":
+            continue
+        finer = state_of(layer.moe_config).finer * getattr(layer, "group_size_div_factor", 1)
+        group, (_, hidden, width) = encoding_of(layer).group // finer, loaded_sizes(layer)
+        if group and (width > group) != (hidden > group):
+            detail = f"a rank holds one group of {group}, so Marlin's scales are misordered"
+            yield Fault(detail, "Add --enable-expert-parallel")
+
+
 FIX = Fix(
     id="int4-w13-scales",
     symptom="GPTQ, AWQ or compressed-tensors integer experts on Marlin write wrong text with no "
     "error when a rank holds a single quantisation group, as 1024 columns do at TP8",
     upstream="https://github.com/vllm-project/vllm/issues/50196",
     retirement="vLLM passes each matrix's own input size when it orders Marlin's MoE scales",
+    faults=_faults,
     patches=(
         Patch(_UTILS, "marlin_moe_permute_scales", _wrap, ("s", "size_k", "size_n", "group_size")),
     ),

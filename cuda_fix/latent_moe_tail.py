@@ -6,30 +6,36 @@ get nothing where that leaves a rest, and most get nothing where DP cuts the exp
 plain path, which it takes under expert parallelism, is right at any size.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.formats import is_a
 from moepad.shared.padding import lost_channels
 
 _ID = "latent-moe-tail"
 _RUNNER = "vllm.models.kimi_k3.nvidia.latent_moe_runner"
-
-
-def _fault(runner: Any) -> str:
-    from vllm.distributed import get_tensor_model_parallel_world_size
-
-    if not runner._use_fused_path():
-        return ""
-    hidden = len(runner.routed_output_transform.up_proj.weight)
-    ranks, shards = get_tensor_model_parallel_world_size(), runner.moe_config.tp_size
-    if lost := lost_channels(hidden, ranks, shards):
-        return f"the fused path would leave out {lost} of the {hidden} hidden channels in prefill"
-    return ""
+_CURE = "Add --enable-expert-parallel"
 
 
 def _never() -> bool:
     return False
+
+
+def _fault(runner: Any) -> str:
+    """It reads the sizes first, so that a layout which loses nothing depends on nothing else."""
+    from vllm.distributed import get_tensor_model_parallel_world_size
+
+    ranks, shards = get_tensor_model_parallel_world_size(), runner.moe_config.tp_size
+    transform = runner.routed_output_transform if shards > 1 else None
+    if transform is None:
+        return ""
+    hidden = len(transform.up_proj.weight)
+    lost = lost_channels(hidden, ranks, shards)
+    if lost and type(runner)._use_fused_path(runner):
+        return f"the fused path would leave out {lost} of the {hidden} hidden channels in prefill"
+    return ""
 
 
 def _wrap_init(original: Function) -> Function:
@@ -38,15 +44,22 @@ def _wrap_init(original: Function) -> Function:
         try:
             fault = _fault(runner)
         except AttributeError as error:  # other fixes may have lifted the check that kept it safe
-            raise fix_log.RefusedError(
-                f"moepad: {_ID}: cannot tell whether this vLLM's Kimi-K3 keeps every hidden "
-                f"channel ({error}). Add --enable-expert-parallel, or look for a newer vllm-moepad."
-            ) from error
+            doubt = Fault("Kimi-K3 may lose hidden channels", _CURE, certain=False)
+            fix_log.unrecognised(_ID, f"it cannot read this vLLM's runner ({error})", doubt)
+            return
         if fault:
             runner._use_fused_path = _never
             fix_log.took_effect(_ID, id(runner), f"{fault}, so the layer takes vLLM's plain path")
 
     return init
+
+
+def _faults(build: Build) -> Iterator[Fault]:
+    """By the runner's class or by its method, so that a release may rename or move one."""
+    for module in build.model.modules():
+        is_latent = is_a(type(module), "LatentMoERunner") or hasattr(module, "_use_fused_path")
+        if is_latent and (detail := _fault(module)):
+            yield Fault(detail, _CURE, missed=module._use_fused_path is not _never)
 
 
 FIX = Fix(
@@ -56,5 +69,6 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/models/kimi_k3/nvidia/"
     "latent_moe_runner.py",
     retirement="vLLM takes that path only where the TP ranks' runs cover the hidden size",
+    faults=_faults,
     patches=(Patch(_RUNNER, "LatentMoERunner.__init__", _wrap_init, ("self",), optional=True),),
 )

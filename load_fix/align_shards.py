@@ -1,7 +1,9 @@
 """align-shards: give each rank whole groups, then zeros up to what its kernel takes."""
 
+from functools import partial
+
 from moepad.load_fix import reshard
-from moepad.load_fix.reshard import dense, hidden_size
+from moepad.load_fix.reshard import dense, faults, hidden_size
 from moepad.shared.fix import Fix
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.signs import IN_MOE, Sign, differ_by_a_factor
@@ -29,5 +31,7 @@ FIX = Fix(
         ),
         Sign("RefusedError: moepad: align-shards: "),
     ),
-    patches=(*reshard.PATCHES, *dense.PATCHES, *hidden_size.PATCHES),
+    patches=(*reshard.PATCHES, *dense.PATCHES),
+    faults=partial(faults.of_experts, ALIGN_SHARDS),
+    steps=(dense.STEP, hidden_size.STEP),
 )

@@ -5,11 +5,12 @@ for their kernel. The loader takes them for a checkpoint's, and converts them ag
 an error where the conversion changes a shape. Where it only reorders, the output is wrong.
 """
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from moepad.load_fix.reshard import saved_shards
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
 from moepad.shared.formats import RESTORED_KINDS
 from moepad.shared.kernels import BY_BACKEND, kernel_of
 from moepad.shared.layers import backend_of, encoding_of, routed_layers
@@ -107,6 +108,16 @@ def _wrap_load(original: Function) -> Function:
     return load_weights
 
 
+def _faults(build: Build) -> Iterator[Fault]:
+    if "sharded" not in str(build.config.load_config.load_format):
+        return
+    for layer in build.layers:
+        kernel = kernel_of(layer.quant_method, backend_of(layer))
+        if kernel.reorders(layer.moe_config.is_act_and_mul):
+            detail = f"if the shards were saved on {kernel.name}, vLLM converts their experts again"
+            yield Fault(detail, "Load the original checkpoint", certain=False)
+
+
 FIX = Fix(
     id=_ID,
     symptom="a checkpoint from `save_sharded_state` gives wrong text with no error on FlashInfer's "
@@ -114,6 +125,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/model_executor/model_loader/"
     "sharded_state_loader.py",
     retirement="vLLM saves the experts as a checkpoint has them, or does not convert saved ones",
+    faults=_faults,
     patches=(
         saved_shards.SAVING,
         Patch(

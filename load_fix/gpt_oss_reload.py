@@ -6,11 +6,12 @@ that are not MXFP4, past the loader. Such a copy does nothing, and raises nothin
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moepad.load_fix.reshard.widen import is_held_back, loader_of
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
 
 _ID = "gpt-oss-reload"
 _LAYERWISE = "vllm.model_executor.model_loader.reload.layerwise"
@@ -41,7 +42,7 @@ def _copy_through_loader(module: Any, name: str, view: Any, tensor: Any) -> None
     assert loader is not None
     if loader.__module__ != __name__:
         parameter.weight_loader = _taking_regions(loader)
-        parameter.weight_loader = make_online_process_loader(module, name)
+        parameter.weight_loader = make_online_process_loader(layer=module, param_name=name)
     region = _Region(view.shape, view.stride(), view.storage_offset())
     parameter.weight_loader(parameter, tensor.expand_as(view), region)
     part = "sinks" if name == "sinks" else "experts"
@@ -92,12 +93,27 @@ def _wrap_load(original: Function) -> Function:
     return load_weights
 
 
+def _faults(build: Build) -> Iterator[Fault]:
+    if build.model_config.hf_config.model_type != "gpt_oss":
+        return
+    if any(each.is_meta and is_held_back(each) for x in build.layers for each in x.parameters()):
+        detail = "the experts are quantised before their weights have been written"
+        yield Fault(detail, "Drop --quantization")
+        return
+    names = {each.quant_config and each.quant_config.get_name() for each in build.layers}
+    sinks = (each for name, each in build.model.named_parameters() if name.endswith("sinks"))
+    if names != {"gpt_oss_mxfp4"} or not all(map(loader_of, sinks)):
+        detail = "a reload leaves some of gpt-oss's weights as they were"
+        yield Fault(detail, "Restart the server with the new weights", on_reload=True)
+
+
 FIX = Fix(
     id=_ID,
     symptom="gpt-oss keeps its old sinks after a reload, and its old experts too unless they are "
     "MXFP4; quantised at load, its experts are never loaded. Neither gives an error",
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/model_executor/models/gpt_oss.py",
     retirement="gpt-oss loads every tensor through its parameter's loader",
+    faults=_faults,
     patches=(
         Patch(_LAYERWISE, "make_online_process_loader", None, ("layer", "param_name")),
         Patch("vllm.model_executor.models.gpt_oss", "GptOssModel.load_weights", _wrap_load),

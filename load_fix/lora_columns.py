@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moepad.shared import fix_log
 from moepad.shared.fix import Function, Patch
@@ -12,9 +12,24 @@ from moepad.shared.protocols import LoraLayer, RoutedExperts
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LORA = "vllm.lora.layers.fused_moe"
+LORA = "vllm.lora.layers.fused_moe"
 FixOf = Callable[[LoraLayer], str]
 """The fix that is to act on a layer, if any."""
+
+
+class Slicer(NamedTuple):
+    """A method of vLLM's that cuts a rank's columns out of one matrix of an adapter."""
+
+    name: str
+    tensor: str
+    """Its parameter."""
+    dim: int
+    halves: int
+
+
+GATE_OR_UP = Slicer("FusedMoEWithLoRA._slice_w13_b", "w13_lora_b", 1, 1)
+DOWN = Slicer("FusedMoEWithLoRA._slice_w2_a", "w2_lora_a", 2, 1)
+GATE_AND_UP = Slicer("FusedMoE3DWithLoRA._slice_w13_b", "w13_lora_b", 1, 2)
 
 
 def padded(tensor: "Tensor", dim: int, size: int) -> "Tensor":
@@ -37,23 +52,32 @@ def _shard(experts: RoutedExperts, tensor: "Tensor", dim: int, halves: int) -> "
     return torch.cat([padded(part, dim, allocated) for part in parts], dim)
 
 
-def _wrap(fix_of: FixOf, dim: int, halves: int, original: Function) -> Function:
-    def is_misplaced(layer: LoraLayer, tensor: "Tensor") -> bool:
-        import torch
+def is_misplaced(slicer: Slicer, layer: LoraLayer, stock: Callable[["Tensor"], "Tensor"]) -> bool:
+    """Whether the `stock` slicer cuts an adapter at other columns than the base weights hold."""
+    import torch
 
-        experts = layer.base_layer.routed_experts
-        size = halves * logical_intermediate(experts.moe_config)
+    experts, (_, _, dim, halves) = layer.base_layer.routed_experts, slicer
+    size = halves * logical_intermediate(experts.moe_config)
+    numbered = torch.arange(1, size + 1, device="cpu").reshape(1, 1, size).movedim(2, dim)
+    right = _shard(experts, numbered, dim, halves)
+    return not torch.equal(padded(stock(numbered), dim, right.shape[dim]), right)
+
+
+def _wrap(fix_of: FixOf, slicer: Slicer, original: Function) -> Function:
+    dim, halves = slicer.dim, slicer.halves
+
+    def needs_mending(layer: LoraLayer, tensor: "Tensor", stock: Function) -> bool:
         # Warm-up adapters come at the padded size, and hold only zeros.
-        if tensor.shape[dim] != size:
-            return False
-        numbered = torch.arange(1, size + 1, device="cpu").reshape(1, 1, size).movedim(2, dim)
-        right = _shard(experts, numbered, dim, halves)
-        return not torch.equal(padded(original(layer, numbered), dim, right.shape[dim]), right)
+        size = halves * logical_intermediate(layer.base_layer.routed_experts.moe_config)
+        return tensor.shape[dim] == size and is_misplaced(slicer, layer, stock)
 
-    def slice_adapter(layer: LoraLayer, tensor: "Tensor") -> Any:
+    def slice_adapter(layer: LoraLayer, tensor: "Tensor", *args: Any, **kwargs: Any) -> Any:
+        def stock(tensor: "Tensor") -> Any:
+            return original(layer, tensor, *args, **kwargs)
+
         fix_id = fix_of(layer)
-        if not fix_id or not fix_log.decide(fix_id, is_misplaced, layer, tensor):
-            return original(layer, tensor)
+        if not fix_id or not fix_log.decide(fix_id, needs_mending, layer, tensor, stock):
+            return stock(tensor)
         experts = layer.base_layer.routed_experts
         config, columns = experts.moe_config, live_columns(experts.moe_config, experts)
         fix_log.took_effect(
@@ -68,12 +92,7 @@ def _wrap(fix_of: FixOf, dim: int, halves: int, original: Function) -> Function:
 
 
 def lora_patches(fix_of: FixOf) -> tuple[Patch, ...]:
-    slicers = (
-        ("FusedMoEWithLoRA._slice_w13_b", "w13_lora_b", 1, 1),
-        ("FusedMoEWithLoRA._slice_w2_a", "w2_lora_a", 2, 1),
-        ("FusedMoE3DWithLoRA._slice_w13_b", "w13_lora_b", 1, 2),
-    )
     return tuple(
-        Patch(_LORA, name, functools.partial(_wrap, fix_of, dim, halves), ("self", tensor))
-        for name, tensor, dim, halves in slicers
+        Patch(LORA, each.name, functools.partial(_wrap, fix_of, each), ("self", each.tensor))
+        for each in (GATE_OR_UP, DOWN, GATE_AND_UP)
     )

@@ -1,15 +1,25 @@
 """pad-dense: give a dense MLP or a shared expert zero columns, where TP cannot cut it."""
 
+from collections.abc import Iterator
+
 from moepad.load_fix.reshard import (
     dense,
+    faults,
     hidden_size,
     saved_shards,
     through_transformers,
     whole_mlps,
 )
-from moepad.shared.fix import Fix
+from moepad.shared.fix import Build, Fault, Fix
 from moepad.shared.plan import PAD_DENSE
 from moepad.shared.signs import Layer, Sign, cut_in
+
+
+def _faults(build: Build) -> Iterator[Fault]:
+    yield from faults.of_changed_layers(PAD_DENSE, build)
+    for part in (dense, through_transformers, whole_mlps):
+        yield from part.unmended_faults(build)
+
 
 FIX = Fix(
     id=PAD_DENSE,
@@ -26,9 +36,9 @@ FIX = Fix(
     patches=(
         *dense.PATCHES,
         *through_transformers.PATCHES,
-        *through_transformers.CHECKING,
         *whole_mlps.PATCHES,
-        *hidden_size.PATCHES,
         *saved_shards.PATCHES,
     ),
+    faults=_faults,
+    steps=(dense.STEP, through_transformers.STEP, hidden_size.STEP),
 )

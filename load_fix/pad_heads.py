@@ -1,5 +1,7 @@
 """pad-heads: add whole KV groups of zeros, until every TP rank has as many attention heads."""
 
+from functools import partial
+
 from moepad.load_fix.reshard import head_counts, heads, saved_shards, through_transformers
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_HEADS
@@ -19,10 +21,11 @@ FIX = Fix(
     ),
     patches=(
         *head_counts.PATCHES,
-        *head_counts.EXPLAINING,
-        *heads.PATCHES,
+        head_counts.EXPLAINING,
         *heads.OF_MODELS,
         *through_transformers.PATCHES,
         *saved_shards.PATCHES,
     ),
+    faults=partial(heads.faults, PAD_HEADS),
+    steps=(*heads.STEPS, head_counts.EXPLAINING_STEP),
 )

@@ -1,5 +1,7 @@
 """pad-mamba-heads: add whole groups of zero heads to Mamba and Gated DeltaNet layers."""
 
+from functools import partial
+
 from moepad.load_fix.reshard import head_counts, heads, saved_shards
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_MAMBA_HEADS
@@ -17,5 +19,7 @@ FIX = Fix(
         Sign("If tensor parallel world size does not divide num_groups"),
         Sign("RefusedError: moepad: pad-mamba-heads: "),
     ),
-    patches=(*head_counts.PATCHES, *heads.PATCHES, *saved_shards.PATCHES),
+    patches=(*head_counts.PATCHES, *saved_shards.PATCHES),
+    faults=partial(heads.faults, PAD_MAMBA_HEADS),
+    steps=heads.STEPS,
 )

@@ -5,9 +5,16 @@ out, so only the multiple changes here.
 """
 
 import inspect
+from functools import partial
 from typing import Any
 
-from moepad.load_fix.reshard import features, hidden_size, saved_shards, through_transformers
+from moepad.load_fix.reshard import (
+    faults,
+    features,
+    hidden_size,
+    saved_shards,
+    through_transformers,
+)
 from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import engine_setting
@@ -29,7 +36,7 @@ def _wrap_init(original: Function) -> Function:
                 raise
         reason = f"vLLM pads the vocabulary to {padded}, which {ranks} TP ranks do not divide"
         features.require_plain_server(PAD_VOCAB, reason)
-        fix_log.entries[PAD_VOCAB].committed = True
+        fix_log.commit(PAD_VOCAB)
         call = signature.bind(layer, *args, **kwargs)
         call.arguments["padding_size"] = vocab_multiple(ranks, layer.padding_size)
         original(*call.args, **call.kwargs)
@@ -54,10 +61,11 @@ FIX = Fix(
             "vllm.model_executor.layers.vocab_parallel_embedding",
             "VocabParallelEmbedding.__init__",
             _wrap_init,
-            ("self", "num_embeddings", "embedding_dim", "params_dtype", "org_num_embeddings"),
+            ("self", "padding_size"),
         ),
         *through_transformers.PATCHES,
-        *hidden_size.PATCHES,
         *saved_shards.PATCHES,
     ),
+    faults=partial(faults.of_changed_layers, PAD_VOCAB),
+    steps=(hidden_size.STEP,),
 )

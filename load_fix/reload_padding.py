@@ -3,16 +3,15 @@
 import functools
 import inspect
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
 
 from moepad.shared import fix_log
 from moepad.shared.dirty import dirty_allocator
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
 from moepad.shared.layers import layer_padding
 from moepad.shared.protocols import RoutedExperts
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _META = "vllm.model_executor.model_loader.reload.meta"
 
@@ -23,7 +22,7 @@ def _leaves_garbage(materialize: Function) -> bool:
 
     meta = torch.empty(8, device="meta")
     with torch.device("cpu"), dirty_allocator():
-        return bool(materialize(meta).any())
+        return bool(materialize(meta_tensor=meta).any())
 
 
 def _has_fault(materialize: Function) -> bool:
@@ -33,8 +32,8 @@ def _has_fault(materialize: Function) -> bool:
 def _wrap_tensor(original: Function) -> Function:
     # Every tensor, as upstream does it: this function cannot see whose it is, and a loader
     # overwrites all but the padding.
-    def materialize_meta_tensor(meta_tensor: "Tensor") -> Any:
-        tensor = original(meta_tensor)
+    def materialize_meta_tensor(*args: Any, **kwargs: Any) -> Any:
+        tensor = original(*args, **kwargs)
         if _has_fault(original) and not tensor.is_meta:
             tensor.untyped_storage().fill_(0)  # `zero_` lacks the 4-bit dtypes
         return tensor
@@ -68,12 +67,26 @@ def _wrap_layer(original: Function) -> Function:
     return materialize_layer
 
 
+def _faults(build: Build) -> Iterator[Fault]:
+    try:
+        padded = any(map(_sizes, build.layers))
+        leaves = padded and _leaves_garbage(
+            inspect.unwrap(import_module(_META).materialize_meta_tensor)
+        )
+    except Exception:  # a doubt about reloads must not stop a first load
+        leaves = True
+    if leaves:
+        detail = "a reload leaves the experts' padding as the allocator handed it out"
+        yield Fault(detail, "Restart the server with the new weights", on_reload=True)
+
+
 FIX = Fix(
     id="reload-padding",
     symptom="reloading the same checkpoint changes the output or gives NaN: the padding is left "
     "as the allocator handed it out",
     upstream="https://github.com/vllm-project/vllm/issues/50523",
     retirement="vLLM zeroes the tensors that it materialises for a reload (0.34.0 and later)",
+    faults=_faults,
     patches=(
         Patch(_META, "materialize_meta_tensor", _wrap_tensor, ("meta_tensor",)),
         Patch(_META, "materialize_layer", _wrap_layer, ("layer",)),

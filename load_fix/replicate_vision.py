@@ -1,12 +1,13 @@
 """replicate-vision: vLLM's own `--mm-encoder-tp-mode data`, for a tower that TP cannot cut."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from moepad.load_fix.reshard import finished, head_counts
+from moepad.load_fix.reshard import head_counts
 from moepad.shared import fix_log
 from moepad.shared.architectures import tower_misfit
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch, Stage, Step
 from moepad.shared.plan import REPLICATE_VISION
 from moepad.shared.signs import Layer, cut_in
 
@@ -31,23 +32,28 @@ def _replicate(config: Any) -> None:
 
 
 def _wrap_update(original: Function) -> Function:
-    def try_verify_and_update_config(config: Any) -> Any:
+    def try_verify_and_update_config(config: Any, *args: Any, **kwargs: Any) -> Any:
         fix_log.decide(REPLICATE_VISION, _replicate, config)
-        return original(config)
+        return original(config, *args, **kwargs)
 
     return try_verify_and_update_config
 
 
-def _wrap_initialize(original: Function) -> Function:
-    def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        model = original(vllm_config, *args, **kwargs)
-        reason = vars(vllm_config.model_config.hf_config).get(_REASON)
-        if reason and getattr(model, "use_data_parallel", False):
-            effect = f"{reason}, so each rank holds all of it (--mm-encoder-tp-mode data)"
-            fix_log.took_effect(REPLICATE_VISION, "vision tower", effect)
-        return model
+def _why_replicated(build: Build) -> str:
+    replicated = getattr(build.model, "use_data_parallel", False)
+    return vars(build.model_config.hf_config).get(_REASON, "") if replicated else ""
 
-    return initialize_model
+
+def _note(build: Build) -> None:
+    if reason := _why_replicated(build):
+        effect = f"{reason}, so each rank holds all of it (--mm-encoder-tp-mode data)"
+        fix_log.took_effect(REPLICATE_VISION, "vision tower", effect)
+
+
+def _faults(build: Build) -> Iterator[Fault]:
+    """vLLM builds no tower that has it, and one that is replicated needs nothing more."""
+    if fix_log.is_installed(REPLICATE_VISION) and (reason := _why_replicated(build)):
+        yield Fault(reason, "Add --mm-encoder-tp-mode data")
 
 
 FIX = Fix(
@@ -61,6 +67,7 @@ FIX = Fix(
         Patch(
             head_counts.CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)
         ),
-        Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),
     ),
+    faults=_faults,
+    steps=(Step(Stage.MEND, _note),),
 )

@@ -8,11 +8,11 @@ vLLM's compiled graph is traced once, on a large batch, and so has neither the f
 """
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from moepad.load_fix.reshard import finished
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Stage, Step
 
 _ID = "sequence-parallel-row"
 _GUESS = "input_is_sequence_parallel"
@@ -40,22 +40,24 @@ def _share_the_token(layer: Any, args: Any, kwargs: Any, output: Any) -> Any:
     return both[:1], both[1:2]
 
 
-def _mend(model: Any, config: Any) -> None:
-    """A multimodal model comes here twice: its language model first, and then all of it."""
-    for layer in filter(_guesses_from_rows, model.modules()):
-        if _share_the_token not in layer._forward_hooks.values():
-            layer.register_forward_hook(_share_the_token, with_kwargs=True)
-            if not config.compilation_config.mode:
-                fix_log.took_effect(_ID, id(layer), _EFFECT)
+def _hook_layers(build: Build) -> None:
+    for layer in filter(_guesses_from_rows, build.model.modules()):
+        layer.register_forward_hook(_share_the_token, with_kwargs=True)
+        if not build.config.compilation_config.mode:
+            fix_log.took_effect(_ID, id(layer), _EFFECT)
 
 
-def _wrap_initialize(original: Function) -> Function:
-    def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        model = original(vllm_config, *args, **kwargs)
-        fix_log.decide(_ID, _mend, model, vllm_config)
-        return model
+def _mend(build: Build) -> None:
+    fix_log.decide(_ID, _hook_layers, build)
 
-    return initialize_model
+
+def _faults(build: Build) -> Iterator[Fault]:
+    if (
+        any(map(_guesses_from_rows, build.model.modules()))
+        and not build.config.compilation_config.mode
+    ):
+        detail = "every TP rank but the first takes a padding row for the token of a one-token step"
+        yield Fault(detail, "Let vLLM compile the model, or use TP or DP alone")
 
 
 FIX = Fix(
@@ -65,5 +67,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/pull/50691",
     retirement="vLLM tells each decoder layer whether its input is a rank's part of the batch "
     "(0.36.0 and later)",
-    patches=(Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),),
+    patches=(),
+    faults=_faults,
+    steps=(Step(Stage.MEND, _mend),),
 )

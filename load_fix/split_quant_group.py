@@ -1,6 +1,9 @@
 """split-quant-group: shard FP4 experts between their groups, where vLLM's padding has the room."""
 
+from functools import partial
+
 from moepad.load_fix import reshard
+from moepad.load_fix.reshard import faults
 from moepad.shared.fix import Fix
 from moepad.shared.plan import SPLIT_QUANT_GROUP
 from moepad.shared.signs import IN_MOE, Sign
@@ -18,4 +21,5 @@ FIX = Fix(
         Sign("RefusedError: moepad: split-quant-group: "),
     ),
     patches=reshard.PATCHES,
+    faults=partial(faults.of_experts, SPLIT_QUANT_GROUP),
 )

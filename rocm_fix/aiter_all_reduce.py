@@ -5,10 +5,13 @@ and goes on to RCCL. Its fused norms ask only whether there is one: the compiled
 crashes, and MiniMax-M2's norm gets uninitialised memory back.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.architectures import ALWAYS_FUSED_HIDDEN, aiter_all_reduce_is_off
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.formats import is_a
 from moepad.shared.signs import Sign
 
 _ID = "aiter-all-reduce"
@@ -49,6 +52,33 @@ def _wrap_pass(original: Function) -> Function:
     return init
 
 
+def _disables_itself(config: Any) -> bool:
+    """By the sizes, since a dry run has no communicator to ask."""
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    if not (current_platform.is_rocm() and envs.VLLM_ROCM_USE_AITER):
+        return False
+    parallel = config.parallel_config
+    wanted = getattr(envs, "VLLM_ROCM_USE_AITER_CUSTOM_AR", True)
+    if not wanted or parallel.disable_custom_all_reduce:
+        return False
+    ranks, gpus = parallel.tensor_parallel_size, parallel.world_size * parallel.data_parallel_size
+    return aiter_all_reduce_is_off(ranks, gpus // parallel.nnodes)
+
+
+def _faults(build: Build) -> Iterator[Fault]:
+    if not _disables_itself(build.config):
+        return
+    compilation, cure = build.config.compilation_config, "Add --disable-custom-all-reduce"
+    detail = "AITER's all-reduce disables itself on these TP ranks"
+    fuses = compilation.mode and compilation.pass_config.fuse_allreduce_rms
+    if fuses and build.model_config.get_hidden_size() in ALWAYS_FUSED_HIDDEN:
+        yield Fault(f"{detail}, and vLLM still fuses the norms with it", cure)
+    elif any(is_a(type(each), "MiniMaxText01RMSNormTP") for each in build.model.modules()):
+        yield Fault(f"{detail}, and the attention's norm may still call it", cure, certain=False)
+
+
 FIX = Fix(
     id=_ID,
     symptom="with AITER at a TP size of 3, 5 or 7, or across nodes, start-up stops with "
@@ -56,6 +86,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/compilation/passes/fusion/"
     "allreduce_rms_fusion.py",
     retirement="vLLM's fused norms ask whether AITER's all-reduce is disabled",
+    faults=_faults,
     signs=(Sign("'CustomAllreduce' object has no attribute 'world_size'"),),
     patches=(
         Patch(

@@ -1,9 +1,16 @@
 """aiter-intermediate-pad: declare no `intermediate_pad` to AITER on non-SITU MXFP4 layers."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from moepad.rocm_fix.declared import declared_pad, request_pad, requested_pad
+from moepad.rocm_fix.declared import (
+    declared_pad,
+    has_aiter_experts,
+    request_pad,
+    requested_pad,
+    stock_experts,
+)
 from moepad.rocm_fix.zero_fill import dirty_tensors
 from moepad.shared import fix_log
 from moepad.shared.aiter_pad import (
@@ -13,11 +20,14 @@ from moepad.shared.aiter_pad import (
     choose_intermediate_pad,
     hidden_live_rows,
     may_leave_undeclared,
+    pad_fault,
 )
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import (
     FUSED_MOE,
     TRACK_STREAMED_EXPERTS,
+    backend_of,
     is_dummy_load,
     is_gpt_oss,
     layer_padding,
@@ -26,7 +36,20 @@ from moepad.shared.protocols import Experts, MoEConfig, RoutedExperts
 from moepad.shared.settings import AITER_SCOPE, Settings
 from moepad.shared.state import Reading, ZeroFill, remember, state_of
 
-_BACKENDS = ("AITER_MXFP4_BF16", "AITER_MXFP4_MXFP4")
+_CURE = "Use a layout whose experts need no padding, as `moepad check MODEL --gpus N` lists"
+_DECLARES_A_PAD = Fault("vLLM declares a pad to AITER", _CURE, certain=False)
+
+
+def _has_droppable_pad(layer: Any) -> bool:
+    """Whether the layer is non-SITU MXFP4 on AITER's fused MoE, or on an AITER kernel that is new,
+    and stock vLLM asks for a pad."""
+    backend = backend_of(layer)
+    if not backend.startswith("AITER_MXFP4"):
+        return False
+    kernel, config = kernel_of(layer.quant_method, backend), layer.moe_config
+    if kernel.known and kernel.name != "AITER":
+        return False
+    return config.activation.name != "SITU" and _stock_request(config) > 0
 
 
 def _kind(experts: Experts) -> LayerKind:
@@ -57,10 +80,12 @@ def _report_zero_fill(found: ZeroFill) -> None:
         return
     fix_log.note_zero_fill(name, f"dirty: {', '.join(dirty)}" if dirty else "clean")
     if dirty:
-        fix_log.warn_or_refuse(
+        fix_log.refuse_weights(
+            FIX.id,
             f"{name}: the intermediate padding of {', '.join(dirty)} is not clean, and "
-            f"{FIX.id} has AITER compute those columns, so the output may be wrong or NaN. "
-            "Whatever loaded these weights must leave their padding zero."
+            f"{FIX.id} has AITER compute those columns, so the output would be wrong or NaN. "
+            "Whatever loaded these weights must leave their padding zero, as vLLM's default loader "
+            "does, and as a reload does while reload-padding is on.",
         )
 
 
@@ -88,9 +113,6 @@ def _mend(experts: Experts, request: int) -> None:
     config, kind = experts.moe_config, _kind(experts)
     finding = state_of(config).zero_fill
     _leave_finding(config, None)
-    if finding and finding.reading is Reading.FAILED:
-        request_pad(experts, request)
-        return
     scope = Settings.from_env().aiter_scope
     try:
         extent = (finding and finding.extent) or layer_padding(config).intermediate
@@ -98,12 +120,15 @@ def _mend(experts: Experts, request: int) -> None:
         stock = declared_pad(experts)
         wanted = choose_intermediate_pad(kind, extent, stock, scope).pad
         pad = _lower_pad(experts, request, wanted) if wanted < stock or not wanted else stock
-    except Exception as error:  # whatever an unknown vLLM raises, it must not stop the load
-        request_pad(experts, request)
-        fix_log.unrecognised(FIX.id, f"cannot follow the pad through AiterExperts ({error!r})")
+    except Exception as error:
+        problem = f"it cannot follow the pad through AiterExperts ({error!r})"
+        fix_log.unrecognised(FIX.id, problem, _DECLARES_A_PAD)
         return
     if pad == stock:
         return
+    if finding and finding.reading is Reading.FAILED:
+        problem = f"it cannot read the padding that AITER would compute ({finding.problem})"
+        fix_log.unrecognised(FIX.id, problem, _DECLARES_A_PAD)
     if finding:
         _report_zero_fill(finding)
     hidden = hidden_live_rows(stock, extent)
@@ -126,41 +151,49 @@ def _wrap_init(original: Function) -> Function:
     return init
 
 
-def _check_zero_fill(given: dict[str, Any]) -> None:
-    """Reads the padding of the tensors that are about to be shuffled for AITER."""
-    layer: RoutedExperts = given["layer"]
-    if given["mxfp4_backend"].name not in _BACKENDS or layer.moe_config.activation.name == "SITU":
-        return
+def _read_padding(layer: RoutedExperts, tensors: dict[str, Any]) -> ZeroFill:
     config = layer.moe_config
-    if not _stock_request(config):
-        return
-    _leave_finding(config, ZeroFill(Reading.FAILED))  # stands if anything below raises
     name, extent = layer.layer_name, layer_padding(config, layer).intermediate
     first = not state_of(config).converted  # the load format stays `dummy` when real weights come
     remember(config, state_of(config)._replace(converted=True))
     if first and is_dummy_load():
-        _leave_finding(config, ZeroFill(Reading.DUMMY, name, extent))
-    else:
-        dirty = dirty_tensors(given, extent, interleaved=is_gpt_oss(config))
-        _leave_finding(config, ZeroFill(Reading.READ, name, extent, tuple(dirty)))
+        return ZeroFill(Reading.DUMMY, name, extent)
+    dirty = dirty_tensors(tensors, extent, interleaved=is_gpt_oss(config))
+    return ZeroFill(Reading.READ, name, extent, tuple(dirty))
 
 
 def _wrap_convert(original: Function) -> Function:
     """The shuffle comes before the experts exist, so the finding waits on the config for them."""
     signature = inspect.signature(original)
 
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        fix_log.decide(FIX.id, _check_zero_fill, signature.bind(*args, **kwargs).arguments)
-        return original(*args, **kwargs)
+    def convert(layer: RoutedExperts, *args: Any, **kwargs: Any) -> Any:
+        if fix_log.decide(FIX.id, _has_droppable_pad, layer):
+            try:
+                finding = _read_padding(layer, signature.bind(layer, *args, **kwargs).arguments)
+            except Exception as error:
+                finding = ZeroFill(Reading.FAILED, problem=repr(error))
+            _leave_finding(layer.moe_config, finding)
+        return original(layer, *args, **kwargs)
 
     return convert
 
 
+def _faults(build: Build) -> Iterator[Fault]:
+    for layer in filter(_has_droppable_pad, build.layers):
+        try:
+            experts = stock_experts(layer)
+            extent = layer_padding(layer.moe_config, layer).intermediate
+            found = pad_fault(_kind(experts), extent, declared_pad(experts))
+        except Exception:
+            fix_log.logger.debug("moepad: the pad cannot be measured yet", exc_info=True)
+            yield _DECLARES_A_PAD._replace(missed=not has_aiter_experts(layer))
+            continue
+        if found:
+            yield Fault(found[1], _CURE, certain=found[0])
+
+
 _ORACLE = f"{FUSED_MOE}.oracle.mxfp4"
-_CONVERT = (
-    "mxfp4_backend", "layer", "w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale",
-    "w13_bias",
-)  # fmt: skip
+_CONVERT = ("layer", "w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale", "w13_bias")
 
 FIX = Fix(
     id="aiter-intermediate-pad",
@@ -169,6 +202,7 @@ FIX = Fix(
     upstream="https://github.com/ROCm/aiter/issues/6565",
     retirement="vLLM declares 0 on every non-SITU MXFP4 layer, or the pinned AITER is shown "
     "clean with the pad declared and vLLM's pad covers no live row",
+    faults=_faults,
     patches=(
         Patch(f"{FUSED_MOE}.experts.rocm_aiter_moe", "AiterExperts.__init__", _wrap_init),
         Patch(_ORACLE, "convert_weight_to_mxfp4_moe_kernel_format", _wrap_convert, _CONVERT),

@@ -10,6 +10,7 @@ from typing import Any
 
 from moepad.shared import fix_log
 from moepad.shared.aiter_pad import declared_intermediate_pad
+from moepad.shared.formats import is_a
 from moepad.shared.protocols import Experts, MoEConfig
 
 _swap = threading.RLock()
@@ -26,11 +27,13 @@ def _intercepting() -> Iterator[None]:
 
     with _swap:
         stored, op = vars(rocm_aiter_ops)["fused_moe"], rocm_aiter_ops.fused_moe
-        thread = threading.get_ident()
+        thread, call = threading.get_ident(), inspect.signature(op)
+        if "intermediate_pad" not in call.parameters:
+            raise LookupError("rocm_aiter_ops.fused_moe has no parameter intermediate_pad")
 
         def fused_moe(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                raise _Intercepted(kwargs.get("intermediate_pad", 0))
+                raise _Intercepted(call.bind(*args, **kwargs).arguments.get("intermediate_pad", 0))
             return op(*args, **kwargs)
 
         rocm_aiter_ops.fused_moe = staticmethod(fused_moe)
@@ -60,6 +63,24 @@ def request_pad(experts: Experts, pad: int) -> None:
         )
 
 
+def has_aiter_experts(layer: Any) -> bool:
+    return is_a(layer.quant_method.experts_cls, "AiterExperts")
+
+
+def stock_experts(layer: Any) -> Experts:
+    """The kernel that stock vLLM will build for a layer that has not loaded yet."""
+    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
+
+    method = layer.quant_method
+    if not has_aiter_experts(layer):
+        raise LookupError(f"{method.experts_cls.__name__} is no AiterExperts")
+    experts: Experts = object.__new__(method.experts_cls)
+    inspect.unwrap(AiterExperts.__init__)(
+        experts, moe_config=layer.moe_config, quant_config=method.get_fused_moe_quant_config(layer)
+    )
+    return experts
+
+
 def declared_pad(experts: Experts) -> int:
     """The pad that reaches AITER's op.
 
@@ -84,9 +105,9 @@ def declared_pad(experts: Experts) -> int:
     except ModuleNotFoundError as error:
         if error.name != "aiter":  # any other failed import is a vLLM that we do not know
             raise
-        fix_log.warn_or_refuse(
-            "AITER is not installed, so the pad that vLLM declares to it cannot be measured. "
-            "The largest that any release declares is assumed."
+        fix_log.logger.warning(
+            "moepad: AITER is not installed, so the pad that vLLM declares to it cannot be "
+            "measured. The largest that any release declares is assumed."
         )
         return declared_intermediate_pad(requested_pad(config), doubled=config.tp_size == 1)
     raise LookupError("AiterExperts.apply did not call rocm_aiter_ops.fused_moe")

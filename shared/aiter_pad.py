@@ -87,3 +87,20 @@ def choose_intermediate_pad(
     # Never above stock: a pad that stock would not declare is a shape that nobody has run.
     safe = min(stock, round_down(intermediate.pad, INTERMEDIATE_STEP * (2 if doubled else 1)))
     return PadDecision(safe, "the largest pad, up to stock's, that covers no live row")
+
+
+def pad_fault(kind: LayerKind, intermediate: Extent, declared: int) -> tuple[bool, str] | None:
+    """Whether the pad that stock vLLM declares is certain to do harm, and the words for it."""
+    if declared <= 0 or not may_leave_undeclared(kind)[0]:
+        return None
+    detail = (
+        f"{intermediate.live} live columns are padded to {intermediate.allocated}, "
+        f"and AITER is told of {declared}"
+    )
+    if hidden := hidden_live_rows(declared, intermediate):
+        return True, f"{detail}, which covers {hidden} live ones"
+    if kind.bias:
+        return False, f"{detail}; what it does with the pad of a biased layer depends on its kernel"
+    if kind.scheme is Scheme.W4A4:
+        return False, f"{detail}; the NaN is reported for W4A16, and this layer is W4A4"
+    return True, detail

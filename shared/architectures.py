@@ -42,6 +42,19 @@ PADDED = {
 ANY_HIDDEN_SIZE = (*PADDED, "KimiK3ForConditionalGeneration")
 """Those that are right at a TP size which does not divide their hidden size. Kimi-K3 is, with
 `latent-moe-tail`."""
+COVERED = (
+    *PADDED,
+    *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM"),
+    *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
+    *("KimiK3ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
+    *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
+)
+"""Those whose every layer `check` has rules for. The sweep holds them to vLLM's own build."""
+CHECKED_LOADERS = (*COVERED, "DeepseekV41ForCausalLM", "Qwen3_5MoeForCausalLM")
+"""Those whose weight loader is known to put each rank's share into padded tensors."""
+ALWAYS_FUSED_HIDDEN = (512, 1024, 2048, 4096)
+"""The hidden sizes at which vLLM fuses norms with an AITER all-reduce that has disabled itself. At
+any other it takes that all-reduce for an old one, and stands down."""
 SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576)
 """The numbers of experts that vLLM has compiled DeepSeek-V4's router for."""
 REPLICATED_TOWERS = ("qwen3_5_moe", "qwen3_vl_moe", "glm4v_moe")
@@ -114,6 +127,11 @@ def hidden_size_misfit(architecture: str, hidden: int, ranks: int) -> str:
         f"{ranks} TP ranks do not divide the hidden size of {hidden}, and {architecture} has not "
         "been shown to be right then"
     )
+
+
+def aiter_all_reduce_is_off(ranks: int, gpus_on_a_node: int) -> bool:
+    """Whether it disables itself on so many TP ranks."""
+    return ranks not in (1, 2, 4, 6, 8) or ranks > max(gpus_on_a_node, 1)
 
 
 def tower_misfit(outer: Config, ranks: int, kimi_copes: bool = True) -> str:

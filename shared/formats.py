@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Packing = Literal["plain", "gptq", "awq", "quark", "compressed-tensors"]
-Kind = Literal["bf16", "fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4", "int"]
+Kind = Literal["bf16", "fp8", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int"]
 """As much of a format as a kernel's tiles depend on."""
 
 
 @dataclass(frozen=True)
 class Encoding:
-    values: Literal["float", "fp8", "fp4", "int"]
+    values: Literal["float", "fp8", "fp6", "fp4", "int"]
     group: int = 0
     """The columns that share a scale. 0: a whole row."""
     rows: int = 1
@@ -32,6 +32,8 @@ class Encoding:
     def kind(self) -> Kind:
         if self.values == "fp4":
             return "nvfp4" if self.group == NVFP4_GROUP else "mxfp4"
+        if self.values == "fp6":
+            return "mxfp6"
         if self.values == "fp8":
             return "fp8-block" if self.rows > 1 else "mxfp8" if self.group else "fp8"
         return "int" if self.values == "int" else "bf16"
@@ -55,7 +57,7 @@ class Encoding:
     def __str__(self) -> str:
         if self.values == "float":
             return "unquantised"
-        if self.kind in ("mxfp4", "nvfp4", "mxfp8"):
+        if self.kind in ("mxfp4", "nvfp4", "mxfp6", "mxfp8"):
             return self.kind.upper()
         scales = "per channel" if self.rows else "per tensor"
         if self.group:
@@ -69,6 +71,7 @@ class Encoding:
 FLOAT = Encoding("float")
 MXFP4 = Encoding("fp4", MXFP4_GROUP)
 NVFP4 = Encoding("fp4", NVFP4_GROUP)
+MXFP6 = Encoding("fp6", MXFP4_GROUP)
 MXFP8 = Encoding("fp8", MXFP4_GROUP)
 FP8_TENSOR = Encoding("fp8", rows=0)
 FP8_BLOCK = Encoding("fp8", 128, 128)
@@ -169,9 +172,10 @@ def read_encoding(
     if block and block[0] > 1 and bits == 8:
         height, group = block
     elif group and scale.element_size() == weight.element_size() == 1:
-        if bits not in (4, 8):
+        floats: dict[int, Literal["fp4", "fp6", "fp8"]] = {4: "fp4", 6: "fp6", 8: "fp8"}
+        if bits not in floats:
             raise LookupError(f"{type(method).__name__} has weights of {bits} bits")
-        return Encoding("fp4" if bits == 4 else "fp8", group)
+        return Encoding(floats[bits], group)
     if weight.is_floating_point():
         return Encoding("fp8", group, height)
     packing: Packing = (

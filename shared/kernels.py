@@ -55,6 +55,7 @@ class Kernel(NamedTuple):
     """Whether ranks may differ in width. Other libraries tune their kernels across the ranks, and
     may take all of them to have the same shapes."""
     drops_bias: tuple[Kind, ...] = ()
+    """The formats whose experts' biases it is not given."""
     known: bool = True
     reads_expert_map: bool = True
     """If not, it takes a rank's first expert to be the rank's number times its share."""
@@ -82,6 +83,7 @@ _MARLIN = (
     Tile("marlin-alignment", _NOT_NVFP4, 128, only_if="hidden is no multiple of 128"),
     Tile("marlin-alignment", ("nvfp4",), 1, 64),
 )
+_NOT_MXFP4 = tuple(kind for kind in get_args(Kind) if kind != "mxfp4")
 _GATED_NVFP4 = Tile("nvfp4-gated-alignment", ("nvfp4",), 64, only_if="gated")
 
 KERNELS = (
@@ -100,7 +102,7 @@ KERNELS = (
         "UnfusedOAITritonExperts",
         (Tile("triton-mxfp4-alignment", ("mxfp4",), 128, only_if="a width of 64"),),
     ),
-    Kernel("BATCHED_TRITON", "BatchedTritonExperts"),
+    Kernel("BATCHED_TRITON", "BatchedTritonExperts", drops_bias=get_args(Kind)),
     Kernel(
         "EMULATION TRITON_MXFP8",
         "Int4EmulationTritonExperts Mxfp8TritonExpertsBase Nvfp4QuantizationEmulationTritonExperts "
@@ -120,6 +122,7 @@ KERNELS = (
         "DEEPGEMM BATCHED_DEEPGEMM DEEPGEMM_MXFP4 DEEPGEMM_MEGA_MOE",
         "DeepGemmExperts TritonOrDeepGemmExperts BatchedDeepGemmExperts DeepGemmFP4Experts",
         (Tile("fp8-block-alignment", ("fp8-block",), 128, 128, "blocks of 128"),),
+        drops_bias=get_args(Kind),
     ),
     Kernel(
         "VLLM_CUTLASS BATCHED_VLLM_CUTLASS CUTLASS_MXFP4_MXFP4",
@@ -129,11 +132,13 @@ KERNELS = (
             Tile("cutlass-mxfp4-alignment", ("mxfp4",), 128, 128),
             _GATED_NVFP4,
         ),
+        drops_bias=get_args(Kind),
     ),
     Kernel(
         "FLASHINFER_CUTLASS FLASHINFER_CUTLASS_MXFP4_BF16 FLASHINFER_CUTLASS_MXFP4_MXFP8",
         "FlashInferExperts",
         (_GATED_NVFP4, Tile("flashinfer-cutlass-alignment", ("bf16",), 8, 8)),
+        drops_bias=_NOT_MXFP4,
         reads_expert_map=False,
     ),
     Kernel(
@@ -149,27 +154,31 @@ KERNELS = (
             Tile("trtllm-bf16-alignment", ("bf16",), 128, only_if="gated"),
             Tile("mxfp8-alignment", ("mxfp8",), 128, 128),
         ),
-        drops_bias=("fp8", "fp8-block", "mxfp8"),
+        drops_bias=_NOT_MXFP4,
         reads_expert_map=False,
     ),
     Kernel(
-        "AITER AITER_MXFP4_BF16 AITER_MXFP4_MXFP4",
+        "AITER AITER_MXFP4_BF16 AITER_MXFP4_MXFP4 AITER_MXFP4_MXFP8",
         "AiterExperts",
         (
             Tile("aiter-alignment", ("bf16",), 128, only_if="not 64 or 192"),
             Tile("aiter-alignment", ("fp8",), 128, only_if="192 on an MI355X"),
             Tile("aiter-alignment", ("fp8",), 128, only_if="not 64 or 192", certain=False),
         ),
+        drops_bias=_NOT_MXFP4,
     ),
     Kernel(
         "AITER_TRITON_MXFP4_BF16 AITER_MXFP4_FP8 AITER_MXFP8",
         "AiterW4A16ExpertsMonolithic AiterW4A8ExpertsMonolithic AiterW4A4ExpertsMonolithic "
+        "AiterW4A4Experts "
         "AiterMxfp8Experts AiterTritonMxfp8ExpertsMonolithic",
     ),
     Kernel("CPU", "CPUUnquantizedExperts"),
 )
 BY_BACKEND = {name: kernel for kernel in KERNELS for name in kernel.backends.split()}
 _BY_CLASS = {name: kernel for kernel in KERNELS for name in kernel.classes.split()}
+W4A4_ON_AITER = "AITER_MXFP4_MXFP4"
+"""vLLM passes this backend no biases, though it says that its kernel takes them."""
 _READ_THE_MAP = ("cutlass_moe", "cpu_moe", "rdna3_moe")
 """vLLM's files of kernels whose sizes are unknown, and which are known to read the expert map."""
 

@@ -8,7 +8,15 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared.fix import Function, Patch
-from moepad.shared.formats import Encoding, read_encoding, weight_and_scale
+from moepad.shared.formats import (
+    QUANTISED_AT_LOAD,
+    Encoding,
+    Kind,
+    by_class,
+    is_a,
+    read_encoding,
+    weight_and_scale,
+)
 from moepad.shared.padding import Extent, Padding, Sharding, shard
 from moepad.shared.protocols import MoEConfig, RoutedExperts
 from moepad.shared.state import Share, remember, state_of
@@ -17,10 +25,27 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FUSED_MOE = "vllm.model_executor.layers.fused_moe"
+WORKER = "vllm.v1.worker.gpu_worker"
+
+
+def is_routed(module: object) -> bool:
+    """By either of two names, so that a release may change one."""
+    return hasattr(module, "_load_w2") or is_a(type(module), "RoutedExperts")
 
 
 def routed_layers(model: Any) -> Iterator[RoutedExperts]:
-    return (module for module in model.modules() if hasattr(module, "_load_w2"))
+    return (module for module in model.modules() if is_routed(module))
+
+
+def kinds_of_layers(model: Any) -> list[Any]:
+    """One of the model's routed layers for each kind: a model's many are mostly alike."""
+    kinds: dict[object, Any] = {}
+    for layer in routed_layers(model):
+        config, method = layer.moe_config, layer.quant_method
+        tensors = tuple((each.shape, each.dtype) for each in layer.parameters(recurse=False))
+        more = (getattr(config, "activation", None), getattr(method, "experts_cls", None))
+        kinds.setdefault((type(layer), type(method), *more, tensors), layer)
+    return list(kinds.values())
 
 
 def is_gpt_oss(config: MoEConfig) -> bool:
@@ -81,6 +106,11 @@ def encoding_of(layer: RoutedExperts) -> Encoding:
     return replace(built, group=built.group * state_of(layer.moe_config).finer)
 
 
+def kind_of(layer: RoutedExperts) -> Kind:
+    """What the kernel gets, which differs from the checkpoint's where vLLM quantises at load."""
+    return by_class(QUANTISED_AT_LOAD, type(layer.quant_method)) or encoding_of(layer).kind
+
+
 def live_columns(config: MoEConfig, layer: RoutedExperts | None = None) -> range:
     """The checkpoint's intermediate columns that this rank holds.
 
@@ -128,10 +158,7 @@ def is_dummy_load() -> bool:
 
 
 def _track_streamed_experts(original: Function) -> Function:
-    def weight_loader(
-        layer: RoutedExperts, param: object, loaded_weight: object, weight_name: str,
-        shard_id: object, *args: Any, **kwargs: Any,
-    ) -> Any:  # fmt: skip
+    def weight_loader(layer: RoutedExperts, shard_id: object, *args: Any, **kwargs: Any) -> Any:
         # A fix that needs the columns will miss the same field, and say so.
         with suppress(AttributeError):
             config, share = layer.moe_config, None
@@ -139,7 +166,7 @@ def _track_streamed_experts(original: Function) -> Function:
                 step, logical = config.intermediate_size_per_partition, logical_intermediate(config)
                 share = Share(logical, range(logical)[config.tp_rank * step :][:step])
             remember(config, state_of(config)._replace(share=share))
-        return original(layer, param, loaded_weight, weight_name, shard_id, *args, **kwargs)
+        return original(layer, shard_id, *args, **kwargs)
 
     return weight_loader
 
@@ -150,6 +177,6 @@ TRACK_STREAMED_EXPERTS = Patch(
     "vllm.model_executor.models.gpt_oss",
     "GptOssRoutedExperts.weight_loader",
     _track_streamed_experts,
-    ("self", "param", "loaded_weight", "weight_name", "shard_id"),
+    ("self", "shard_id"),
     optional=True,
 )

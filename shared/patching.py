@@ -12,8 +12,8 @@ from typing import Any
 
 import wrapt
 
-from moepad.shared import fix_log
-from moepad.shared.fix import Fix, Function, Patch
+from moepad.shared.fix import Function, Patch
+from moepad.shared.signatures import wrapped
 
 
 def module_exists(name: str) -> bool:
@@ -65,22 +65,20 @@ class Hooks:
         descriptor = type(original) if isinstance(original, staticmethod | property) else None
         if descriptor:
             original = getattr(original, "fget" if descriptor is property else "__func__")
-        if not inspect.isfunction(original):
+        if not inspect.isfunction(original) or getattr(original, "__isabstractmethod__", False):
             if not patch.optional:
                 self._abandon(f"{patch.module} has no {patch.name}")
             return
-        found = tuple(inspect.signature(original).parameters)[: len(patch.parameters)]
-        if found != patch.parameters:
-            self._abandon(
-                f"{patch.name} takes ({', '.join(found)}), not ({', '.join(patch.parameters)})"
-            )
+        has = inspect.signature(original).parameters
+        if lacking := ", ".join(each for each in patch.reads if each not in has):
+            self._abandon(f"{patch.name} has no parameter {lacking}")
         if self.abandoned or patch.wrap is None:
             return
         users = _users.setdefault(patch, [])
         users.append(self)
         if len(users) > 1:
             return
-        wrapper = patch.wrap(original)
+        wrapper = wrapped(original, patch.reads, patch.wrap)
 
         # Modules load one by one, so a later target may yet turn out to be unrecognised.
         @functools.wraps(original)
@@ -92,20 +90,3 @@ class Hooks:
             setattr(owner, name, descriptor(patched) if descriptor else patched)
         else:
             rebind(name, original, patched)
-
-
-class Installation(Hooks):
-    """One fix in this process."""
-
-    def __init__(self, fix: Fix) -> None:
-        super().__init__(fix.patches, self._stand_down)
-        self.fix = fix
-
-    def _stand_down(self, problem: str) -> None:
-        fix_log.entries[self.fix.id].patched = False
-        fix_log.unrecognised(self.fix.id, problem)
-
-    def start(self) -> None:
-        entry = fix_log.entries[self.fix.id]
-        entry.hook, entry.patched = "installed", True
-        super().start()

@@ -92,6 +92,11 @@ class Plan(NamedTuple):
     def own_widths(self) -> bool:
         return len(set(self.widths)) > 1
 
+    def has_shapes_of(self, stock: Built) -> bool:
+        """Whether every rank's tensors are as large as stock vLLM's, as loaded or as converted."""
+        sizes = {Sizes(self.hidden, width) for width in self.widths}
+        return sizes in ({stock.created}, {stock.allocated}) or self.fix_id == SPLIT_QUANT_GROUP
+
     def with_equal_widths(self) -> "Plan":
         return self._replace(widths=self.widths[:1] * len(self.widths))
 
@@ -100,6 +105,13 @@ class Refusal(NamedTuple):
     fix_id: str
     reason: str
     obstacle: str
+
+
+class StockFault(NamedTuple):
+    fix_id: str
+    reason: str
+    finding: str
+    """What `moepad check` calls it."""
 
 
 def columns_of(logical: int, ranks: int, rank: int, group: int) -> range:
@@ -189,6 +201,19 @@ def _other_fault(layer: Layer, stock: Built, opted_in: bool) -> str:
     if stock.misplaces_zero_points:
         return "vLLM would cut the zero points by the TP rank alone, and the weights by DP too"
     return ""
+
+
+def stock_fault(layer: Layer, stock: Built, opted_in: bool = False) -> StockFault | None:
+    """What is wrong with the layer as stock vLLM builds it, whichever fixes are on."""
+    cut, other = _cuts_groups(layer, stock), _other_fault(layer, stock, opted_in)
+    if cut and layer.encoding.values == "fp4":
+        sizes = (layer.sizes.intermediate, layer.ranks, layer.encoding.unit)
+        has_room = fits_whole_groups(*sizes, stock.created.intermediate) and not other
+        return StockFault(SPLIT_QUANT_GROUP if has_room else ALIGN_SHARDS, cut, SPLIT_QUANT_GROUP)
+    if not (cut or other):
+        return None
+    tile = None if cut else missed_tile(layer, stock)
+    return StockFault(ALIGN_SHARDS, cut or other, tile.finding if tile else ALIGN_SHARDS)
 
 
 def _why_unfit(layer: Layer, built: Built | None) -> str:

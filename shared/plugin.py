@@ -8,9 +8,10 @@ from types import ModuleType
 
 import wrapt
 
-from moepad.shared import fix_log, settings, worker_rpc
+from moepad.shared import building, fix_log, settings, worker_rpc
 from moepad.shared.errors import Exit
-from moepad.shared.patching import Installation
+from moepad.shared.fix import Fix
+from moepad.shared.patching import Hooks
 from moepad.shared.registry import FIX_MODULES, load_fix
 
 
@@ -35,6 +36,18 @@ def _install_common_hooks() -> None:
     import_module("moepad.guard").install()
 
 
+def _install(fix: Fix) -> None:
+    def stand_down(problem: str) -> None:
+        fix_log.engine.fixes[fix.id].patched = False
+        fix_log.unrecognised(fix.id, problem)
+
+    record = fix_log.engine.fixes[fix.id]
+    record.hook, record.patched = "installed", True
+    hooks = Hooks((*fix.patches, building.PATCH) if fix.steps else fix.patches, stand_down)
+    building.add(fix.steps, hooks)
+    hooks.start()
+
+
 def register_package(package: str) -> None:
     """Install the fixes that live in `package`. Calling it again changes nothing."""
     try:
@@ -46,10 +59,10 @@ def register_package(package: str) -> None:
         raise StartupError(f"moepad: {error}") from None
     _install_common_hooks()
     for fix_id, module in FIX_MODULES.items():
-        entry = fix_log.entries[fix_id]
+        entry = fix_log.engine.fixes[fix_id]
         if not module.startswith(package + ".") or entry.hook not in ("not-loaded", "disabled"):
             continue
         if fix_id in disabled:
             entry.hook = "disabled"
         else:
-            Installation(load_fix(fix_id)).start()
+            _install(load_fix(fix_id))

@@ -1,9 +1,13 @@
 """How a fault shows in a log."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
+
+REFUSAL = "RefusedError: moepad: "
+_AROUND = 1000
+"""How much of a line, from a sign on, is read."""
 
 
 class Layer(Enum):
@@ -54,6 +58,34 @@ def layer_of(traceback: str) -> Layer | None:
     return next((layer for layer, shape in _LAYERS.items() if re.search(shape, inner)), None)
 
 
+def _surest_first(each: tuple[str, Sign]) -> tuple[bool, bool]:
+    """A refusal quotes vLLM's words, and every layer has the same ones."""
+    return REFUSAL not in each[1].words, each[1].layer is None
+
+
+def first_shown(
+    line: str, frames: Iterable[str], signs: Sequence[tuple[str, Sign]]
+) -> tuple[str, Sign, str] | None:
+    """The finding's id, its sign, and the text around that. `frames` are the lines of the traceback
+    that leads to `line`."""
+    present = [(name, sign) for name, sign in signs if sign.words in line]
+    if not present:
+        return None
+    traceback = "\n".join(frames)
+    layer = layer_of(traceback)
+    for name, sign in sorted(present, key=_surest_first):
+        at = line.index(sign.words)
+        near = line[max(at - 300, 0) : at + _AROUND]
+        if (
+            sign.layer in (None, layer)
+            and re.search(sign.line, near)
+            and not (sign.unless and sign.unless(near))
+            and re.search(sign.after, f"{traceback}\n{near}")
+        ):
+            return name, sign, near
+    return None
+
+
 def fits_marlins_tiles(line: str) -> bool:
     """It has the same words for other faults, such as a group size that it has no kernel for."""
     sizes = re.search(r"MKN = \[\d+, (\d{1,9}), (\d{1,9})\]", line)
@@ -76,3 +108,12 @@ def cut_in(layer: Layer) -> tuple[Sign, ...]:
         Sign("size is not aligned with the quantized weight shape", layer=layer),
         Sign("Invalid thread config", layer=layer, unless=fits_marlins_tiles),
     )
+
+
+_CUT_BLOCK = "is not divisible by weight quantization block_"
+AT_BUILD = {
+    "shared-expert-split": (Sign(_CUT_BLOCK, "partition", layer=Layer.SHARED_EXPERT),),
+    "fp8-block-split": (Sign(_CUT_BLOCK, "gate's and up's|down's weight"),),
+    "w4a8-alignment": (Sign("must be divisible by 256", after="w4a8_fp8"),),
+}
+"""The findings without a fix of their own name at which vLLM stops while it builds the model."""

@@ -3,6 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
+from moepad.shared.fix import Fault
 from moepad.shared.padding import Extent
 
 _ATTRIBUTE = "_moepad_state"
@@ -30,6 +31,7 @@ class ZeroFill(NamedTuple):
     layer_name: str = ""
     extent: Extent | None = None
     dirty: tuple[str, ...] = ()
+    problem: str = ""
 
 
 class LayerState(NamedTuple):
@@ -39,6 +41,10 @@ class LayerState(NamedTuple):
     """The fix that chose `share`, which vLLM does not know of."""
     for_speed: bool = False
     """Whether stock vLLM would have run the layer right, only slower."""
+    fault: Fault | None = None
+    """What stock vLLM would have got wrong."""
+    fits_stock: bool = False
+    """Whether a rank's tensors have the shapes of stock vLLM's, and yet other contents."""
     spare_experts: int = 0
     """How many experts the layer has beyond the checkpoint's, over all ranks."""
     own_width: bool = False

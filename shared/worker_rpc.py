@@ -5,12 +5,12 @@ import json
 import weakref
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from moepad.shared import fix_log
 
 METHOD = "moepad_status"
-_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_records: "weakref.WeakKeyDictionary[Any, fix_log.EngineRecord]" = weakref.WeakKeyDictionary()
 
 
 def offer(worker_base: ModuleType) -> None:
@@ -21,11 +21,29 @@ def offer(worker_base: ModuleType) -> None:
     @functools.wraps(original)
     def init(worker: Any, *args: Any, **kwargs: Any) -> None:
         original(worker, *args, **kwargs)
-        _workers.add(worker)
+        _records[worker] = fix_log.begin_engine()
 
     base.__init__ = init
     setattr(base, METHOD, worker_status)
-    fix_log.listeners.append(_publish_all)
+    fix_log.listeners += [_stop_refused, _publish_all]
+
+
+def turn_to_engine(config: Any) -> None:
+    """Before a call that may change the engine with this VllmConfig, if its worker is here."""
+    for worker, record in _records.items():
+        if worker.vllm_config is config:
+            fix_log.turn_to(record)
+
+
+def _raise(refusal: str, *_: Any, **__: Any) -> NoReturn:
+    raise fix_log.RefusedError(refusal)
+
+
+def _stop_refused() -> None:
+    """A worker whose weights were refused ends its engine at the next step."""
+    for worker, record in _records.items():
+        if record.refusal:
+            worker.execute_model = functools.partial(_raise, record.refusal)
 
 
 def _own_status(worker: Any) -> dict[str, Any]:
@@ -35,7 +53,7 @@ def _own_status(worker: Any) -> dict[str, Any]:
     if parallel.distributed_executor_backend == "external_launcher":
         size //= engines  # there, the world's size and the worker's rank span all the engines
     place = {"rank": engine * size + worker.rank % size, "workers": engines * size}
-    return {**place, "engine": engine, **fix_log.snapshot()}
+    return {**place, "engine": engine, **_records.get(worker, fix_log.engine).snapshot()}
 
 
 def ranks_store() -> Any:
@@ -55,7 +73,7 @@ def _publish(status: dict[str, Any]) -> Any:
 
 def _publish_all() -> None:
     """With an external load balancer no call reaches a peer, so each publishes as it changes."""
-    for worker in _workers:
+    for worker in _records:
         with suppress(Exception):  # a report must never stop a load; the peer then counts as silent
             if worker.vllm_config.parallel_config.data_parallel_size > 1:
                 _publish(_own_status(worker))

@@ -15,7 +15,7 @@ from moepad.matrix import formats
 from moepad.matrix.cases import BY_ID
 from moepad.preflight import check
 from moepad.prove.results import Contents, Measurement, Proof, Side
-from moepad.shared import alignment, ledger, registry, settings
+from moepad.shared import alignment, fix_log, registry, settings
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored"
@@ -69,7 +69,7 @@ def test_the_fields_of_check_and_of_the_live_report():
     model = TESTS / "preflight/models/deepseek-v4.1-flash.json"
     report = check(model, "-tp 4 --moe-backend aiter", gpu="mi355x", vllm="0.32.0", env={})
     assert set(SURFACE["check"]) <= fields(report.to_json())
-    assert set(SURFACE["ledger"]) <= fields(ledger.snapshot())
+    assert set(SURFACE["ledger"]) <= fields(fix_log.engine.snapshot())
 
 
 def test_the_fields_of_status(audit):

@@ -1,6 +1,7 @@
 """pad-experts: any number of experts on any number of expert-parallel ranks."""
 
 from moepad.load_fix.pad_experts import adapters, layers, spares, stacked
+from moepad.load_fix.reshard import updates
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.fix import Fix
 from moepad.shared.signs import Sign
@@ -19,5 +20,12 @@ FIX = Fix(
         Sign("numExperts % epSize == 0"),
         Sign("RefusedError: moepad: pad-experts: "),
     ),
-    patches=(*layers.PATCHES, *spares.PATCHES, *stacked.PATCHES, *adapters.PATCHES),
+    patches=(
+        *layers.PATCHES,
+        *spares.PATCHES,
+        *stacked.PATCHES,
+        *adapters.PATCHES,
+        *updates.PATCHES,
+    ),
+    faults=layers.faults,
 )

@@ -4,7 +4,7 @@ Only a built layer shows its kernel. So vLLM builds it first, and a layer that n
 exactly that. Any other is dropped while still empty, and built again.
 """
 
-import inspect
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from moepad.load_fix.pad_experts import spares
@@ -20,25 +20,34 @@ from moepad.shared.expert_shares import (
     plan_shares,
 )
 from moepad.shared.features import obstacle
-from moepad.shared.fix import Function, Patch
+from moepad.shared.fix import Build, Fault, Function, Patch
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import FUSED_MOE, backend_of, logical_experts
 from moepad.shared.state import remember, state_of
 
 
-def _plan(layer: Any) -> Shares | None:
+def _plan(layer: Any, gpt_oss: bool = False) -> Shares | None:
     config, method = layer.moe_config, layer.quant_method
+    if config.ep_size == 1:
+        return None
     parallel, experts_cls = config.moe_parallel_config, getattr(method, "experts_cls", None)
     spread = Spread(
-        config.num_experts,
+        logical_experts(config),
         parallel.ep_size,
         kernel_of(method, backend_of(layer)),
         monolithic=experts_cls is not None and experts_cls.is_monolithic(),
         all2all=parallel.all2all_backend if parallel.use_all2all_kernels else "",
         round_robin=layer.expert_map_manager.placement_strategy == "round_robin",
         lora=config.is_lora_enabled,
+        gpt_oss=gpt_oss,
     )
     return plan_shares(spread)
+
+
+def faults(build: Build) -> Iterator[Fault]:
+    for layer in build.layers:
+        if shares := _plan(layer, build.model_config.hf_config.model_type == "gpt_oss"):
+            yield Fault(shares.reason, "Drop --enable-expert-parallel")
 
 
 def _refuse(layer: Any, shares: Shares, feature: str) -> NoReturn:
@@ -96,19 +105,17 @@ def _after_each_load(layer: Any, shares: Shares) -> None:
 
 
 def _wrap_init(original: Function) -> Function:
-    signature = inspect.signature(original)
-
-    def init(layer: Any, *args: Any, **kwargs: Any) -> None:
-        config = signature.bind(layer, *args, **kwargs).arguments["moe_config"]
+    def init(layer: Any, moe_config: Any, *args: Any, **kwargs: Any) -> None:
+        config = moe_config
         restore = restorer(layer, config)
-        original(layer, *args, **kwargs)
+        original(layer, config, *args, **kwargs)
         if not (shares := fix_log.decide(PAD_EXPERTS, _plan, layer)):
             return
         if shares.obstacle:
             _refuse(layer, shares, shares.obstacle)
         if not (shares.spares or shares.tells_kernel):  # the layer is right, and a loader is not
             return
-        fix_log.entries[PAD_EXPERTS].committed = True
+        fix_log.commit(PAD_EXPERTS)
         if feature := obstacle(PAD_EXPERTS, features.server_flags()):
             _refuse(layer, shares, feature)
         if shares.spares:
@@ -117,7 +124,7 @@ def _wrap_init(original: Function) -> Function:
             manager = layer.expert_map_manager
             restore()
             _add_spares(config, manager, shares.spares)
-            original(layer, *args, **kwargs)
+            original(layer, config, *args, **kwargs)
             spares.fill_on_load(layer, range(logical_experts(config), config.num_experts))
         _after_each_load(layer, shares)
 
@@ -130,6 +137,6 @@ PATCHES = (
         f"{FUSED_MOE}.routed_experts",
         "RoutedExperts.__init__",
         _wrap_init,
-        ("self", "layer_name", "params_dtype", "moe_config"),
+        ("self", "moe_config"),
     ),
 )

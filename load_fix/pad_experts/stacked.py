@@ -59,14 +59,14 @@ def _uneven_layers(model: Any) -> list[Any]:
 def _wrap_gpt_oss(original: Function) -> Function:
     """It divides its config's number of experts by the ranks, and rounds down."""
 
-    def load_weights(model: Any, weights: Weights) -> Any:
+    def load_weights(model: Any, weights: Weights, *args: Any, **kwargs: Any) -> Any:
         if not (layers := fix_log.decide(PAD_EXPERTS, _uneven_layers, model)):
-            return original(model, weights)
+            return original(model, weights, *args, **kwargs)
         axis, config = _axis(layers), model.config
         model.config = copy.copy(config)
         model.config.num_local_experts = axis.width * axis.ranks
         try:
-            loaded = original(model, _in_equal_shares(weights, axis))
+            loaded = original(model, _in_equal_shares(weights, axis), *args, **kwargs)
         finally:
             model.config = config
         effect = (
@@ -82,11 +82,11 @@ def _wrap_gpt_oss(original: Function) -> Function:
 def _wrap_llama_4(original: Function) -> Function:
     """It goes by the layer's map, and so asks for the spares too."""
 
-    def load_weights(model: Any, weights: Weights) -> Any:
+    def load_weights(model: Any, weights: Weights, *args: Any, **kwargs: Any) -> Any:
         layers = list(routed_layers(model))
         if any(state_of(each.moe_config).spare_experts for each in layers):
             weights = _in_equal_shares(weights, _axis(layers))
-        return original(model, weights)
+        return original(model, weights, *args, **kwargs)
 
     return load_weights
 

@@ -5,7 +5,7 @@ is only a wider checkpoint, so every load path that is right for stock is right 
 """
 
 from moepad.load_fix.lora_columns import lora_patches
-from moepad.load_fix.reshard import experts, saved_shards
+from moepad.load_fix.reshard import experts, saved_shards, updates
 from moepad.shared.protocols import LoraLayer
 from moepad.shared.state import state_of
 
@@ -14,4 +14,4 @@ def _resharded_by(adapted: LoraLayer) -> str:
     return state_of(adapted.moe_config).resharded_by
 
 
-PATCHES = (*experts.PATCHES, *saved_shards.PATCHES, *lora_patches(_resharded_by))
+PATCHES = (*experts.PATCHES, *saved_shards.PATCHES, *updates.PATCHES, *lora_patches(_resharded_by))

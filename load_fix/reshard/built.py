@@ -6,8 +6,10 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from moepad.load_fix.reshard.features import server_flags
 from moepad.load_fix.reshard.widen import is_method_of, loaders_of
 from moepad.shared import formats
+from moepad.shared.features import load_obstacle
 from moepad.shared.formats import by_class, is_a, orders_activations
 from moepad.shared.kernels import Kernel, kernel_of
 from moepad.shared.layers import (
@@ -53,8 +55,8 @@ def _obstacle(layer: RoutedExperts) -> str:
     wrapped = not all(is_method_of(layer, loader) for loader in loaders_of(layer).values())
     if wrapped and not by_class(formats.KNOWN_LOADERS, type(method)):
         return f"{type(method).__name__} loads its weights in a way of its own"
-    if engine_setting("weight_transfer_config.backend") == "sharded_rdt":
-        return "the sharded_rdt weight transfer backend can only send slices of a tensor"
+    if obstacle := load_obstacle(server_flags()):
+        return obstacle
     return "its weights have activation ordering" * orders_activations(method)
 
 

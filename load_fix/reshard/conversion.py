@@ -34,6 +34,13 @@ _CRASHES = (
         "FP8 with static activation scales for Humming. Drop --moe-backend",
     ),
     _Crash(
+        "VLLM_CUTLASS",
+        "mxfp4",
+        lambda layer: type(layer.quant_method).__name__.startswith("Quark"),
+        "Unsupported mxfp4_backend",
+        "Quark's MXFP4 for CUTLASS. Name another --moe-backend, such as marlin",
+    ),
+    _Crash(
         "MARLIN",
         "mxfp4",
         lambda layer: not layer.moe_config.is_act_and_mul,

@@ -8,17 +8,17 @@ is built again as it was asked for, and vLLM raises its own error.
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from moepad.load_fix.reshard import features, finished, ranks
 from moepad.load_fix.reshard.late_faults import late_fault
-from moepad.load_fix.reshard.linears import LINEAR, is_cut, is_row_parallel, widen_linear
+from moepad.load_fix.reshard.linears import LINEAR, cut_sizes, is_cut, is_row_parallel, widen_linear
 from moepad.load_fix.reshard.mlp import why_no_mlp
 from moepad.load_fix.reshard.widen import REFUSALS, Axis
 from moepad.shared import fix_log
-from moepad.shared.fix import Function, Patch
+from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import ALIGN_SHARDS, DENSE_TILE, PAD_DENSE, dense_width
 from moepad.shared.state import state_of
@@ -55,7 +55,7 @@ def _pad(pair: dict[Any, _Unsettled], name: str, fix_id: str, block: int, fault:
     reason = f"TP{count} cannot cut the {logical} columns of a dense MLP or shared expert"
     if fix_id == PAD_DENSE:
         features.require_plain_server(fix_id, f"{reason} ({fault})")
-    fix_log.entries[fix_id].committed = True
+    fix_log.commit(fix_id)
     axis = Axis(logical, range(logical)[rank * width :][:width], width, count, rank)
     effect = f"{reason}, so it is padded with zeros to {width} columns on each rank"
     note = ranks.when_loaded(fix_id, name, logical, axis.columns, effect)
@@ -146,27 +146,30 @@ def _owner() -> str:
     return PAD_DENSE if fix_log.is_patched(PAD_DENSE) else ALIGN_SHARDS
 
 
-def _wrap_initialize(original: Function) -> Function:
+def _leave_orphans(build: Build) -> None:
     """A layer whose parent was never taken in by another must not stay wider than was asked."""
-
-    def initialize_model(*args: Any, **kwargs: Any) -> Any:
-        model = original(*args, **kwargs)
-        left = (each for each in model.modules() if each in _unsettled) if _unsettled else ()
-        records = {each: _unsettled.pop(each) for each in left if not state_of(each).share}
-        _leave(records, "it is in no module of its own" * fix_log.is_patched(PAD_DENSE))
-        return model
-
-    return initialize_model
+    left = (each for each in build.model.modules() if each in _unsettled) if _unsettled else ()
+    records = {each: _unsettled.pop(each) for each in left if not state_of(each).share}
+    _leave(records, "it is in no module of its own" * fix_log.is_patched(PAD_DENSE))
 
 
-PATCHES = (
-    *(
-        Patch(LINEAR, f"{name}.__init__", functools.partial(_wrap_init, by[-1]), ("self", *by))
-        for name, *by in (
-            ("MergedColumnParallelLinear", "input_size", "output_sizes"),
-            ("ColumnParallelLinear", "input_size", "output_size"),
-            ("RowParallelLinear", "input_size"),
-        )
-    ),
-    Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),
+def unmended_faults(build: Build) -> Iterator[Fault]:
+    """While the fix is applied, it pads or refuses each of these as it is built."""
+    if fix_log.is_installed(PAD_DENSE) or not build.model_config.is_moe:
+        return
+    for linear in filter(is_cut, build.model.modules()):
+        sizes = cut_sizes(linear)
+        doubtful = len(set(sizes)) == 1 and sizes[0] % (DENSE_TILE * linear.tp_size)
+        if doubtful and (fault := late_fault(linear)):
+            yield Fault(f"in {linear.prefix}, {fault}", f"Use {features.UNPADDED}")
+
+
+PATCHES = tuple(
+    Patch(LINEAR, f"{name}.__init__", functools.partial(_wrap_init, size), ("self", size))
+    for name, size in (
+        ("MergedColumnParallelLinear", "output_sizes"),
+        ("ColumnParallelLinear", "output_size"),
+        ("RowParallelLinear", "input_size"),
+    )
 )
+STEP = Step(Stage.MEND, _leave_orphans)

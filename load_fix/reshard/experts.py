@@ -7,14 +7,21 @@ dropped while still empty, tried at other sizes without memory, and built again.
 
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from moepad.load_fix.reshard import built, conversion, halves, loads, ranks, saved_shards, tiles
+from moepad.load_fix.reshard.faults import WITH_EP
 from moepad.load_fix.reshard.rebuild import restorer
 from moepad.load_fix.reshard.widen import REFUSALS
 from moepad.shared import fix_log, plan
-from moepad.shared.fix import Function, Patch
-from moepad.shared.layers import FUSED_MOE, encoding_of, engine_setting, logical_intermediate
+from moepad.shared.fix import Fault, Function, Patch
+from moepad.shared.layers import (
+    FUSED_MOE,
+    encoding_of,
+    engine_setting,
+    load_format,
+    logical_intermediate,
+)
 from moepad.shared.padding import round_up
 from moepad.shared.plan import ALIGN_SHARDS, SPLIT_QUANT_GROUP, Built, Layer, Plan, Refusal, Sizes
 from moepad.shared.protocols import MoEConfig, RoutedExperts
@@ -69,9 +76,13 @@ class _Builder:
             self.layer.quant_method.process_weights_after_loading(self.layer)
 
 
-def _decide(
-    builder: _Builder, name: str, refused: bool
-) -> tuple[Layer, Plan | Refusal | None] | None:
+class _Decision(NamedTuple):
+    spec: Layer
+    outcome: Plan | Refusal | None
+    stock: Built | None = None
+
+
+def _decide(builder: _Builder, name: str, refused: bool) -> _Decision | None:
     """None if vLLM refuses the layer at every size."""
     layer = builder.layer
     if refused:
@@ -82,12 +93,14 @@ def _decide(
     spec = built.read_layer(layer)
     if not refused and fix_log.is_patched(ALIGN_SHARDS) and built.loses_zero_points_under_ep(layer):
         reason = "vLLM's Triton fallback for AWQ and GPTQ would crash on the zero points"
-        return spec, Refusal(ALIGN_SHARDS, f"{reason}. Drop --enable-expert-parallel", "")
+        return _Decision(
+            spec, Refusal(ALIGN_SHARDS, f"{reason}. Drop --enable-expert-parallel", "")
+        )
     stock = None if refused else built.read_built(layer, spec, stock=True)
 
     convert = partial(builder.convert, round_up(spec.sizes.hidden, plan.HIDDEN_TILE))
     if fix_log.is_patched(ALIGN_SHARDS) and (crash := conversion.crash(layer, spec, convert)):
-        return spec, Refusal(ALIGN_SHARDS, crash, "")
+        return _Decision(spec, Refusal(ALIGN_SHARDS, crash, ""))
 
     def trial(sizes: Sizes) -> Built | None:
         return built.read_built(layer, spec, stock=False) if builder.builds(sizes) else None
@@ -108,7 +121,7 @@ def _decide(
     outcome = plan.plan(spec, stock, trial, settings, halved if may_halve else None, bool(held))
     if outcome is None and stock and (stock.slow or plan.missed_tile(spec, stock)):
         ranks.tell_of_stock_columns(builder.config, name)  # another may have `fast`
-    return spec, outcome
+    return _Decision(spec, outcome, stock)
 
 
 def _refusal(name: str, spec: Layer, refusal: Refusal, vllm_says: str) -> str:
@@ -133,11 +146,23 @@ def _aligned_so_far() -> int:
     return sum(state_of(config).resharded_by == ALIGN_SHARDS for config in configs)
 
 
-def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
-    fix_log.entries[chosen.fix_id].committed = True
+def _fault_of(spec: Layer, stock: Built | None, chosen: Plan) -> Fault | None:
+    if chosen.for_speed:
+        return None
+    found = stock and plan.stock_fault(spec, stock)
+    certain = bool(found or not stock or spec.sizes.intermediate % spec.ranks)
+    return Fault(chosen.reason, WITH_EP, found.finding if found else "", certain)
+
+
+def _apply(builder: _Builder, name: str, spec: Layer, stock: Built | None, chosen: Plan) -> None:
+    fix_log.commit(chosen.fix_id)
     config, logical, number = builder.config, spec.sizes.intermediate, builder.config.tp_rank
     if chosen.own_widths and saved_shards.need_equal_widths():
         chosen = chosen.with_equal_widths()
+    fits_stock = stock is not None and chosen.has_shapes_of(stock) and not chosen.for_speed
+    if fits_stock and load_format() == "tensorizer":
+        why = "tensorizer's files do not say whether they were sharded as stock vLLM does"
+        raise fix_log.RefusedError(_refusal(name, spec, Refusal(*chosen[:2], why), ""))
     if chosen.own_widths:
         sizes = (logical, spec.ranks, spec.encoding.finer(chosen.finer).unit)
         number = plan.shard_in_layer(number, _aligned_so_far(), *sizes)
@@ -155,6 +180,8 @@ def _apply(builder: _Builder, spec: Layer, chosen: Plan) -> None:
         own_width=chosen.own_widths,
         finer=chosen.finer,
         for_speed=chosen.for_speed,
+        fault=_fault_of(spec, stock, chosen),
+        fits_stock=fits_stock,
     )
     remember(config, state)
     held = f"columns {columns.start} to {columns.stop}" if columns else "none of the columns"
@@ -177,14 +204,13 @@ def _wrap_layer(original: Function) -> Function:
     def init(
         layer: RoutedExperts,
         layer_name: str,
-        params_dtype: object,
         moe_config: MoEConfig,
         quant_config: Any,
         *args: Any,
         **kwargs: Any,
     ) -> None:
         def construct(quant_config: Any) -> None:
-            original(layer, layer_name, params_dtype, moe_config, quant_config, *args, **kwargs)
+            original(layer, layer_name, moe_config, quant_config, *args, **kwargs)
 
         builder, vllm_says = _Builder(layer, moe_config, construct, quant_config), ""
         try:
@@ -194,14 +220,15 @@ def _wrap_layer(original: Function) -> Function:
                 raise
             vllm_says = f" ({' '.join(str(error).split())[:160].rstrip('.') or repr(error)})"
         try:
-            spec, outcome = _decide(builder, layer_name, bool(vllm_says)) or (None, None)
+            spec, outcome, stock = _decide(builder, layer_name, bool(vllm_says)) or (None,) * 3
         except fix_log.RefusedError:
             raise
         except Exception as error:
-            spec, outcome, problem = None, None, f"it cannot read this vLLM's MoE layer ({error!r})"
+            spec = outcome = stock = None
+            problem = f"it cannot read this vLLM's MoE layer ({error!r})"
             # Sizes are tried only for a layer that stock vLLM would not run well as it is.
             if builder.tried and not vllm_says:
-                fix_log.entries[ALIGN_SHARDS].committed = True
+                fix_log.commit(ALIGN_SHARDS)
             for fix_id in filter(fix_log.is_patched, _FIXES):
                 fix_log.unrecognised(fix_id, problem)
         message = ""
@@ -210,7 +237,7 @@ def _wrap_layer(original: Function) -> Function:
             if vllm_says and outcome.obstacle != plan.NO_SIZE:
                 raise fix_log.RefusedError(message)
         if spec and isinstance(outcome, Plan):
-            _apply(builder, spec, outcome)
+            _apply(builder, layer_name, spec, stock, outcome)
         elif builder.tried or vllm_says:
             builder.build()  # If vLLM refused, it was not about the size, and it does so again.
         if message:
@@ -237,7 +264,7 @@ def _round_to_ranks(config: MoEConfig) -> None:
     """vLLM asserts that the ranks divide the size, before there is a layer to plan for."""
     asked, state = config.intermediate_size, state_of(config)
     if asked % config.tp_size:
-        fix_log.entries[ALIGN_SHARDS].committed = True
+        fix_log.commit(ALIGN_SHARDS)
         remember(config, state._replace(checkpoint_size=state.checkpoint_size or asked))
         config.intermediate_size = round_up(asked, config.tp_size)
 
@@ -260,7 +287,7 @@ PATCHES = (
         _LAYER,
         "RoutedExperts.__init__",
         _wrap_layer,
-        ("self", "layer_name", "params_dtype", "moe_config", "quant_config"),
+        ("self", "layer_name", "moe_config", "quant_config"),
     ),
     Patch(f"{FUSED_MOE}.config", "FusedMoEConfig.__post_init__", _wrap_config),
 )

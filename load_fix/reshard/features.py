@@ -6,8 +6,10 @@ from typing import Any
 
 from moepad.shared import fix_log
 from moepad.shared.features import obstacle
+from moepad.shared.patching import module_exists
 
 UNPADDED = "a --tensor-parallel-size that needs no padding; `moepad check --gpus N` lists them"
+_SPARSE_PATCHES = "vllm.model_executor.model_loader.checkpoint_weight_patch"
 _FIELDS = {
     "enable-lora": "lora_config",
     "load-format": "load_config.load_format",
@@ -33,12 +35,17 @@ def server_flags(config: Any = None) -> dict[str, object]:
     """As `obstacle` takes them. `config` is a VllmConfig, by default the current one."""
     from vllm.config import get_current_vllm_config
 
-    config, flags = config or get_current_vllm_config(), {}
+    config = config or get_current_vllm_config()
+    flags: dict[str, object] = {}
     for name, path in _FIELDS.items():
         with suppress(AttributeError):  # a feature that is off, or that this release lacks
             flags[name] = attrgetter(path)(config)
     if flags.get("speculative-config") is config.model_config:  # n-grams, and no model
         del flags["speculative-config"]
+    if backend := flags.get("weight-transfer-config"):
+        if backend == "sparse_nccl" and not module_exists(_SPARSE_PATCHES):
+            backend = "sparse_nccl in this release"  # it writes straight into the parameters
+        flags["weight-transfer-config"] = {"backend": backend}
     return flags
 
 

@@ -6,8 +6,6 @@ from typing import Any
 
 from moepad.shared.formats import is_a
 
-UTILS = "vllm.model_executor.model_loader.utils"
-
 
 def _is_rebuilt_by(parent: Any, name: str, module: Any) -> bool:
     """vLLM's Transformers backend puts its own layers, one by one, into a model that stands."""

@@ -1,12 +1,11 @@
 """Tells vLLM of more heads than the checkpoint has, before it sizes anything from its config."""
 
-import functools
 from typing import Any
 
-from moepad.load_fix.reshard import features, finished
+from moepad.load_fix.reshard import features
 from moepad.shared import fix_log, padded_heads
 from moepad.shared.architectures import COUNTS, PADDED, read_heads
-from moepad.shared.fix import Function, Patch
+from moepad.shared.fix import Build, Function, Patch, Stage, Step
 from moepad.shared.head_plan import HeadPlan, Heads, Mixer, plan_heads, working_sizes
 from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
 
@@ -63,10 +62,10 @@ def _pad(config: Any) -> None:
 
 
 def _wrap_update(original: Function) -> Function:
-    def try_verify_and_update_config(config: Any) -> Any:
+    def try_verify_and_update_config(config: Any, *args: Any, **kwargs: Any) -> Any:
         if config.model_config is not None:
             _pad(config)
-        return original(config)
+        return original(config, *args, **kwargs)
 
     return try_verify_and_update_config
 
@@ -90,39 +89,36 @@ def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
     )
 
 
-def _explaining(sizes: Function, original: Function) -> Function:
+def _explain(error: Exception | None, model: Any, parallel: Any) -> None:
     """Only once vLLM has refused, so that a model that copes with its heads is left alone."""
+    if isinstance(error, AssertionError) or (
+        isinstance(error, ValueError) and "heads" in str(error)
+    ):
+        ranks = parallel.tensor_parallel_size
+        if refusal := fix_log.decide(PAD_HEADS, _refusal, model, ranks):
+            raise refusal from error
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+
+def _wrap_verify(original: Function) -> Function:
+    def verify(model: Any, parallel_config: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(*args, **kwargs)
-        except (ValueError, AssertionError) as error:
-            model, parallel = sizes(*args, **kwargs)
-            ranks = parallel.tensor_parallel_size
-            about_heads = isinstance(error, AssertionError) or "heads" in str(error)
-            if about_heads and (refusal := fix_log.decide(PAD_HEADS, _refusal, model, ranks)):
-                raise refusal from error
+            return original(model, parallel_config, *args, **kwargs)
+        except Exception as error:
+            _explain(error, model, parallel_config)
             raise
 
-    return call
+    return verify
 
 
-def _of_engine(vllm_config: Any, *_: Any, model_config: Any = None, **__: Any) -> tuple[Any, Any]:
-    return model_config or vllm_config.model_config, vllm_config.parallel_config
+def _explain_build(build: Build) -> None:
+    _explain(build.error, build.model_config, build.config.parallel_config)
 
 
 PATCHES = (Patch(CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)),)
-EXPLAINING = (
-    Patch(
-        "vllm.config.model",
-        "ModelConfig.verify_with_parallel_config",
-        functools.partial(_explaining, lambda model, parallel_config: (model, parallel_config)),
-        ("self", "parallel_config"),
-    ),
-    Patch(
-        finished.UTILS,
-        "initialize_model",
-        functools.partial(_explaining, _of_engine),
-        ("vllm_config",),
-    ),
+EXPLAINING = Patch(
+    "vllm.config.model",
+    "ModelConfig.verify_with_parallel_config",
+    _wrap_verify,
+    ("self", "parallel_config"),
 )
+EXPLAINING_STEP = Step(Stage.FAILED, _explain_build)

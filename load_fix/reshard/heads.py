@@ -21,7 +21,7 @@ from moepad.load_fix.reshard.linears import (
 )
 from moepad.load_fix.reshard.widen import Axis, Before, loader_of, precede_each
 from moepad.shared import fix_log
-from moepad.shared.fix import Function, Patch
+from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
 from moepad.shared.formats import is_a
 from moepad.shared.head_plan import HeadPlan, Mixer
 from moepad.shared.layers import engine_setting
@@ -103,7 +103,7 @@ def _settle(module: Any) -> None:
     if (plan := _plan_for(module, output)) is None:
         return
     fix_id, rank, name = plan.mixer.fix_id, output.tp_rank, output.prefix.rpartition(".")[0]
-    fix_log.entries[fix_id].committed = True
+    fix_log.commit(fix_id)
     held, each = plan.held(rank), plan.slot_heads
     own = f"heads {held.start * each} to {held.stop * each}" if held else "none of the heads"
     effect = (
@@ -135,19 +135,24 @@ def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
             )
 
 
-def _wrap_watching(original: Function) -> Function:
-    def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        from vllm.distributed import get_tensor_model_parallel_world_size
-
-        if not (plans := _plans(vllm_config.model_config.hf_text_config)):
-            return original(vllm_config, *args, **kwargs)
+def _watch(build: Build) -> None:
+    if _plans(build.config.model_config.hf_text_config):
         finished.watch(_settle)
-        model = original(vllm_config, *args, **kwargs)
-        if get_tensor_model_parallel_world_size() > 1:  # `prove` surveys the model unsharded
-            _require_all_widened(model, plans)
-        return model
 
-    return initialize_model
+
+def _check(build: Build) -> None:
+    from vllm.distributed import get_tensor_model_parallel_world_size
+
+    plans = _plans(build.config.model_config.hf_text_config)
+    if plans and get_tensor_model_parallel_world_size() > 1:  # `prove` surveys the model unsharded
+        _require_all_widened(build.model, plans)
+
+
+def faults(fix_id: str, build: Build) -> Iterator[Fault]:
+    """The process that padded the config may have had the fix, where this one has not."""
+    for each in _plans(build.config.model_config.hf_text_config).values():
+        if each.mixer.fix_id == fix_id:
+            yield Fault(each.reason, f"Use {UNPADDED}")
 
 
 class _HeadCount(int):
@@ -179,14 +184,16 @@ def _wrap_deriving(original: Function) -> Function:
 def _wrap_sinks(original: Function) -> Function:
     """In most releases gpt-oss slices its sinks itself, with no loader."""
 
-    def load_weights(model: Any, weights: Iterable[tuple[str, "Tensor"]]) -> Any:
+    def load_weights(
+        model: Any, weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any
+    ) -> Any:
         from vllm.distributed import get_tensor_model_parallel_rank
 
         plan = _plans(model.config).get(Mixer.ATTENTION)
         sinks = (each for name, each in model.named_parameters() if name.endswith("sinks"))
         # A reload gives a loader to every parameter, but only this fix's is wrapped.
         if not plan or any(hasattr(loader_of(each), "__wrapped__") for each in sinks):
-            return original(model, weights)
+            return original(model, weights, *args, **kwargs)
         axis = _axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
         widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)
 
@@ -194,15 +201,17 @@ def _wrap_sinks(original: Function) -> Function:
             for name, tensor in weights:
                 yield name, widen({"loaded_weight": tensor}) if name.endswith("sinks") else tensor
 
-        return original(model, widened())
+        return original(model, widened(), *args, **kwargs)
 
     return load_weights
 
 
-PATCHES = (Patch(finished.UTILS, "initialize_model", _wrap_watching, ("vllm_config",)),)
-_deriving = functools.partial(Patch, wrap=_wrap_deriving, optional=True)
+STEPS = (Step(Stage.BEFORE, _watch), Step(Stage.CHECK, _check))
+_deriving = functools.partial(
+    Patch, wrap=_wrap_deriving, reads=("self", "hidden_size", "num_heads"), optional=True
+)
 OF_MODELS = (
     _deriving(f"{_MODELS}.granitemoe", "GraniteMoeAttention.__init__"),
     _deriving(f"{_MODELS}.qwen2_moe", "Qwen2MoeAttention.__init__"),
-    Patch(f"{_MODELS}.gpt_oss", "GptOssModel.load_weights", _wrap_sinks, optional=True),
+    Patch(f"{_MODELS}.gpt_oss", "GptOssModel.load_weights", _wrap_sinks, ("self", "weights"), True),
 )

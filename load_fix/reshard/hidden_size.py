@@ -6,10 +6,9 @@ own code may cut its hidden size by TP and drop the rest, as Kimi-K3's does, and
 
 from typing import Any
 
-from moepad.load_fix.reshard import finished
 from moepad.shared import fix_log
 from moepad.shared.architectures import hidden_size_misfit
-from moepad.shared.fix import Function, Patch
+from moepad.shared.fix import Build, Stage, Step
 from moepad.shared.state import state_of
 
 
@@ -20,24 +19,19 @@ def _needed_fix(model: Any) -> str:
     return next((s.resharded_by for s in states if s.resharded_by and not s.for_speed), "")
 
 
-def _wrap_initialize(original: Function) -> Function:
-    def initialize_model(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        from vllm.distributed import get_tensor_model_parallel_world_size
+def _check(build: Build) -> None:
+    from vllm.distributed import get_tensor_model_parallel_world_size
 
-        model = original(vllm_config, *args, **kwargs)
-        if not (fix_id := _needed_fix(model)):
-            return model
-        config, ranks = vllm_config.model_config, get_tensor_model_parallel_world_size()
-        if reason := hidden_size_misfit(config.architecture, config.get_hidden_size(), ranks):
-            raise fix_log.RefusedError(
-                f"moepad: {fix_id}: stock vLLM cannot run this model at TP{ranks}, and it is not "
-                f"padded, since {reason}. Use a --tensor-parallel-size that divides the hidden "
-                f"size. To use {ranks} GPUs, try --data-parallel-size {ranks} or "
-                f"--pipeline-parallel-size {ranks} in its place."
-            )
-        return model
-
-    return initialize_model
+    if not (fix_id := _needed_fix(build.model)):
+        return
+    config, ranks = build.config.model_config, get_tensor_model_parallel_world_size()
+    if reason := hidden_size_misfit(config.architecture, config.get_hidden_size(), ranks):
+        raise fix_log.RefusedError(
+            f"moepad: {fix_id}: stock vLLM cannot run this model at TP{ranks}, and it is not "
+            f"padded, since {reason}. Use a --tensor-parallel-size that divides the hidden "
+            f"size. To use {ranks} GPUs, try --data-parallel-size {ranks} or "
+            f"--pipeline-parallel-size {ranks} in its place."
+        )
 
 
-PATCHES = (Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),)
+STEP = Step(Stage.CHECK, _check)

@@ -4,12 +4,15 @@ A fix has taken effect only once its weights have passed here. Any others must b
 same columns, or are refused.
 """
 
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from moepad.load_fix.reshard import ranks, saved_shards
+from moepad.load_fix.reshard.features import server_flags
 from moepad.load_fix.reshard.halves import repeated
 from moepad.load_fix.reshard.widen import Axis, Before, loaders_of, precede_each, preceded, widened
 from moepad.shared import fix_log
+from moepad.shared.features import load_obstacle
 from moepad.shared.formats import Encoding, weight_and_scale
 from moepad.shared.layers import (
     engine_setting,
@@ -21,12 +24,14 @@ from moepad.shared.layers import (
     matrix_tensors,
 )
 from moepad.shared.protocols import RoutedExperts
-from moepad.shared.state import state_of
+from moepad.shared.state import remember, state_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _PACKED_WORDS = (1, 2, 4, 8)
+_FP6_BYTE = Fraction(4, 3)
+"""Four columns lie in three bytes."""
 
 
 def _precede(layer: RoutedExperts, before: Before) -> None:
@@ -36,8 +41,9 @@ def _precede(layer: RoutedExperts, before: Before) -> None:
 
 def refuse(layer: RoutedExperts, message: str) -> None:
     """At once; or, if this start reads no weights for the layer, when the first real ones come."""
-    if is_dummy_load():
+    if is_dummy_load() and not load_obstacle(server_flags()):
         fix_log.logger.warning("%s", message)
+        remember(layer.moe_config, state_of(layer.moe_config)._replace(fits_stock=True))
     elif not engine_setting("model_config.multimodal_config.mm_encoder_only"):
         raise fix_log.RefusedError(message)
 
@@ -59,7 +65,13 @@ def _widening(layer: RoutedExperts, encoding: Encoding, loaded: set[object]) -> 
     inner = Axis(logical, live_columns(config), width, config.tp_size, config.tp_rank)
     hidden, gated = Axis(size, range(size), hidden_width), config.is_act_and_mul
     finer = state_of(config).finer
-    steps = (*_PACKED_WORDS, encoding.group // finer or 1, encoding.rows or 1)
+    steps: tuple[int | Fraction, ...] = (
+        *_PACKED_WORDS,
+        encoding.group // finer or 1,
+        encoding.rows or 1,
+    )
+    if encoding.values == "fp6":
+        steps = (*steps, _FP6_BYTE)
     subject = f"{state_of(config).resharded_by}: {layer.layer_name}"
 
     def before(given: dict[str, Any]) -> "Tensor | None":
@@ -123,15 +135,17 @@ class _LoadCheck:
         subject = f"{self._fix_id}: {layer.layer_name}"
         if self.loaded >= self._needed or (self.loaded and not self._first):
             return True
-        if self._record is not None:
+        if self._record is not None and self._first:
             saved_shards.require_match(layer, self._encoding, self._record)
             return True
         if not self._first:
-            fix_log.warn_or_refuse(
+            fix_log.refuse_weights(
+                self._fix_id,
                 f"{subject} was processed again, but not loaded through vLLM's MoE loader. "
-                "Weights that were sharded elsewhere do not match its columns."
+                "Weights that were sharded elsewhere do not match its columns. Restart the server, "
+                "and send them whole, as the checkpoint has them.",
             )
-        elif self._format != "dummy":
+        if self._format != "dummy":
             raise fix_log.RefusedError(
                 f"moepad: {subject} was not loaded through vLLM's MoE loader (the load format is "
                 f"{self._format or 'unknown'}), so its weights are sharded as stock vLLM would, "

@@ -141,7 +141,7 @@ def _columns_in_use(layer: RoutedExperts, group: int) -> float:
 
 
 def require_match(layer: RoutedExperts, encoding: Encoding, record: dict[str, Held]) -> None:
-    """Without a record, only FP4 can have the shapes of stock's shards, which are all equal."""
+    """Without a record, stock's shards are told from ours by their shapes, or by FP4's scales."""
     config, name = layer.moe_config, layer.layer_name
     fix_id, held = state_of(config).resharded_by, held_by(config)
     live, even = held.stop - held.start, logical_intermediate(config) / config.tp_size
@@ -152,8 +152,10 @@ def require_match(layer: RoutedExperts, encoding: Encoding, record: dict[str, He
             _refuse(fix_id, name, f"this rank saved columns {saved.start} to {saved.stop}{groups}")
     elif live != even and encoding.values == "fp4":
         found = _columns_in_use(layer, encoding.group)
-        if found > live or found == even:
+        if found > live or found <= even < live:
             _refuse(fix_id, name, f"this rank's has {found:g} columns, not {live}")
+    elif encoding.values != "fp4" and state_of(config).fits_stock:
+        _refuse(fix_id, name, "stock vLLM's have the same shapes, and no record tells them apart")
 
 
 def _resharded(model: Any) -> Iterator[Any]:

@@ -6,13 +6,17 @@ whole; but the backend cuts it. Both are wrong with no error.
 """
 
 import copy
+import inspect
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from moepad.load_fix.reshard import finished, whole_mlps
+from moepad.load_fix.reshard import whole_mlps
+from moepad.load_fix.reshard.features import UNPADDED
 from moepad.load_fix.reshard.linears import is_cut
 from moepad.shared import fix_log
-from moepad.shared.fix import Function, Patch
+from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
+from moepad.shared.formats import is_a
 from moepad.shared.plan import PAD_DENSE
 from moepad.shared.state import LayerState, remember
 
@@ -38,45 +42,59 @@ def _wrap_shared_experts(original: Function) -> Function:
 
 def _wrap_validate(original: Function) -> Function:
     """A fuser that takes a module cuts it. `pad-dense` then pads it, or vLLM refuses its size."""
+    signature = inspect.signature(original)
 
-    def validate(fuser: Any, module: Any, config: Any) -> Any:
-        if module not in _blocks or not hasattr(config, "parallel_config"):
-            return original(fuser, module, config)
+    def validate(fuser: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(fuser, module, *args, **kwargs)
+        if module not in _blocks or "vllm_config" not in call.arguments:
+            return original(*call.args, **call.kwargs)
         if not _has_own_tokens(module):
-            config = copy.copy(config)
+            config = call.arguments["vllm_config"] = copy.copy(call.arguments["vllm_config"])
             config.parallel_config = copy.copy(config.parallel_config)
             config.parallel_config.tensor_parallel_size = 1
-        elif original(fuser, module, config) and fix_log.is_patched(PAD_DENSE):
+        elif original(*call.args, **call.kwargs) and fix_log.is_patched(PAD_DENSE):
             remember(module, LayerState(resharded_by=PAD_DENSE))
             fix_log.took_effect(PAD_DENSE, id(module), whole_mlps.EFFECT)
             return False
-        return original(fuser, module, config)
+        return original(*call.args, **call.kwargs)
 
     return validate
 
 
-def _wrap_initialize(original: Function) -> Function:
+def _check(build: Build) -> None:
     """A model's own plan for TP outranks the fusers."""
+    experts = (each for each in build.model.modules() if each in _blocks) if _blocks else ()
+    if any(_has_own_tokens(each) and any(map(is_cut, each.modules())) for each in experts):
+        reason = "vLLM's Transformers backend cuts the shared expert, which would be wrong"
+        raise fix_log.RefusedError(
+            f"moepad: {PAD_DENSE}: {reason} under sequence parallelism. Drop "
+            "--enable-expert-parallel, or use --tensor-parallel-size 1."
+        )
 
-    def initialize_model(*args: Any, **kwargs: Any) -> Any:
-        model = original(*args, **kwargs)
-        experts = (each for each in model.modules() if each in _blocks) if _blocks else ()
-        if any(_has_own_tokens(each) and any(map(is_cut, each.modules())) for each in experts):
-            reason = "vLLM's Transformers backend cuts the shared expert, which would be wrong"
-            raise fix_log.RefusedError(
-                f"moepad: {PAD_DENSE}: {reason} under sequence parallelism. Drop "
-                "--enable-expert-parallel, or use --tensor-parallel-size 1."
-            )
-        return model
 
-    return initialize_model
+def unmended_faults(build: Build) -> Iterator[Fault]:
+    """`whole_mlps` has those under sequence parallelism."""
+    if build.config.parallel_config.tensor_parallel_size == 1:
+        return
+    if any(layer.moe_config.is_sequence_parallel for layer in build.layers):
+        return
+    for module in build.model.modules():
+        if is_a(type(module), "SharedExpertMLP") and not any(map(is_cut, module.modules())):
+            detail = "the shared expert is whole on every TP rank, and their outputs are added up"
+            yield Fault(detail, f"Use {UNPADDED}", missed=True)
 
 
 PATCHES = (
-    Patch(f"{_FUSERS}.moe", "MoEBlockFuser.shared_experts", _wrap_shared_experts, optional=True),
+    Patch(
+        f"{_FUSERS}.moe",
+        "MoEBlockFuser.shared_experts",
+        _wrap_shared_experts,
+        ("self", "moe_block"),
+        optional=True,
+    ),
     *(
-        Patch(f"{_FUSERS}.{file}", f"{name}.validate", _wrap_validate, ("self",), optional=True)
+        Patch(f"{_FUSERS}.{file}", f"{name}.validate", _wrap_validate, ("self", "module"), True)
         for file, name in (("glu", "GLUFuser"), ("merged_column", "MergedColumnParallelFuser"))
     ),
 )
-CHECKING = (Patch(finished.UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),)
+STEP = Step(Stage.CHECK, _check)

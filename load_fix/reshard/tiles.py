@@ -42,13 +42,14 @@ def as_config(tiling: Tiling, block: int) -> dict[str, int]:
 
 def _wrap_choice(original: Function) -> Function:
     def choose(
-        w1_shape: Any, w2_shape: Any, top_k: int, dtype: str, M: int, block_shape: Any = None
-    ) -> Any:
+        w1_shape: Any, w2_shape: Any, top_k: int, dtype: str, M: int, block_shape: Any = None,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
         block, (experts, _, width) = block_shape[0] if block_shape else 0, w2_shape
         asked = wanted.get((*w2_shape, block))
         pair = asked and tilings(block, experts, width, M * top_k * asked.share)
         if not (asked and pair):
-            return original(w1_shape, w2_shape, top_k, dtype, M, block_shape)
+            return original(w1_shape, w2_shape, top_k, dtype, M, block_shape, *args, **kwargs)
         effect = f"{ALIGN}=fast, so Triton has tiles for {width} columns in blocks of {block}"
         while asked.waiting:
             fix_log.took_effect(ALIGN_SHARDS, asked.waiting.pop(), effect)

@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
+from fractions import Fraction
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,7 +33,10 @@ class Axis(NamedTuple):
 
 
 def widened(
-    tensor: "Tensor", axes: Mapping[int, Axis], steps: Collection[int], every_shard: bool = True
+    tensor: "Tensor",
+    axes: Mapping[int, Axis],
+    steps: Collection[int | Fraction],
+    every_shard: bool = True,
 ) -> "Tensor":
     """Equal shards of each axis's width. An entry stands for one of `steps` columns: it is a
     weight, a packed word or a group's scale. A zero scale makes any code a zero weight.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moepad.audit.checklist import Checklist, Item, Question
-from moepad.audit.status import LENIENT, FixStatus, fix_status
+from moepad.audit.status import FixStatus, fix_status
 from moepad.matrix import environment, runner, verdict
 from moepad.matrix.cases import BY_ID, select
 from moepad.matrix.lanes import CPU
@@ -61,7 +61,7 @@ def _stock_passes(result: CaseResult) -> Item:
 
 def _redundancy(fix_id: str, results: Sequence[CaseResult]) -> Checklist:
     """For faults that lie in vLLM's Python code, which the cpu lane runs in full."""
-    items = [_stock_passes(r) for r in results if r.fix == fix_id and r.ran]
+    items = [_stock_passes(r) for r in results if r.fix == fix_id and (r.ran or r.lacks_a_stand_in)]
     return Checklist(fix_id, [Question("redundant", "Is the fix redundant?", items)])
 
 
@@ -121,7 +121,7 @@ def revert_check(
         or (case.fix in others and case.faults)
     ]
     probe = None
-    with Host(CPU, LENIENT) as host:
+    with Host(CPU) as host:
         versions = host.versions()
         results = list(runner.run_cases(host, cases))
         by_fix = {name: _redundancy(name, results) for name in others}

@@ -14,11 +14,9 @@ from moepad.matrix.results import FAILED, SCHEMA, CaseResult
 from moepad.shared.aiter_pad import Scope
 from moepad.shared.errors import Exit, UndeterminedError, worst
 from moepad.shared.registry import FIX_IDS, plugin_name
-from moepad.shared.settings import AITER_SCOPE, DISABLE, STRICT, Settings
+from moepad.shared.settings import AITER_SCOPE, DISABLE, Settings
 
 PROBES = [case for case in select() if case.probe]
-# Strict mode would stop every probe at the first unrecognised fix, and hide the rest.
-LENIENT = {STRICT: "0"}
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,6 @@ class Status:
     settings: Settings
 
     @property
-    def refuses_to_start(self) -> bool:
-        return self.settings.strict and any(fix.state == "unrecognised" for fix in self.fixes)
-
-    @property
     def notes(self) -> list[str]:
         notes = []
         if self.settings.aiter_scope is not Scope.ALL:
@@ -58,14 +52,11 @@ class Status:
                 f"{AITER_SCOPE}={self.settings.aiter_scope.value}: W4A4 layers and layers with "
                 "bias still declare a pad to AITER."
             )
-        if self.refuses_to_start:
-            notes.append(f"{STRICT}=1: vLLM may refuse to start while a fix is unrecognised.")
         return notes
 
     @property
     def exit_code(self) -> Exit:
-        code = worst(fix.exit_code for fix in self.fixes)
-        return Exit.PROBLEM if self.refuses_to_start and code == Exit.FINE else code
+        return worst(fix.exit_code for fix in self.fixes)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -88,7 +79,12 @@ def _not_loaded(fix_id: str) -> tuple[str, str]:
 def fix_status(fix_id: str, results: Sequence[CaseResult]) -> FixStatus:
     ran = [result for result in results if result.fix == fix_id and result.ran]
     evidence = min((result.evidence for result in ran if result.evidence), default="")
-    return replace(_state(fix_id, ran), evidence=evidence)
+    found = replace(_state(fix_id, ran), evidence=evidence)
+    lacking = next((r for r in results if r.fix == fix_id and r.lacks_a_stand_in), None)
+    if lacking and not found.needed:  # that probe may be the one which stock vLLM fails
+        detail = f"{lacking.id}: {lacking.reason}"
+        return FixStatus(fix_id, "unrecognised", None, detail, "Look for a newer vllm-moepad.")
+    return found
 
 
 def _state(fix_id: str, ran: Sequence[CaseResult]) -> FixStatus:
@@ -124,7 +120,7 @@ def status() -> Status:
     environment.require_vllm()
     versions = environment.versions()  # stands only if no probe could run
     try:
-        with Host(CPU, LENIENT) as host:
+        with Host(CPU) as host:
             versions = host.versions()
             results = list(runner.run_cases(host, PROBES))
         fixes = [fix_status(fix_id, results) for fix_id in FIX_IDS]

@@ -52,7 +52,7 @@ class FullestRank:
         self.case, self._config = case, engine.case_config(case, 0, folder)
         self._turns = Turns(self._config, device, case.tp)
         expert = weights.with_lowest_code(weights.expert(case.experts, 0)).to(device)
-        fix_log.forget_effects()
+        fix_log.begin_engine()
         with self._current():
             self.layer = Layer(case.experts, self._config, device)
             self._held = self.layer.experts.moe_config.num_local_experts
@@ -64,7 +64,7 @@ class FullestRank:
                 tiles.ask_for(self.layer.experts.moe_config, case.experts.encoding.unit)
         experts = self.layer.experts
         experts.moe_config.skip_final_all_reduce = True
-        self.effects = list(fix_log.entries[ALIGN_SHARDS].effects)
+        self.effects = list(fix_log.engine.fixes[ALIGN_SHARDS].effects)
         self.facts: dict[str, Any] = {
             "kernels": self.layer.kernel().partition(",")[0],
             "backends": kernel_of(experts.quant_method, backend_of(experts)).name,

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from moepad.shared.fix import Function, Patch
-from moepad.shared.worker_rpc import METHOD
+from moepad.shared.worker_rpc import METHOD, turn_to_engine
 
 CORE = "vllm.v1.engine.core"
 _KEPT = "_moepad_statuses"
@@ -38,6 +38,7 @@ def offer(core: ModuleType) -> None:
 def _forgetting(original: Function) -> Function:
     def call(core: Any, *args: Any, **kwargs: Any) -> Any:
         vars(core).pop(_KEPT, None)
+        turn_to_engine(core.vllm_config)
         return original(core, *args, **kwargs)
 
     return call

@@ -39,11 +39,3 @@ def serve_flags(config: Any) -> dict[str, Any]:
         "quantization-config": _quantization_config(model),
     }
     return {name: value for name, value in flags.items() if value}
-
-
-def other_flags(config: Any) -> dict[str, object]:
-    """Those that bear on the model's own code. Whatever turned the compiler off counts as one."""
-    return {
-        "enforce-eager": not config.compilation_config.mode,
-        "disable-custom-all-reduce": config.parallel_config.disable_custom_all_reduce,
-    }

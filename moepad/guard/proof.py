@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import moepad
-from moepad.guard.judgement import BROKEN, UNKNOWN, Judgement
 from moepad.guard.live_config import serve_flags
 from moepad.shared import fix_log
+from moepad.shared.judgement import BROKEN, RIGHT, UNKNOWN, Judgement
 from moepad.shared.settings import GUARD, STRICT
 
-RIGHT = "right"
 _PACKAGES = (
     "vllm vllm-moepad torch triton flashinfer-python amd-aiter humming-kernels deep-gemm "
     "compressed-tensors amd-quark transformers"
@@ -115,7 +114,8 @@ def read_result(stdout: str, stderr: str) -> Judgement:
         wrong, detail = layer["kind"] in ("wrong", "nan"), layer["detail"][:300]
         if wrong or (layer["kind"] == "error" and not _NOT_THE_LAYERS_FAULT.search(detail)):
             words = f"prove found that {name} {'is WRONG' if wrong else 'CRASHES'}: {detail}"
-            return Judgement(BROKEN, words, fatal=wrong)
+            words += f". Use another layout or --moe-backend. Refused, because {GUARD}=prove."
+            return Judgement(BROKEN, words, fatal=True)
     if report["ok"] and layers:
         return Judgement(RIGHT, "prove measured it right on this GPU")
     doubts = (layer["detail"] for layer in layers.values() if layer["kind"] != "ok")

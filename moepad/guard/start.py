@@ -1,53 +1,25 @@
-"""The verdict, given once a model is built and before any of its weights is read."""
+"""Gives the verdict once a model is built and before its weights are read, and enforces it."""
 
-import functools
-import inspect
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
-from moepad.guard.judgement import BROKEN, DENSE, OFF, UNKNOWN, Judgement
-from moepad.shared import fix_log
-from moepad.shared.fix import Function, Patch
-from moepad.shared.layers import layer_padding, routed_layers
+from moepad.guard import failures, verdict
+from moepad.shared import building, fix_log
+from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
+from moepad.shared.judgement import BROKEN, NOT_RUN, OFF, UNKNOWN, Judgement
+from moepad.shared.layers import WORKER, layer_padding, routed_layers
+from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import GUARD, STRICT, Guard, Settings
 from moepad.shared.text import one_line
-
-_UTILS = "vllm.model_executor.model_loader.utils"
-announced: list[Judgement] = []
-"""By the rules, in this process."""
 
 
 def _safely(question: Function, *args: Any) -> Judgement:
     try:
         judgement: Judgement = question(*args)
-    except Exception as error:  # the guard's own failure must never stop a server
+    except Exception as error:
         fix_log.logger.debug("moepad: the guard failed", exc_info=True)
         return Judgement(UNKNOWN, f"could not tell: {one_line(repr(error))[:300]}")
     return judgement
-
-
-def _by_rules(config: Any, model_config: Any, model: Any) -> Judgement:
-    if Settings.from_env().guard is Guard.OFF:
-        return Judgement(OFF, f"no verdict, since {GUARD}=off")
-    layers = [] if model is None else list(routed_layers(model))
-    if not layers and not _loads_experts(model_config):
-        return Judgement(DENSE, "no MoE layers to load")
-    from moepad.guard import rules
-
-    return rules.judge(config, model_config, model, layers)
-
-
-def _loads_experts(model_config: Any) -> bool:
-    encoder_only = getattr(model_config.multimodal_config, "mm_encoder_only", False)
-    return bool(model_config.is_moe) and not encoder_only
-
-
-def _by_proof(config: Any) -> Judgement:
-    if not _loads_experts(config.model_config):
-        return Judgement("not-run", "")
-    from moepad.guard import proof
-
-    return proof.judge(config)
 
 
 def _speaks_for_the_engine() -> bool:
@@ -60,67 +32,91 @@ def _speaks_for_the_engine() -> bool:
         return True
 
 
-def _announce(rules: Judgement, proof: Judgement | None, is_draft: bool) -> None:
-    """A draft model adds a line only if it is broken."""
-    if is_draft and rules.verdict != BROKEN:
-        return
-    announced.append(rules._replace(words="the draft model: " * is_draft + rules.words))
-    fix_log.guard.update(verdict=rules.verdict, findings=list(rules.findings))
-    if proof:
-        fix_log.guard["proof"] = proof.verdict
+def _log(judgement: Judgement) -> None:
+    """One rank logs for all. A fault may lie in another's share alone, so each logs that."""
+    log = fix_log.logger
+    if judgement.verdict == BROKEN:
+        log.error("moepad: guard: %s", judgement.words)
+    elif _speaks_for_the_engine():
+        level = log.warning if judgement.verdict == UNKNOWN else log.info
+        level("moepad: guard: %s", judgement.words)
+
+
+def _refuse(words: str) -> NoReturn:
+    raise fix_log.RefusedError(f"moepad: guard: {words}")
+
+
+def enforce(judgement: Judgement) -> None:
+    if judgement.fatal:
+        _refuse(judgement.words)
+    if judgement.verdict in (BROKEN, UNKNOWN) and Settings.from_env().strict:
+        _refuse(f"{judgement.words.rstrip('.')}. Refused, because {STRICT}=1.")
+
+
+def announce(judgement: Judgement) -> None:
+    engine = fix_log.engine
+    engine.judgements.append(judgement)
+    engine.guard.verdict, engine.guard.findings = judgement.verdict, list(judgement.findings)
     fix_log.changed()
-    said = [each for each in (rules, proof) if each and each.words]
-    if _speaks_for_the_engine():
-        verdicts, log = {each.verdict for each in said}, fix_log.logger
-        level = (
-            log.error if BROKEN in verdicts else log.warning if UNKNOWN in verdicts else log.info
+    _log(judgement)
+
+
+def _is_draft(build: Build) -> bool:
+    has_draft = getattr(build.config, "speculative_config", None) is not None
+    return has_draft and fix_log.engine.guard.verdict != NOT_RUN
+
+
+def _before(build: Build) -> None:
+    """The proof runs here, while the GPU is still empty."""
+    engine, mode = fix_log.engine, Settings.from_env().guard
+    if engine.refusal and mode is not Guard.OFF:  # a loader has caught it, and builds again
+        raise fix_log.RefusedError(engine.refusal)
+    encoder_only = getattr(build.model_config.multimodal_config, "mm_encoder_only", False)
+    if mode is Guard.PROVE and build.model_config.is_moe and not (encoder_only or _is_draft(build)):
+        from moepad.guard import proof
+
+        found = _safely(proof.judge, build.config)
+        engine.guard.proof = found.verdict
+        fix_log.changed()
+        _log(found)
+        enforce(found)
+
+
+def _failed(build: Build) -> None:
+    """Says so if a fix that is off would have mended vLLM's error."""
+    if isinstance(build.error, fix_log.RefusedError):
+        fix_log.engine.refusal = str(build.error)
+    elif build.error and Settings.from_env().guard is not Guard.OFF:
+        faults = (
+            verdict.Found(failures.fix_for(name), Fault("vLLM stops at it", finding=name))
+            for name in failures.shown_by(build.error)
         )
-        words = "; ".join(each.words for each in said)
-        level("moepad: guard: %s%s", "the draft model: " * is_draft, words)
+        if left := [each for each in faults if each.fix_id and each.is_left]:
+            announce(verdict.broken(left)._replace(fatal=False))  # vLLM's own error follows
 
 
-def _enforce(*judgements: Judgement | None) -> None:
-    for each in filter(None, judgements):
-        if each.fatal:
-            raise fix_log.RefusedError(
-                f"moepad: guard: {each.words}. Refused, because {GUARD}=prove."
-            )
-        if each.verdict == BROKEN and Settings.from_env().strict:
-            raise fix_log.RefusedError(f"moepad: guard: {each.words}. Refused, because {STRICT}=1.")
-
-
-def _wrap_initialize(original: Function) -> Function:
-    signature = inspect.signature(original)
-    under_way: list[object] = []
-
-    def guarded(config: Any, model_config: Any, build: Function) -> Any:
-        speculative = getattr(config, "speculative_config", None)
-        is_draft = speculative is not None and fix_log.guard["verdict"] != "not-run"
-        wants_proof = Settings.from_env().guard is Guard.PROVE and not is_draft
-        proof = _safely(_by_proof, config) if wants_proof else None  # while the GPU is still empty
-        try:
-            model = build()
-        except Exception:
-            _announce(_safely(_by_rules, config, model_config, None), proof, is_draft)
-            raise
-        rules = _safely(_by_rules, config, model_config, model)
-        _announce(rules, proof, is_draft)
-        _enforce(proof, rules)
-        return model
-
-    def initialize_model(*args: Any, **kwargs: Any) -> Any:
-        build = functools.partial(original, *args, **kwargs)
-        if under_way:  # a multimodal model builds its language model in the same way
-            return build()
-        given = signature.bind(*args, **kwargs).arguments
-        config = given["vllm_config"]
-        under_way.append(config)
-        try:
-            return guarded(config, given.get("model_config") or config.model_config, build)
-        finally:
-            under_way.clear()
-
-    return initialize_model
+def _judge(build: Build) -> None:
+    """A draft model adds a line only if it is broken."""
+    engine, is_draft = fix_log.engine, _is_draft(build)
+    if not is_draft:
+        engine.dummy_weights = build.config.load_config.load_format == "dummy"
+    if Settings.from_env().guard is Guard.OFF:
+        if not is_draft:
+            announce(Judgement(OFF, f"no verdict, since {GUARD}=off"))
+        return
+    found = list(verdict.find(build))
+    for each in found:
+        if each.fault.on_reload:
+            engine.on_reload[each.fix_id] = each.fault
+        elif each.fix_id and not each.is_left:
+            engine.fixes[each.fix_id].needed_for = each.fault
+    judgement = _safely(verdict.judge, build, found)
+    if is_draft:
+        if judgement.verdict != BROKEN:
+            return
+        judgement = judgement._replace(words=f"the draft model: {judgement.words}")
+    announce(judgement)
+    enforce(judgement)
 
 
 def _count_padding(model: Any) -> None:
@@ -129,12 +125,20 @@ def _count_padding(model: Any) -> None:
         hidden, width = padding.hidden, padding.intermediate
         used = hidden.live * width.live / (hidden.allocated * width.allocated)
         held = sum(each.nbytes for each in layer.parameters(recurse=False) if each.ndim > 2)
-        fix_log.padding_bytes[f"{id(model)}/{layer.layer_name}"] = round(held * (1 - used))
+        fix_log.engine.padding_bytes[f"{id(model)}/{layer.layer_name}"] = round(held * (1 - used))
     fix_log.changed()
 
 
 def _wrap_process(original: Function) -> Function:
+    """A model that was built in another way is judged here, with its weights still unconverted."""
+
     def process_weights_after_loading(model: Any, *args: Any, **kwargs: Any) -> Any:
+        from vllm.config import get_current_vllm_config_or_none
+
+        config = get_current_vllm_config_or_none()
+        unjudged = fix_log.engine.guard.verdict == NOT_RUN
+        if config and unjudged and Settings.from_env().guard is not Guard.OFF:
+            _judge(building.built(config, config.model_config, model))
         # Before: a backend may move the weights out of the layer's parameters.
         with suppress(Exception):  # a figure for the metrics must never stop a load
             _count_padding(model)
@@ -143,7 +147,32 @@ def _wrap_process(original: Function) -> Function:
     return process_weights_after_loading
 
 
-PATCHES = (
-    Patch(_UTILS, "initialize_model", _wrap_initialize, ("vllm_config",)),
-    Patch(_UTILS, "process_weights_after_loading", _wrap_process, ("model",), optional=True),
+def _unseen(is_moe: bool) -> Judgement:
+    """Of a model that was loaded past both places where the guard looks."""
+    words = "vLLM loaded the model without showing it to the guard"
+    disabled = Settings.from_env().disabled
+    idle = [name for name in FIX_IDS if name not in disabled and not fix_log.is_installed(name)]
+    if not (idle and is_moe):
+        return Judgement(UNKNOWN, f"could not tell: {words}")
+    return verdict.broken([verdict.Found(name, Fault(words, certain=False)) for name in idle])
+
+
+def _wrap_load(original: Function) -> Function:
+    def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(worker, *args, **kwargs)
+        if refusal := fix_log.engine.refusal:  # some code on the way has caught it
+            raise fix_log.RefusedError(refusal)
+        if fix_log.engine.guard.verdict == NOT_RUN and Settings.from_env().guard is not Guard.OFF:
+            announce(judgement := _unseen(worker.vllm_config.model_config.is_moe))
+            enforce(judgement)
+        return result
+
+    return load_model
+
+
+STEPS = (Step(Stage.BEFORE, _before), Step(Stage.FAILED, _failed), Step(Stage.JUDGE, _judge))
+LATER = (
+    Patch(building.UTILS, "process_weights_after_loading", _wrap_process, ("model",)),
+    Patch(WORKER, "Worker.load_model", _wrap_load),
 )
+"""Each stands in for what comes before it, so each is installed by itself."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from moepad.matrix.lanes import Lane
 from moepad.matrix.spec import Case
+from moepad.shared.judgement import Judgement
 
 BEFORE_RELOAD = "before reload"
 
@@ -79,6 +80,10 @@ class Observation:
     stage: str = "start"
     """How far the rank got: start, build, load, process, run or done."""
     unsupported: str = ""
+    no_stand_in: str = ""
+    """Why the rank's error says nothing of vLLM or of a fix."""
+    guard: list[Judgement] = field(default_factory=list)
+    """What the guard makes of each layer or model, as built."""
     kernel: str = ""
     pads: set[tuple[int, int]] = field(default_factory=set)
     """Each (hidden_pad, intermediate_pad) that reached AITER's op."""

@@ -6,6 +6,7 @@ import re
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from collections.abc import Callable
 from http.client import responses
 from typing import Any
@@ -19,12 +20,14 @@ from moepad.shared.worker_rpc import METHOD
 
 Rpc = Callable[[str], list[Worker]]
 SECONDS = 20.0
+_MORE_SCRAPES = 15
 _VLLM_LINES = re.compile(rb"^vllm:\w+(?<!_bucket)[{ ].*", re.MULTILINE)
 _FIX = {"id": str, "hook": str, "problem": str, "layers": int, "effects": [str]}
 _WORKER = {"rank": int, "workers": int, "fixes": [_FIX], "zero_fill": {}}
 _LATER = {
     "engine": int,
     "padding_bytes": int,
+    "dummy_weights": bool,
     "guard": {"verdict": str, "proof": str, "findings": [str]},
     "zero_fill_counts": dict.fromkeys(gauges.READINGS, int),
 }
@@ -123,9 +126,11 @@ class _Client:
             raise UndeterminedError(f"{self.url} has metrics that make no sense") from None
 
 
-def _name(labels: gauges.Labels) -> str:
+def _name(labels: gauges.Labels, before: int) -> str:
+    """`before` counts the earlier servers with the same labels."""
     rest = dict(sorted(labels))
-    return " ".join([rest.pop("model_name", ""), *(f"{k}={v}" for k, v in rest.items())]).strip()
+    words = [rest.pop("model_name", ""), *(f"{k}={v}" for k, v in rest.items())]
+    return " ".join([*words, f"({before + 1})"] if before else words).strip()
 
 
 def _servers(samples: list[gauges.Sample]) -> list[Server]:
@@ -137,16 +142,20 @@ def _servers(samples: list[gauges.Sample]) -> list[Server]:
     )
     servers = []
     for (labels, before), own in ours.items():
-        name = _name(labels) + f" ({before + 1})" * bool(before)
-        servers.append(Server(name, gauges.workers_from(own)))
+        servers.append(Server(_name(labels, before), gauges.workers_from(own)))
         for worker in servers[-1].workers:
             _validate(worker)
     # vLLM's own series have more labels, such as a request's `finished_reason`.
     keys = {"model_name", *(key for labels, _ in ours for key, _ in labels)}
-    every = (frozenset(x for x in labels.items() if x[0] in keys) for _, labels, _ in samples)
-    for labels in dict.fromkeys(every):
-        if "model_name" in dict(labels) and (labels, 0) not in ours:
-            servers.append(Server(_name(labels), [], _NO_METRICS))
+    series = Counter((name, frozenset(labels.items())) for name, labels, _ in samples)
+    replicas: dict[gauges.Labels, int] = {}
+    for (name, every), times in series.items():
+        labels = frozenset(each for each in every if each[0] in keys)
+        if "model_name" in dict(labels) and not name.startswith(gauges.PREFIX):
+            replicas[labels] = max(times, replicas.get(labels, 0))  # each repeats the series
+    for labels, count in replicas.items():
+        if lacking := [before for before in range(count) if (labels, before) not in ours]:
+            servers.append(Server(_name(labels, lacking[0]), [], _NO_METRICS))
     return servers
 
 
@@ -161,11 +170,22 @@ def worker_statuses(rpc: Rpc) -> list[Worker]:
     return gauges.merged(rpc(METHOD))
 
 
+def _other_replica(client: _Client) -> list[Server]:
+    """Behind a load balancer each scrape reaches one replica. Empty if none of them objects."""
+    for _ in range(_MORE_SCRAPES):
+        found = client.from_metrics() or [Server("", [], _NO_METRICS)]
+        if others := [each for each in found if each.objections]:
+            return [each._replace(name=f"{each.name} (another replica)".strip()) for each in others]
+    return []
+
+
 def ask_servers(url: str, api_key: str | None = None, seconds: float = SECONDS) -> list[Server]:
     """From the metrics. Dev mode adds the layers' names, and is all that older wheels have."""
     client = _Client(url, api_key, seconds)
     client.start_clock()
     servers = client.from_metrics()
+    if servers and not any(server.objections for server in servers):
+        servers += _other_replica(client)
     has_metrics = any(server.silence != _NO_METRICS for server in servers)
     if has_metrics and not any(server.workers for server in servers):
         return servers  # no worker has the plugin, and calling a missing method can upset them

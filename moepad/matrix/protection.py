@@ -6,27 +6,27 @@ from typing import NamedTuple
 from moepad.shared import gauges
 from moepad.shared.errors import Exit, worst
 from moepad.shared.gauges import Worker
+from moepad.shared.judgement import BROKEN, CLEAN, DENSE, MENDED
 from moepad.shared.registry import FIX_IDS
 
-_DENSE = "no-moe-layers"
-_SOUND = ("clean", "mended", _DENSE)
+_SOUND = (CLEAN, MENDED, DENSE)
 
 
 def _objections(worker: Worker) -> Iterator[tuple[Exit, str]]:
     guard = worker.get("guard") or {"verdict": "missing", "proof": "not-run"}
     if gauges.readings(worker)["dirty"]:
         yield Exit.PROBLEM, "a layer's padding is not zero"
-    if "broken" in (guard["verdict"], guard["proof"]):
+    if BROKEN in (guard["verdict"], guard["proof"]):
         yield Exit.PROBLEM, "the guard found the layout broken"
     elif guard["verdict"] not in _SOUND:
         yield Exit.UNDETERMINED, f"the guard's verdict is {guard['verdict']}"
-    if guard["verdict"] == _DENSE:
+    if worker.get("dummy_weights"):
+        yield Exit.UNDETERMINED, "its weights are random ones, from --load-format dummy"
+    if guard["verdict"] == DENSE:
         return
-    states = {fix["id"]: fix["hook"] for fix in worker["fixes"]}
-    for fix_id, state in states.items():
-        if state != "installed":
-            yield Exit.UNDETERMINED, f"{fix_id} is {state}"
-    if lacking := ", ".join(fix_id for fix_id in FIX_IDS if fix_id not in states):
+    # The verdict covers each fix of the worker's wheel, whether or not that is applied.
+    known = {fix["id"] for fix in worker["fixes"]}
+    if lacking := ", ".join(fix_id for fix_id in FIX_IDS if fix_id not in known):
         yield Exit.UNDETERMINED, f"its wheel lacks {lacking}, and cannot say if it needs them"
 
 

@@ -8,6 +8,8 @@ from moepad.shared.errors import Exit
 SCHEMA = 1
 FAILED = "FAILED"
 SKIPPED = ("not applicable", "not run")
+UNKNOWN_VLLM = "this vllm-moepad does not know this vLLM"
+"""How the reason begins for a case that was not run for want of a stand-in."""
 VERDICTS = ("mended", "fixed upstream", "not reproduced", "unchanged", FAILED, *SKIPPED)
 
 
@@ -41,6 +43,8 @@ class Outcome:
     """The batch sizes that gave NaN."""
     aiter_kernels: dict[str, list[int]] = field(default_factory=dict)
     """Each kernel that AITER launched, and at which batch sizes."""
+    guard_findings: list[str] = field(default_factory=list)
+    """The ids of the faults that the guard finds in the built layer, and that nothing mends."""
 
     def add_status(self, status: dict[str, Any]) -> None:
         """Take in what the fixes did on one rank."""
@@ -76,6 +80,10 @@ class CaseResult:
         return self.verdict not in SKIPPED
 
     @property
+    def lacks_a_stand_in(self) -> bool:
+        return self.reason.startswith(UNKNOWN_VLLM)
+
+    @property
     def log(self) -> str:
         return next((side.log for side in (self.fixed, self.stock) if side and side.log), "")
 
@@ -98,11 +106,8 @@ class LaneReport:
     def exit_code(self) -> Exit:
         if any(case.verdict == FAILED for case in self.cases):
             return Exit.PROBLEM
-        return (
-            Exit.FINE
-            if self.complete and any(case.ran for case in self.cases)
-            else Exit.UNDETERMINED
-        )
+        whole = self.complete and not any(case.lacks_a_stand_in for case in self.cases)
+        return Exit.FINE if whole and any(case.ran for case in self.cases) else Exit.UNDETERMINED
 
     def as_json(self) -> dict[str, Any]:
         summary = {"ok": self.exit_code == Exit.FINE, "stand_ins": self.stand_ins}

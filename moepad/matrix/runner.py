@@ -81,6 +81,8 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
         found.hidden_rows = max(found.hidden_rows, seen.hidden_rows)
         found.weights_digest += seen.weights_digest
         found.add_status(seen.status)
+        left = (name for judgement in seen.guard for name in judgement.findings)
+        found.guard_findings = sorted({*found.guard_findings, *left})
     for name, tokens in sorted({k for seen in observations(results) for k in seen.aiter_kernels}):
         found.aiter_kernels.setdefault(name, []).append(tokens)
     return found
@@ -89,6 +91,10 @@ def outcome(job: Job, results: Sequence[RankResult], expected: Mapping[Any, Any]
 def reference(host: Host, job: Job, deadline: float | None = None) -> RankResult:
     seconds = deadline or default_deadline(job.lane)
     return host.run(Group("moepad.matrix.worker.observe:expected", (job,), deadline=seconds))[0]
+
+
+def _no_stand_in(results: Sequence[RankResult]) -> str:
+    return next((seen.no_stand_in for seen in observations(results) if seen.no_stand_in), "")
 
 
 def run_case(
@@ -103,6 +109,8 @@ def run_case(
         return CaseResult(case.id, case.fix, *skip)
     job, start = make_job(case, host.lane, repeat), time.monotonic()
     expected = reference(host, job, deadline)
+    if expected.error and (reason := _no_stand_in([expected])):
+        return CaseResult(case.id, case.fix, "not run", reason)
     if expected.error:
         return CaseResult(case.id, case.fix, FAILED, f"the reference failed: {expected.error}")
     job = replace(job, expected=expected.value)
@@ -110,9 +118,14 @@ def run_case(
     if reason := next((s.unsupported for s in observations(stock_ranks) if s.unsupported), ""):
         return CaseResult(case.id, case.fix, "not applicable", reason)
     fixed_ranks = host.run(job_group(job, env or {}, deadline))
+    if reason := _no_stand_in(fixed_ranks):
+        return CaseResult(case.id, case.fix, "not run", reason)
     stock, fixed = (outcome(job, ranks, expected.value) for ranks in (stock_ranks, fixed_ranks))
     identical = compare.identical(outputs(stock_ranks), outputs(fixed_ranks))
     name, reason = verdict.decide(case, stock, fixed, identical or job.lane.real)
+    refusals = (x.words for seen in observations(fixed_ranks) for x in seen.guard if x.fatal)
+    if name != FAILED and (refusal := next(refusals, "")):
+        name, reason = FAILED, f"the guard would refuse this layer, which is right: {refusal}"
     if name == "unchanged" and not reason:
         reason = "bit-identical" if identical else "no fix acted; the kernel's last bits vary"
     elif name == "unchanged" and case.harmless_pad and identical:

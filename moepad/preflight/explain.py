@@ -18,6 +18,7 @@ from moepad.preflight.inputs.server_log import Start
 from moepad.shared import plan
 from moepad.shared.architectures import ANY_HIDDEN_SIZE, PADDED
 from moepad.shared.errors import CommandError, Exit
+from moepad.shared.signs import REFUSAL
 
 _BY_ARCHITECTURE = (plan.PAD_HEADS, plan.PAD_MAMBA_HEADS)
 
@@ -111,9 +112,9 @@ def _from_the_log(
     layer = (seen.layer or fault.layer).value
     finding, cure = fault.finding(layer), fault.cure
     checked = {each.id: each for each in report.findings} if report else {}
-    if log_scan.REFUSAL in seen.line:  # Its own message says what works.
+    if REFUSAL in seen.line:  # Its own message says what works.
         finding = finding._replace(handled=False, plugin="the plugin refused this layout")
-        cure = seen.line.partition(log_scan.REFUSAL)[2]
+        cure = seen.line.partition(REFUSAL)[2]
     elif report and fault.id in checked:
         finding, cure = checked[fault.id], _cure(report, checked[fault.id])
     elif doubt := _doubt(fault, start, report):

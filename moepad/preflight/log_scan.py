@@ -1,19 +1,17 @@
 """Follows each pod of a log through its starts, and finds the signs in its latest."""
 
-import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
 from moepad.preflight.inputs import server_log
 from moepad.preflight.inputs.log_lines import Line, lines_with
 from moepad.shared.errors import BadInputError
-from moepad.shared.signs import Layer, Sign, layer_of
+from moepad.shared.signs import REFUSAL, Layer, Sign, first_shown
 
 MOST_PODS = 1000
-REFUSAL = "RefusedError: moepad: "
-_MOST_PROCESSES, _MOST_FRAMES, _AROUND = 256, 200, 1000
+_MOST_PROCESSES, _MOST_FRAMES = 256, 200
 _TRACEBACK = "Traceback (most recent"
 _IN_A_TRACEBACK = ("File ", "    ")
 _ANCHORS = ("rror", "assert ", "Failure", "divisible ")
@@ -34,31 +32,6 @@ class Pod:
     seen: dict[str, Seen] = field(default_factory=dict)
     earlier: dict[str, None] = field(default_factory=dict)
     """The findings of the starts before the latest."""
-
-
-def _surest_first(each: tuple[str, Sign]) -> tuple[bool, bool]:
-    """A refusal quotes vLLM's words, and every layer has the same ones."""
-    return REFUSAL not in each[1].words, each[1].layer is None
-
-
-def _first_sign(line: str, frames: Iterable[str], signs: Signs) -> tuple[str, Seen] | None:
-    """`frames` are the lines of the traceback that leads to it."""
-    present = [(name, sign) for name, sign in signs if sign.words in line]
-    if not present:
-        return None
-    traceback = "\n".join(frames)
-    layer = layer_of(traceback)
-    for name, sign in sorted(present, key=_surest_first):
-        at = line.index(sign.words)
-        near = line[max(at - 300, 0) : at + _AROUND]
-        if (
-            sign.layer in (None, layer)
-            and re.search(sign.line, near)
-            and not (sign.unless and sign.unless(near))
-            and re.search(sign.after, f"{traceback}\n{near}")
-        ):
-            return name, Seen(near.strip(), sign.layer)
-    return None
 
 
 class _Scan:
@@ -85,8 +58,9 @@ class _Scan:
         if any(words in line.text for words in _IN_A_TRACEBACK):
             frames.append(line.text[-400:])
         anchored = any(words in line.text for words in _ANCHORS)
-        if found := anchored and _first_sign(line.text, frames, self._signs):
-            name, seen = found
+        if found := anchored and first_shown(line.text, frames, self._signs):
+            name, sign, near = found
+            seen = Seen(near.strip(), sign.layer)
             known = self._pod(line.pod).seen
             if name not in known or REFUSAL in seen.line:  # which follows vLLM's own error
                 known[name] = seen

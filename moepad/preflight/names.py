@@ -87,6 +87,7 @@ class Storage(Name):
     FP8 = "fp8"
     MXFP4 = "mxfp4"
     NVFP4 = "nvfp4"
+    MXFP6 = "mxfp6"
     MXFP8 = "mxfp8"
     INTEGERS = "int"
     """With 16-bit activations."""
@@ -109,6 +110,7 @@ class Format(Name):
     MXFP4_A8 = "mxfp4-a8"
     NVFP4 = "nvfp4"
     NVFP4_A16 = "nvfp4-a16"
+    MXFP6 = "mxfp6"
     MXFP8 = "mxfp8"
     INT4 = "int-4bit"
     INT8 = "int-8bit"
@@ -174,6 +176,7 @@ class Backend(Name):
     AITER_MXFP4_BF16 = "AITER_MXFP4_BF16"
     AITER_MXFP4_FP8 = "AITER_MXFP4_FP8"
     AITER_MXFP4_MXFP4 = "AITER_MXFP4_MXFP4"
+    AITER_MXFP4_MXFP8 = "AITER_MXFP4_MXFP8"
     AITER_MXFP8 = "AITER_MXFP8"
     AITER_TRITON_MXFP4_BF16 = "AITER_TRITON_MXFP4_BF16"
     BATCHED_DEEPGEMM = "BATCHED_DEEPGEMM"
@@ -211,7 +214,7 @@ class Kind(Name):
 
 
 class Oracle(Name):
-    """vLLM's three ways of choosing an MXFP4 backend."""
+    """vLLM's three ways of choosing an MXFP4 backend. FIXED ends with 0.35."""
 
     GPT_OSS = "gpt-oss"
     DEEPSEEK = "deepseek"

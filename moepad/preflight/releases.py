@@ -8,7 +8,7 @@ from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
 # The project's one list of releases: `make sweep` installs each of these.
-KNOWN = {minor: f"0.{minor}.{int(minor in (25, 27))}" for minor in range(24, 36)}
+KNOWN = {minor: f"0.{minor}.{int(minor in (25, 27))}" for minor in range(24, 37)}
 OLDEST, NEWEST = min(KNOWN), max(KNOWN)
 VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(\.\d{1,4})?([a-z.+-][\w.+-]*)?", re.ASCII)
 
@@ -58,11 +58,6 @@ def release_of_image(image: str) -> tuple[int, str | None]:
         return resolve_release(found[1])
     unknown = f"the image {plain(image, 100)} does not name its vLLM"
     return NEWEST, f"{unknown}: assumed {KNOWN[NEWEST]} (--vllm names another)"
-
-
-def is_patch_of(release: int, version: str) -> bool:
-    """Whether `version` is that release or a patch of it, and no pre-release."""
-    return bool(re.fullmatch(rf"0\.{release}\.\d+(\.post\d+)?(\+.*)?", version))
 
 
 def resolve_release(asked: str | None) -> tuple[int, str | None]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moepad.guard.verdict import judge_built
 from moepad.matrix.oracle import spotlight, weights
 from moepad.matrix.poison import poison_gpu_allocator
 from moepad.matrix.process.groups import describe_error
@@ -55,6 +56,12 @@ class Trial:
                 record_metadata_for_reloading(block)
         self.subject = self._kind(self._block, built, self._turns, self._config, self._device)
         return self.subject
+
+    def refusal(self) -> str:
+        """Why the guard would not start a server with this layer, if it would not."""
+        modules = self.subject.modules()
+        found = self._turns.each(lambda place: judge_built(self._config, modules[place]))
+        return next((each.words for each in found if each.fatal), "")
 
     def load(self) -> None:
         from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
@@ -189,11 +196,11 @@ def measure(
     gc.collect()
     workspace.reset_workspace_manager()
     workspace.init_workspace_manager(device)
-    fix_log.forget_effects()
+    fix_log.begin_engine()
     trial = start(layout)
     try:
         subject = trial.build()
-        found.format = str(subject.encoding)
+        found.format, refusal = str(subject.encoding), trial.refusal()
         trial.load()
         found.kernel = subject.kernel()
         if subject.activation.known:
@@ -207,6 +214,8 @@ def measure(
         else:
             found.reference = "unsharded"
             _compare(trial, _unsharded(start).run, found)
+        if refusal and found.kind == "ok":
+            raise fix_log.RefusedError(f"moepad: guard: {refusal}")
         trial.stage = "done"
     except Exception as error:
         unknown = isinstance(error, UndeterminedError) or _needs_peers(error)
@@ -214,5 +223,5 @@ def measure(
         found.detail = str(error) if unknown else describe_error(error)
         found.log = traceback.format_exc()[-6000:]
     found.stage, found.seconds = trial.stage, round(time.monotonic() - began, 1)
-    found.add_status(fix_log.snapshot())
+    found.add_status(fix_log.engine.snapshot())
     return found

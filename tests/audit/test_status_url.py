@@ -1,6 +1,7 @@
 """`status --url` against replies that no real server should give. tests/guard asks real ones."""
 
 import contextlib
+import itertools
 import json
 import re
 import threading
@@ -27,7 +28,8 @@ def status(capsys, monkeypatch):
         def answer(self):
             self.rfile.read(int(self.headers["Content-Length"] or 0))
             seen.append((self.path, self.headers["Authorization"]))
-            code, chunks = replies.get(self.path) or (404, [])
+            reply = replies.get(self.path) or (404, [])
+            code, chunks = reply() if callable(reply) else reply
             self.send_response(code)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
@@ -84,7 +86,8 @@ def exposed(*workers, verdict="clean", proof="not-run", **server):
     [
         ([worker(1)], 0, "took effect on 36 layers"),
         ([worker(1, "dirty: w2_weight")], 1, "1 dirty"),
-        ([worker(1, hook="disabled")], 3, "disabled"),
+        ([worker(1, hook="unrecognised")], 0, "unrecognised"),  # the verdict says it is not needed
+        ([worker(1, dummy_weights=True)], 3, "--load-format dummy"),
         ([], 3, "1 of 2 workers answered"),
     ],
 )
@@ -211,6 +214,24 @@ def test_every_server_in_the_answer_counts(status, bad, good, named, order):
 def test_a_server_that_says_nothing_of_the_plugin_counts_too(status, line, code):
     found, text = status(metrics=(200, [*whole(model_name="a"), line]))
     assert (found, "\nb: " in text) == (code, code == 3)
+
+
+RUNNING = b'vllm:num_requests_running{engine="0",model_name="m"} 0\n'
+
+
+def test_a_replica_without_the_plugin_counts_under_the_same_name(status):
+    sound = [*whole(model_name="m"), RUNNING]
+    assert status(metrics=(200, sound * 2))[0] == 0
+    code, text = status(metrics=(200, [*sound, RUNNING]))
+    assert code == 3 and "m (2): it has no moepad metrics" in text
+
+
+@pytest.mark.parametrize("bare", [[RUNNING], []], ids=["with vLLM's metrics", "with none"])
+def test_a_replica_without_the_plugin_counts_behind_a_load_balancer(status, bare):
+    sound = [*whole(model_name="m"), RUNNING]
+    in_turn = itertools.cycle([sound, sound, bare])
+    code, text = status(metrics=lambda: (200, next(in_turn)))
+    assert code == 3 and "(another replica): it has no moepad metrics" in text
 
 
 def test_dev_mode_and_the_metrics_are_both_heard(status):

@@ -54,9 +54,49 @@ def test_nothing_retries_and_no_fork_reaches_a_gpu():
             == f"ci/docker.sh {lane} --serve"
         )
     for lane in ("native", "b200", "mi355x"):
-        assert by_key[lane]["if"] == "build.pull_request.repository.fork != true"
+        assert by_key[lane]["if"].startswith("build.pull_request.repository.fork != true && ")
         assert "head.repo.full_name == github.repository" in jobs[lane]["if"]
     assert "pull_request_target" not in GITHUB.read_text()
+
+
+def test_both_pipelines_try_the_nightly_images_and_can_leave_a_lane_out():
+    steps = {step.get("key"): step for step in yaml.safe_load(BUILDKITE.read_text())["steps"]}
+    workflow = yaml.safe_load(GITHUB.read_text())
+    jobs, crons = workflow["jobs"], [each["cron"] for each in workflow[True]["schedule"]]
+    assert "schedule" in steps["nightly"]["if"] and "NIGHTLY=1" in steps["nightly"]["command"]
+    assert crons[1] in jobs["nightly"]["if"] and crons[1] in workflow["env"]["MOEPAD_NIGHTLY"]
+    assert crons[0] in jobs["sweep"]["if"]
+    vendors = jobs["nightly"]["strategy"]["matrix"]["vendor"]
+    assert vendors == steps["nightly"]["matrix"] == ["nvidia", "amd"]
+    for lane in ("native", "b200", "mi355x"):
+        assert f'"${{MOEPAD_SKIP_LANES:-}}" !~ /{lane}/' in steps[lane]["if"]
+        assert f"!contains(vars.MOEPAD_SKIP_LANES, '{lane}')" in jobs[lane]["if"]
+
+
+def echoing(folder, name, code):
+    """A PATH in which that program prints its arguments, a line each."""
+    (folder / name).write_text(f"#!/bin/sh\nprintf '%s\\n' \"$@\"\nexit {code}\n")
+    (folder / name).chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+@pytest.mark.parametrize(
+    ("lane", "vendor", "image"),
+    [("cpu", "nvidia", "openai"), ("cpu", "amd", "openai-rocm"), ("mi355x", "", "openai-rocm")],
+)
+def test_a_nightly_run_pulls_the_vendors_image(checkout, tmp_path, lane, vendor, image):
+    settings = {"MOEPAD_NIGHTLY": 1, "MOEPAD_CPU_VENDOR": vendor, "MOEPAD_CUDA_IMAGE": "pinned"}
+    done = run(checkout / "ci/docker.sh", lane, PATH=echoing(tmp_path, "docker", 0), **settings)
+    assert done.stdout.splitlines()[-3] == f"vllm/vllm-{image}:nightly"
+    assert "--pull\nalways" in done.stdout
+
+
+@pytest.mark.parametrize("lane", ["cpu", "native", "b200", "mi355x"])
+def test_a_hardware_lane_also_runs_the_tests_that_need_a_gpu(checkout, tmp_path, lane):
+    echoing(tmp_path, "python", 0)
+    settings = {"MOEPAD_INSTALL": 0, "MOEPAD_REPORTS": tmp_path / "reports"}
+    done = run(checkout / "ci/lane.sh", lane, MOEPAD_PYTHON=tmp_path / "python", **settings)
+    assert (f"-m\ngpu\n--lane\n{lane}" in done.stdout) == (lane != "cpu")
 
 
 @pytest.mark.parametrize(
@@ -69,10 +109,8 @@ def test_nothing_retries_and_no_fork_reaches_a_gpu():
     ],
 )
 def test_each_vendor_gets_its_image_and_devices(checkout, tmp_path, lane, devices, image):
-    (tmp_path / "docker").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\nexit 7\n")
-    (tmp_path / "docker").chmod(0o755)
     settings = {"MOEPAD_CUDA_IMAGE": "cuda", "MOEPAD_ROCM_IMAGE": "rocm"}
-    path = f"{tmp_path}:{os.environ['PATH']}"
+    path = echoing(tmp_path, "docker", 7)
     done = run(checkout / "ci/docker.sh", lane, "--serve", PATH=path, **settings)
     args = done.stdout.splitlines()
     assert done.returncode == 7
@@ -97,6 +135,7 @@ def test_the_lane_script_and_the_summary_on_the_cpu_lane(checkout):
     summary = run(checkout / "ci/summary.sh").stdout
     assert summary == (reports / "cpu.md").read_text()
     assert "| mended (modelled) | _not run_ | _not run_ |" in summary
+    assert "not tested:** b200" in run(checkout / "ci/summary.sh", MOEPAD_SKIP_LANES="b200").stdout
 
     assert run(checkout / "ci/lane.sh", "cpu", "typo", **settings).returncode == 2
     assert not list(reports.iterdir())

@@ -58,6 +58,7 @@ def test_only_a_mended_kernel_runs_our_code_per_call(in_ranks, case, modules):
 
 
 @pytest.mark.parametrize("name", ["modular-without-dp", "w4a16"])
+@pytest.mark.gpu
 def test_no_host_sync(in_ranks, lane_host, name):
     if lane_host.lane.name != "gpu":
         pytest.skip("needs --lane gpu")

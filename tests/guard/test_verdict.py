@@ -2,18 +2,20 @@
 
 import json
 from dataclasses import replace
-from importlib.metadata import version
 
 import pytest
 
 from moepad.guard.proof import read_result
 from moepad.matrix.cases import BY_ID
+from moepad.matrix.spec import Experts
 from moepad.shared.settings import ALIGN, DISABLE, STRICT
 
 BUILD = "rank_guard:build_model"
 CUTLASS = BY_ID["align-nvfp4-cutlass"]
 UNMENDED = {DISABLE: "align-shards"}
 ONE = replace(BY_ID["control-aligned-marlin"], tp=1)
+AITER, ON_AITER = "aiter-intermediate-pad", BY_ID["w4a16-bias"]
+NO_ROCM = {"VLLM_PLUGINS": "moepad_cuda,moepad_load"}
 DENSE = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -33,43 +35,93 @@ def test_a_draft_is_judged_by_the_format_that_it_was_built_in(in_ranks):
         assert result.value == ("mended", "UnquantizedFusedMoEMethod")
 
 
-@pytest.mark.parametrize("patch", ["1", "7+cu129", "0.post1"])
-def test_a_patch_release_has_the_rules_of_its_release(in_ranks, patch):
-    patched = f"{version('vllm').rpartition('.')[0]}.{patch}"
-    assert in_ranks(BUILD, ONE, "rules", {}, patched)[0].value[0]["verdict"] == "clean"
+def test_a_release_that_nobody_has_seen_is_judged_like_any_other(in_ranks):
+    guard, [line], imported = in_ranks(BUILD, ONE, "rules", {}, "another release")[0].value
+    assert (guard["verdict"], imported) == ("clean", False) and line.startswith("INFO")
 
 
-def test_an_error_that_no_enabled_fix_mends_is_logged_and_strict_refuses_it(in_ranks):
+def refusal(in_ranks, *arguments, env=None):
+    results = in_ranks(*arguments, env=env, may_fail=True)
+    return next((r.error for r in results if r.error.startswith("RefusedError")), "")
+
+
+def test_a_disabled_fix_is_consent_but_not_in_strict_mode(in_ranks):
     guard, [line], *_ = in_ranks(BUILD, CUTLASS, env=UNMENDED)[0].value
     assert (guard["verdict"], guard["findings"]) == ("broken", ["nvfp4-gated-alignment"])
-    assert line.startswith("ERROR") and "--moe-backend flashinfer_trtllm" in line
-    assert "--enable-expert-parallel" not in line  # two ranks do not divide its three experts
-    refused = in_ranks(BUILD, CUTLASS, env=UNMENDED | {STRICT: "1"}, may_fail=True)
-    assert any("nvfp4-gated-alignment" in r.error and STRICT in r.error for r in refused)
+    assert line.startswith("ERROR") and "turns align-shards off" in line
+    error = refusal(in_ranks, BUILD, CUTLASS, env=UNMENDED | {STRICT: "1"})
+    assert "nvfp4-gated-alignment" in error and STRICT in error
     off = in_ranks(BUILD, CUTLASS, "off", env=UNMENDED | {STRICT: "1"})[0].value
-    assert (off[0]["verdict"], off[2]) == ("off", False)
+    assert off[0]["verdict"] == "off"
 
 
-def test_the_backend_is_the_one_that_vllm_chose(in_ranks):
-    """The rules expect TRTLLM on a B200, which would be fine at this size."""
-    changed = in_ranks("rank_guard:with_backend_chosen_behind_the_flags", CUTLASS, env=UNMENDED)
-    assert changed[0].value == ["nvfp4-gated-alignment"]
+@pytest.mark.fault("w4a16-bias")
+def test_a_needed_fix_that_is_not_applied_refuses_by_default(in_ranks):
+    assert in_ranks(BUILD, ON_AITER)[0].value[0]["verdict"] == "mended"
+    error = refusal(in_ranks, BUILD, ON_AITER, "rules", {}, AITER)
+    assert f"{AITER} is NOT applied: its target has gone" in error and f"{DISABLE}={AITER}" in error
+    assert "VLLM_PLUGINS leaves out moepad_rocm" in refusal(in_ranks, BUILD, ON_AITER, env=NO_ROCM)
+    consent = in_ranks(BUILD, ON_AITER, env=NO_ROCM | {DISABLE: AITER})[0].value[0]
+    assert (consent["verdict"], consent["findings"]) == ("broken", [AITER])
+
+
+@pytest.mark.fault("w4a16-bias")
+def test_so_does_one_that_is_lost_during_the_load(in_ranks):
+    error = refusal(in_ranks, "rank_guard:lose_the_fix_while_loading", ON_AITER)
+    assert f"{AITER} is NOT applied" in error and "This model needs it" in error
+
+
+@pytest.mark.fault("w4a16-bias")
+def test_a_model_that_is_built_in_another_way_is_judged_before_its_conversion(in_ranks):
+    arguments = (BUILD, ON_AITER, "rules", {}, "another way to build")
+    assert "leaves out moepad_rocm" in refusal(in_ranks, *arguments, env=NO_ROCM)
 
 
 @pytest.mark.parametrize(
-    ("changes", "spoil", "words"),
-    [
-        ({}, "0.32.0rc1", "not a known release"),
-        ({}, "0.99.0", "0.99.0 is not a known release"),
-        ({}, "gpu", "sm70"),
-        ({}, "itself", "ValueError"),
-        ({}, "model", "is not known"),
-    ],
+    ("case", "changes", "verdict"),
+    [(ONE, {}, "clean"), (replace(ONE, vendor="amd"), DENSE, "no-moe-layers")],
+    ids=["NVIDIA", "dense on AMD"],
 )
-def test_what_it_cannot_tell_never_stops_a_server(in_ranks, changes, spoil, words):
-    guard, [line], *_ = in_ranks(BUILD, ONE, "rules", changes, spoil, env={STRICT: "1"})[0].value
-    assert guard["verdict"] == "unknown"
-    assert "could not tell" in line and words in line
+def test_a_fix_that_is_not_needed_stops_nothing(in_ranks, case, changes, verdict):
+    lost = in_ranks(BUILD, case, "rules", changes, AITER, env={STRICT: "1"})
+    left_out = in_ranks(BUILD, case, "rules", changes, env=NO_ROCM | {STRICT: "1"})
+    assert lost[0].value[0]["verdict"] == left_out[0].value[0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("case", "spoil", "words"),
+    [
+        (ONE, "another kernel", "kernel takes are unknown"),
+        (BY_ID["control-monolithic"], "another loader", "--load-format from_a_peer has not been"),
+    ],
+    ids=["a kernel", "a loader"],
+)
+def test_what_it_does_not_know_stops_only_a_strict_server(in_ranks, case, spoil, words):
+    guard, [line], _ = in_ranks(BUILD, case, "rules", {}, spoil)[0].value
+    assert guard["verdict"] == "unknown" and words in line
+    assert STRICT in refusal(in_ranks, BUILD, case, "rules", {}, spoil, env={STRICT: "1"})
+
+
+def test_a_loader_that_catches_the_refusal_gets_it_again(in_ranks):
+    assert "--load-format model_share" in refusal(in_ranks, "rank_guard:build_twice", CUTLASS)
+
+
+BF16 = replace(ONE, experts=Experts("bf16", 256, 256, count=3), backend="triton")
+PADDED = BY_ID["control-monolithic"]
+HAZARDS = {
+    "no-token-batching": (replace(BF16, backend="batched_triton"), {}),
+    "kernel-drops-bias": (replace(BF16, backend="flashinfer_cutlass"), {"moe.has_bias": True}),
+    "router-expert-count": (BF16, {"layer.scoring_func": "sqrtsoftplus"}),
+    "shard-overflow": (PADDED, {"moe.intermediate_size_per_partition": 160}),
+    "loader-ignores-padding": (PADDED, {"text.model_type": "inkling_model"}),
+}
+
+
+@pytest.mark.parametrize("finding", HAZARDS)
+def test_a_hazard_that_would_strike_after_the_load_is_refused(in_ranks, finding):
+    case, changes = HAZARDS[finding]
+    findings, fatal = in_ranks("rank_guard:hazards_of", case, changes)[0].value
+    assert finding in findings and fatal
 
 
 def test_a_dense_model_gets_its_line_without_the_rules_or_a_proof(in_ranks):
@@ -103,12 +155,12 @@ def test_prove_takes_the_live_flags_and_without_a_gpu_cannot_tell(in_ranks):
         ("ok", "", "right", False),
         ("wrong", "off by 73%", "broken", True),
         ("nan", "", "broken", True),
-        ("error", "Invalid thread config", "broken", False),
+        ("error", "Invalid thread config", "broken", True),
         ("error", "CUDA out of memory", "unknown", False),
         ("unknown", "cannot write this format", "unknown", False),
     ],
 )
-def test_only_a_wrong_result_stops_a_server_that_is_not_strict(kind, detail, verdict, fatal):
+def test_a_wrong_result_or_a_crash_stops_any_server(kind, detail, verdict, fatal):
     cases = [{"id": "experts", "fixed": {"kind": kind, "detail": detail}}]
     found = read_result(json.dumps({"ok": kind == "ok", "problem": None, "cases": cases}), "")
     assert (found.verdict, found.fatal) == (verdict, fatal)

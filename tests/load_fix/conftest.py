@@ -77,6 +77,11 @@ class Engines:
         self._run("add_processor", folder / "model", target, module="rank_images")
         return target
 
+    def guarded(self, function, folder, *args, ranks=1):
+        """What a function of rank_guarded_engine.py gives on the first rank."""
+        arguments = (folder / "model", free_port(), *args)
+        return self._run(function, *arguments, ranks=ranks, module="rank_guarded_engine")[0].value
+
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
         """`ranks` counts the processes: TP times any `data_parallel_size`."""
         arguments = (model or folder / "model", ranks, free_port(), settings, then)
@@ -114,7 +119,7 @@ def compiled(engines):
     return _COMPILED
 
 
-@pytest.fixture(params=["eager", "compiled"])
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.gpu)])
 def either_mode(request):
     eager = request.param == "eager"
     return {"enforce_eager": True} if eager else request.getfixturevalue("compiled")

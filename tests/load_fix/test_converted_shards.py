@@ -6,6 +6,7 @@ import pytest
 
 from moepad.shared.settings import DISABLE
 
+pytestmark = pytest.mark.gpu
 CUTLASS = "flashinfer_cutlass"
 OFF = {DISABLE: "converted-shards"}
 

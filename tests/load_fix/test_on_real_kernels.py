@@ -7,6 +7,8 @@ import pytest
 from moepad.matrix.process.groups import Group
 from moepad.shared.settings import ALIGN, DISABLE
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def gpu_engines(engines):

@@ -8,6 +8,7 @@ import pytest
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.spec import Experts
+from moepad.shared.patching import module_exists
 from moepad.shared.settings import STRICT, WIDTHS
 
 pytestmark = pytest.mark.fault("split-352-tp2")
@@ -16,6 +17,10 @@ NO_ROOM = BY_ID["split-nvfp4-1856-tp8"]  # which runs without align-shards
 NO_ROOM = replace(NO_ROOM, tp=2, experts=replace(NO_ROOM.experts, intermediate=464))
 
 
+MXFP6 = (
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
+    "compressed_tensors_moe_w6a8_mxfp6"
+)
 STORED = Path(__file__).parents[1] / "stored/shards-a7f41f7"
 SAVED = {
     "split-quant-group": replace(SPLIT, experts=Experts("mxfp4", 64, 160, 1, 1), backend="marlin"),
@@ -78,6 +83,40 @@ def test_a_damaged_record_is_named(in_ranks, tmp_path):
 def test_weights_from_the_preload_daemon_are_refused(in_ranks, case):
     results = in_ranks("rank_other_loads:from_the_daemon", case, may_fail=True)
     assert any("RefusedError" in r.error and "ipc_cache" in r.error for r in results)
+
+
+@pytest.mark.parametrize(
+    ("case", "load_format", "transfer", "words"),
+    [
+        (CUT, "auto", "nccl", ""),
+        (CUT, "tensorizer", "", ""),  # stock vLLM has no tensors of these shapes
+        (SPLIT, "tensorizer", "", "do not say whether they were sharded as stock"),
+        (CUT, "model_share", "", "--load-format model_share is not known"),
+        (CUT, "auto", "connex", "backend connex is not known"),
+        (SPLIT, "dummy", "a_later_one", "backend a_later_one is not known"),
+    ],
+)
+def test_only_known_ways_in_reach_a_resharded_layer(in_ranks, case, load_format, transfer, words):
+    results = in_ranks("rank_other_loads:built_for", case, load_format, transfer, may_fail=True)
+    errors = "".join(result.error for result in results)
+    assert words in errors if words else [r.value for r in results] == ["align-shards"] * 2
+
+
+def test_any_way_in_reaches_a_layer_that_is_left_alone(in_ranks):
+    case = BY_ID["control-whole-groups"]
+    assert in_ranks("rank_other_loads:built_for", case, "model_share", "connex")[0].value == ""
+
+
+def test_a_reload_that_passed_the_loader_by_is_refused(in_ranks):
+    results = in_ranks("rank_other_loads:processed_again", SPLIT, may_fail=True)
+    assert any("RefusedError" in r.error and "sharded elsewhere" in r.error for r in results)
+
+
+@pytest.mark.skipif(not module_exists(MXFP6), reason="this vLLM has no MXFP6")
+def test_mxfp6_is_cut_between_its_groups(in_ranks):
+    case = replace(CUT, experts=Experts("ct-mxfp4", 128, 160), backend="humming")
+    found = [result.value for result in in_ranks("rank_other_loads:mxfp6_columns", case)]
+    assert found == [[[1, 2, 3, 0]] * 3, [[4, 5]] * 3]
 
 
 def test_a_dummy_start_takes_effect_and_is_read_only_with_real_weights(in_ranks):

@@ -79,7 +79,8 @@ def _mamba_token(state, x, dt, A, B, C, D):
     return (state @ C[..., None])[..., 0] + D[:, None] * x
 
 
-def mamba_scan(out, states, x, dt, A, B, C, D, z, starts):
+def mamba_scan(out, states, x, dt, A, B, C, D, z, starts, chunk_states=None, chunks=None):
+    assert chunk_states is None, "only prefix caching asks for the state after each chunk"
     for state, span in zip(states, _spans(starts), strict=True):
         for t in span:
             out[t] = _mamba_token(state, x[t], dt[t], A, B[t], C[t], D)

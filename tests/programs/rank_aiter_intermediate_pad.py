@@ -38,4 +38,4 @@ def load_without_module(rank, folder, job, name):
     with started(job, rank, folder) as (config, device):
         rocm_aiter_moe.rocm_aiter_fused_experts = fail
         Layer(job.case.experts, config, device).process()
-        return fix_log.entries["aiter-intermediate-pad"].hook
+        return fix_log.engine.fixes["aiter-intermediate-pad"].hook

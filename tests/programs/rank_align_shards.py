@@ -46,7 +46,7 @@ def effects_by_step(rank, folder, job, load, load_format="auto"):
     """How many layers count as mended once built, and once processed."""
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = load_format
-        layer, entry = Layer(job.case.experts, config, device), fix_log.entries["align-shards"]
+        layer, entry = Layer(job.case.experts, config, device), fix_log.engine.fixes["align-shards"]
         built = len(entry.layers)
         if load:
             layer.load()

@@ -15,7 +15,7 @@ def load_everything(rank, folder, job):
         layer.load()
         layer.process()
         read_back(job.case, layer)
-        return layer.weights_digest(), fix_log.entries
+        return layer.weights_digest(), fix_log.engine.fixes
 
 
 def pad_of_a_nameless_layer(rank, folder, job):
@@ -47,6 +47,6 @@ def register_on_changed_vllm(rank, folder, job, change):
     with started(job, rank, folder) as (config, device):
         layer = Layer(job.case.experts, config, device)
         layer.process()
-        return fix_log.snapshot()["fixes"][0], "apply" in vars(
+        return fix_log.engine.snapshot()["fixes"][0], "apply" in vars(
             layer.experts.quant_method.moe_kernel.impl
         )

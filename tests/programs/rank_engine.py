@@ -17,7 +17,6 @@ PROMPTS = [
 _kept = []
 """An engine that is collected shuts NCCL down, which waits for ever on its live CUDA graphs."""
 _FOR_ALL = (
-    "moepad.guard.rules",
     "moepad.matrix.serving.small_model",
     "transformers.models.mixtral.modeling_mixtral",
     "transformers.models.auto.modeling_auto",
@@ -202,5 +201,5 @@ def serve(rank, scratch, folder, ranks, port, settings, then):
         llm.apply_model(partial(_patch_sparsely, then))
     elif then:
         llm.collective_rpc("save_sharded_state", args=(str(then),))
-    acted = {name: entry.effects for name, entry in fix_log.entries.items() if entry.layers}
-    return _answers(llm), acted, dict(fix_log.guard)
+    acted = {name: entry.effects for name, entry in fix_log.engine.fixes.items() if entry.layers}
+    return _answers(llm), acted, fix_log.engine.snapshot()["guard"]

@@ -57,7 +57,7 @@ def launches(rank, folder, job, hopper=True):
         layer = Layer(spec, config, device)
         layer.load()
         layer.process()
-        experts, before = layer.experts, list(fix_log.entries["align-shards"].effects)
+        experts, before = layer.experts, list(fix_log.engine.fixes["align-shards"].effects)
         states, scratch = torch.ones(1, spec.hidden, dtype=torch.bfloat16), torch.ones(2**16)
         routes = (torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int32))
         experts.quant_method.moe_kernel.fused_experts.apply(
@@ -66,4 +66,4 @@ def launches(rank, folder, job, hopper=True):
         )
     given = (call.kwargs for call in kernel.__getitem__.return_value.call_args_list)
     tiles = [(each["BLOCK_SIZE_N"], each["num_stages"]) for each in given]
-    return tiles, before, fix_log.entries["align-shards"].effects
+    return tiles, before, fix_log.engine.fixes["align-shards"].effects

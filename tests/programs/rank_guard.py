@@ -1,15 +1,19 @@
 """Run inside ranks by the tests of the guard."""
 
+import inspect
 import logging
 import os
 import sys
 import time
+from contextlib import suppress
 from unittest import mock
 
 from moepad.matrix.oracle import checkpoint
+from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log, worker_rpc
 from moepad.shared.layers import routed_layers
+from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import GUARD
 
 
@@ -25,50 +29,88 @@ def _edit_config(changes):
     checkpoint.model_config = edited
 
 
-def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
-    """What the guard concluded and logged, and whether it imported the rules."""
+def _spoil(how, config):
+    """Changes vLLM, as a later release might, once the plugin has loaded."""
     import vllm
+    from vllm.model_executor.model_loader import utils
 
+    from moepad.shared import kernels
+
+    if how == "another release":
+        vllm.__version__ = "0.99.0.dev1"
+    elif how == "another kernel":
+        kernels._BY_CLASS.clear()
+        kernels.BY_BACKEND.clear()
+    elif how == "another loader":
+        config.load_config.load_format = "from_a_peer"
+    elif how == "another way to build":
+        utils.initialize_model = inspect.unwrap(utils.initialize_model)
+    elif how in FIX_IDS:
+        fix_log.unrecognised(how, "its target has gone")
+
+
+def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
+    """What the guard concluded and logged, and whether it imported `check`'s rules."""
     _edit_config(changes or {})
     lines = []
-    with started(job, rank, folder) as (config, _):
-        from vllm.model_executor.model_loader.utils import initialize_model
-        from vllm.platforms import current_platform
-
-        from moepad.guard import start
+    with started(job, rank, folder) as (config, device):
+        from vllm.model_executor.model_loader import utils
 
         handler = logging.Handler()
         handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
         fix_log.logger.addHandler(handler)
         fix_log.logger.setLevel(logging.INFO)
-        os.environ[GUARD], by_rules = guard, start._by_rules
-
-        def spoilt(*args):
-            if spoil and spoil[0] == "0":
-                vllm.__version__ = spoil
-            elif spoil == "model":
-                config.model_config.hf_config.to_dict = lambda: {
-                    "num_experts": 4,
-                    "hidden_size": 8,
-                    "intermediate_size": 8,
-                    "num_layers": 1,
-                }
-            elif spoil:
-                capability = {"gpu": (7, 0), "itself": "nonsense"}[spoil]
-                type(current_platform).get_device_capability = lambda *_: capability
-            return by_rules(*args)
-
-        start._by_rules = spoilt
-        initialize_model(config)
+        os.environ[GUARD] = guard
+        _spoil(spoil, config)
+        model = utils.initialize_model(config)
+        if spoil == "another way to build":
+            utils.process_weights_after_loading(model, config.model_config, device)
     said = [line for line in lines if "guard:" in line]
-    return fix_log.guard, said, "moepad.guard.rules" in sys.modules
+    return fix_log.engine.snapshot()["guard"], said, "moepad.preflight" in sys.modules
+
+
+def build_twice(rank, folder, job):
+    """As `--model-share-config` does: it catches the first error, and loads from disk."""
+    _edit_config({})
+    with started(job, rank, folder) as (config, _):
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        os.environ[GUARD], config.load_config.load_format = "rules", "model_share"
+        with suppress(RuntimeError):
+            initialize_model(config)
+        initialize_model(config)
+
+
+def lose_the_fix_while_loading(rank, folder, job):
+    _edit_config({})
+    with started(job, rank, folder) as (config, _):
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        os.environ[GUARD] = "rules"
+        initialize_model(config)
+        fix_log.unrecognised(job.case.fix, "its target has gone")
+
+
+def hazards_of(rank, folder, job, changes):
+    """Of a layer whose attributes, by their paths from it, have other values."""
+    from moepad.guard.verdict import judge_built
+
+    with started(job, rank, folder) as (config, device):
+        layer = Layer(job.case.experts, config, device)
+        holders = {"layer": layer.experts, "moe": layer.experts.moe_config}
+        holders["text"] = config.model_config.hf_config
+        for path, value in changes.items():
+            holder, name = path.split(".")
+            setattr(holders[holder], name, value)
+        found = judge_built(config, layer.runner)
+        return found.findings, found.fatal
 
 
 def proofs(rank, folder, job, verdict, cache, settings):
     """How often a start with each of `settings` runs the proof, which needs a GPU, and what it
     finds."""
     from moepad.guard import proof
-    from moepad.guard.judgement import Judgement
+    from moepad.shared.judgement import Judgement
 
     runs = folder / "runs"
 
@@ -128,19 +170,6 @@ def status_under(rank, folder, job, launcher):
         return status["rank"], status["workers"], peers
 
 
-def with_backend_chosen_behind_the_flags(rank, folder, job):
-    from moepad.guard import rules
-
-    _edit_config({})
-    with started(job, rank, folder) as (config, _):
-        from vllm.model_executor.model_loader.utils import initialize_model
-
-        model = initialize_model(config)
-        config.kernel_config.moe_backend = "auto"
-        layers = list(routed_layers(model))
-        return list(rules.judge(config, config.model_config, model, layers).findings)
-
-
 def with_a_bf16_draft(rank, folder, job):
     """A draft's config is its target's, but vLLM builds it without the target's quantisation."""
     _edit_config({})
@@ -153,7 +182,7 @@ def with_a_bf16_draft(rank, folder, job):
         config.speculative_config, config.quant_config = mock.MagicMock(), None
         config.kernel_config.moe_backend = "triton"
         [draft] = routed_layers(initialize_model(config))
-        return fix_log.guard["verdict"], type(draft.quant_method).__name__
+        return fix_log.engine.guard.verdict, type(draft.quant_method).__name__
 
 
 def engine_that_loads_its_plugins_late(rank, folder, job):

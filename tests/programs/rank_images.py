@@ -48,4 +48,4 @@ def see(rank, scratch, folder, ranks, port):
     results = llm.generate(prompts, asked, use_tqdm=False)
     last = [zip(r.prompt_token_ids[-4:], r.prompt_logprobs[-4:], strict=True) for r in results]
     logprobs = numpy.array([[scores[token].logprob for token, scores in row] for row in last])
-    return logprobs, [name for name, entry in fix_log.entries.items() if entry.layers]
+    return logprobs, [name for name, entry in fix_log.engine.fixes.items() if entry.layers]

@@ -26,8 +26,9 @@ def _bytes(layer):
     return [p.view(torch.uint8).numpy().tobytes() for p in layer.experts.parameters()]
 
 
-def dirty_load(rank, folder, job, tensor=None, index=None, value=1, dummy=False):
-    """Loads, writes one element of `tensor`, and converts. Also says if the check wrote any."""
+def dirty_load(rank, folder, job, tensor=None, index=None, value=1, dummy=False, report=False):
+    """Loads, writes one element of `tensor`, and converts. Also says if the check wrote any.
+    With `report`, it says so after a refusal too."""
     from moepad.rocm_fix import aiter_intermediate_pad as fix
 
     with started(job, rank, folder) as (config, device):
@@ -50,8 +51,13 @@ def dirty_load(rank, folder, job, tensor=None, index=None, value=1, dummy=False)
             layer.load()
         if tensor:
             getattr(layer.experts, tensor).data[index] = value
-        layer.process()
-        return fix_log.snapshot() | {"untouched": all(untouched)}
+        try:
+            layer.process()
+        except fix_log.RefusedError as error:
+            print(error)
+            if not report:
+                raise
+        return fix_log.engine.snapshot() | {"untouched": all(untouched)}
 
 
 def load_twice(rank, folder, job, layers=1):
@@ -74,7 +80,7 @@ def load_twice(rank, folder, job, layers=1):
         if job.case.vendor == "amd":
             pad = declared_pad(layer.experts.quant_method.moe_kernel.fused_experts)
         same = outputs[0].values.tobytes() == outputs[1].values.tobytes()
-        return fix_log.snapshot() | {"pad": pad, "same": same}
+        return fix_log.engine.snapshot() | {"pad": pad, "same": same}
 
 
 def streamed_load(rank, folder, job):
@@ -89,7 +95,7 @@ def streamed_load(rank, folder, job):
             name = f"{names[projection]}_{kinds[kind]}"
             layer.model.load_weights((f"{prefix}.{e}.{name}", t) for e, t in enumerate(stack))
         layer.process()
-        return fix_log.zero_fill, live_columns(layer.experts.moe_config)
+        return fix_log.engine.zero_fill, live_columns(layer.experts.moe_config)
 
 
 def loaded_columns(rank, folder, job):

@@ -1,6 +1,7 @@
 """Run inside ranks by the tests of the ways in which weights reach a layer."""
 
 import contextlib
+import json
 
 import torch
 
@@ -13,7 +14,9 @@ from moepad.shared.state import state_of
 
 
 def _mended():
-    return sum(len(fix_log.entries[name].layers) for name in ("split-quant-group", "align-shards"))
+    return sum(
+        len(fix_log.engine.fixes[name].layers) for name in ("split-quant-group", "align-shards")
+    )
 
 
 def _two_layers(job, config, device):
@@ -69,9 +72,9 @@ def dummy_then_real(rank, folder, job):
         get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
         with contextlib.suppress(AssertionError):  # stock's own, at a size that it cannot convert
             layer.process()
-        seen = [(_mended(), *fix_log.zero_fill.values())]
+        seen = [(_mended(), *fix_log.engine.zero_fill.values())]
         layer.reload()
-        return [*seen, (_mended(), *fix_log.zero_fill.values())]
+        return [*seen, (_mended(), *fix_log.engine.zero_fill.values())]
 
 
 def encoder_only(rank, folder, job, load):
@@ -110,7 +113,7 @@ def sizes_that_make_no_sense(rank, folder, job):
         layer.load()
         layer.process()
         layer.reload()
-        return fix_log.entries["reload-padding"].effects
+        return fix_log.engine.fixes["reload-padding"].effects
 
 
 def subclass_with_its_own_apply(rank, folder, job):
@@ -130,7 +133,7 @@ def subclass_with_its_own_apply(rank, folder, job):
         layer.load()
         with torch.no_grad():
             layer.process()
-        entry = fix_log.entries["aiter-intermediate-pad"]
+        entry = fix_log.engine.fixes["aiter-intermediate-pad"]
         return entry.hook, len(entry.layers), layer.experts.moe_config.intermediate_pad
 
 
@@ -148,3 +151,49 @@ def stored_shards(rank, folder, job, path):
         same = layer.weights_digest() == cold.weights_digest()
         layer.process()
         return same, _mended()
+
+
+def built_for(rank, folder, job, load_format, transfer):
+    with started(job, rank, folder) as (config, device):
+        from vllm.config import WeightTransferConfig
+
+        config.load_config.load_format = load_format
+        if transfer:
+            config.weight_transfer_config = WeightTransferConfig()
+            vars(config.weight_transfer_config)["backend"] = transfer
+        return state_of(Layer(job.case.experts, config, device).experts.moe_config).resharded_by
+
+
+def processed_again(rank, folder, job):
+    """As after weights that were written straight into the parameters."""
+    with started(job, rank, folder) as (config, device):
+        layer = Layer(job.case.experts, config, device)
+        layer.load()
+        layer.process()
+        layer.experts.quant_method.process_weights_after_loading(layer.experts)
+
+
+def mxfp6_columns(rank, folder, job):
+    """Loads one expert whose every byte and scale holds the number of its group. Gives those in a
+    row of `w2` and of its scales, and in a column of `w13`'s gate."""
+    from moepad.matrix.oracle import checkpoint
+    from moepad.matrix.worker.layer import load_tensor
+
+    spec, write = job.case.experts, checkpoint.model_config
+    checkpoint.model_config = lambda *args: json.loads(
+        json.dumps(write(*args)).replace("mxfp4", "mxfp6").replace('bits": 4', 'bits": 6')
+    )
+    with started(job, rank, folder) as (config, device):
+        layer = Layer(spec, config, device).experts
+        groups = torch.arange(1, spec.intermediate // 32 + 1, dtype=torch.uint8)
+        rows = groups.repeat_interleave(32)[:, None].repeat(1, spec.hidden * 3 // 4)
+        load_tensor(layer, "w13_weight_packed", "w1", 0, rows)
+        for name, each in (("w2_weight_packed", 24), ("w2_weight_scale", 1)):
+            load_tensor(layer, name, "w2", 0, groups.repeat_interleave(each).repeat(spec.hidden, 1))
+        width = layer.moe_config.intermediate_size_per_partition
+        found = (
+            layer.w2_weight_packed[0, 0].view(-1, 24),
+            layer.w2_weight_scale[0, 0].view(-1, 1),
+            layer.w13_weight_packed[0, :width, 0].view(-1, 32),
+        )
+        return [[group.unique().item() for group in each] for each in found]

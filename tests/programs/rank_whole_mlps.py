@@ -27,7 +27,7 @@ def _model_file():
     module = util.module_from_spec(util.spec_from_file_location(_IN_0_30, later.__file__))
     module.__package__, sys.modules[_IN_0_30] = later.__package__, module
     module.__spec__.loader.exec_module(module)
-    if fix_log.entries["pad-dense"].hook == "installed":
+    if fix_log.engine.fixes["pad-dense"].hook == "installed":
         Hooks([each for each in PATCHES if each.module == _IN_0_30], print).start()
     return module
 

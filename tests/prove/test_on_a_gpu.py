@@ -8,6 +8,7 @@ import pytest
 from moepad.matrix import runner
 from moepad.matrix.encodings import CHECKPOINTS
 
+pytestmark = pytest.mark.gpu
 MODELS = Path(__file__).parents[1] / "preflight/models"
 BACKENDS = {
     "bf16": "triton",

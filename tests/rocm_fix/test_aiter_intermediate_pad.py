@@ -71,7 +71,7 @@ def test_one_dirty_byte_is_named_and_left_as_it_is(
 ):
     if not stock_fails(name):
         pytest.skip(f"this vLLM does not fail {name}")
-    [result] = in_ranks("rank_loading:dirty_load", name, tensor, index, value)
+    [result] = in_ranks("rank_loading:dirty_load", name, tensor, index, value, False, True)
     assert result.value["zero_fill"] == {LAYER: f"dirty: {tensor}"}
     assert result.value["untouched"]
     assert f"{LAYER}: the intermediate padding of {tensor} is not clean" in result.log
@@ -96,11 +96,11 @@ def test_streamed_gpt_oss_experts_are_clean(in_ranks):
 
 
 @PLAIN
-def test_strict_mode_refuses_dirty_padding(in_ranks):
+def test_dirty_padding_is_refused(in_ranks):
     dirt = ("w2_weight", (0, 0, 300))
-    [result] = in_ranks("rank_loading:dirty_load", "w4a16", *dirt, env={STRICT: "1"}, may_fail=True)
+    [result] = in_ranks("rank_loading:dirty_load", "w4a16", *dirt, may_fail=True)
     assert result.error.startswith(f"RefusedError: moepad: {LAYER}")
-    assert STRICT in result.error
+    assert "w2_weight is not clean" in result.error
 
 
 @BIASED
@@ -112,8 +112,9 @@ def test_a_dummy_load_is_never_refused(in_ranks):
 
 @pytest.mark.fault("w4a16", "reload-trtllm")
 def test_a_reload_is_checked_too(in_ranks):
-    [result] = in_ranks("rank_loading:load_twice", "w4a16", env={DISABLE: "reload-padding"})
-    assert result.value["zero_fill"][LAYER].startswith("dirty: w13_weight")
+    env = {DISABLE: "reload-padding"}
+    [result] = in_ranks("rank_loading:load_twice", "w4a16", env=env, may_fail=True)
+    assert "RefusedError" in result.error and "padding of w13_weight" in result.error
 
 
 def test_situ_is_not_checked(in_ranks):
@@ -126,13 +127,9 @@ def test_measuring_the_pad_leaves_aiters_op_to_other_threads(in_ranks):
     assert result.value == (["the op's answer"], True)
 
 
-@pytest.mark.parametrize(
-    ("missing", "hook", "words"),
-    [("aiter", "installed", "cannot be measured"), ("other", "unrecognised", "is NOT applied")],
-)
-def test_a_failed_import_is_never_guessed_around_in_silence(in_ranks, missing, hook, words):
-    arguments = ("rank_aiter_intermediate_pad:load_without_module", "w4a16-bias", missing)
-    [result] = in_ranks(*arguments)
-    assert result.value == hook
-    assert words in result.log
-    assert "RefusedError" in in_ranks(*arguments, env={STRICT: "1"}, may_fail=True)[0].error
+def test_a_failed_import_is_never_guessed_around_in_silence(in_ranks):
+    arguments = ("rank_aiter_intermediate_pad:load_without_module", "w4a16-bias")
+    [result] = in_ranks(*arguments, "aiter")
+    assert result.value == "installed" and "cannot be measured" in result.log
+    [result] = in_ranks(*arguments, "other", may_fail=True)
+    assert "RefusedError" in result.error and "is NOT applied" in result.error

@@ -1,11 +1,14 @@
 """A later vLLM may keep every function that a fix wraps, and change what the fix reads."""
 
+from dataclasses import replace
+
 import pytest
 
 from moepad.matrix import runner
+from moepad.matrix.cases import BY_ID
 from moepad.matrix.lanes import CPU
 from moepad.shared.registry import FIX_IDS
-from moepad.shared.settings import DISABLE, STRICT
+from moepad.shared.settings import DISABLE, GUARD
 
 PROGRAM = "rank_changed_vllm:load_everything"
 CASES = {
@@ -35,20 +38,20 @@ def host(edited_vllm, make_host):
 
 
 @pytest.mark.parametrize(("fix", "case"), FIXES)
-def test_the_fix_says_so_and_the_layer_loads_as_stock(in_ranks, host, fix, case):
+def test_a_model_that_may_need_the_fix_is_refused(in_ranks, host, fix, case):
+    env = {GUARD: "rules", DISABLE: ",".join(set(FIX_IDS) - {fix})}
+    errors = [r.error for r in in_ranks(PROGRAM, case, host=host, env=env, may_fail=True)]
+    assert any(x.startswith("RefusedError") and f"{fix} is NOT applied" in x for x in errors)
+
+
+def test_a_model_that_needs_none_loads_as_stock(in_ranks, host):
+    case = replace(BY_ID["control-aligned-marlin"], tp=1)
     stock = in_ranks(PROGRAM, case, host=host, env=runner.STOCK)[0]
-    result = in_ranks(PROGRAM, case, host=host)[0]
-    weights, entries = result.value
+    result = in_ranks(PROGRAM, case, host=host, env={GUARD: "rules"})[0]
+    weights, fixes = result.value
     assert weights == stock.value[0]
-    assert (entries[fix].hook, entries[fix].layers) == ("unrecognised", set())
-    assert f"{fix} is NOT applied" in result.log
-
-
-@pytest.mark.parametrize(("fix", "case"), FIXES)
-def test_strict_mode_refuses(in_ranks, host, fix, case):
-    env = {STRICT: "1", DISABLE: ",".join(set(FIX_IDS) - {fix})}
-    error = in_ranks(PROGRAM, case, host=host, env=env, may_fail=True)[0].error
-    assert error.startswith(f"RefusedError: moepad: {fix} is NOT applied")
+    assert (fixes["align-shards"].hook, fixes["align-shards"].layers) == ("unrecognised", set())
+    assert "align-shards is NOT applied" in result.log
 
 
 @pytest.mark.fault("reload-trtllm")
@@ -59,8 +62,6 @@ def test_reload_padding_needs_no_field(in_ranks, host):
 
 
 @pytest.mark.fault("w4a16")
-def test_the_pad_stays_when_the_zero_fill_cannot_be_checked(in_ranks):
-    arguments = ("rank_changed_vllm:pad_of_a_nameless_layer", "w4a16")
-    stock, result = in_ranks(*arguments, env=runner.STOCK)[0], in_ranks(*arguments)[0]
-    assert result.value == stock.value > 0
-    assert "aiter-intermediate-pad is NOT applied" in result.log
+def test_a_layer_whose_zero_fill_cannot_be_checked_is_refused(in_ranks):
+    [result] = in_ranks("rank_changed_vllm:pad_of_a_nameless_layer", "w4a16", may_fail=True)
+    assert "aiter-intermediate-pad is NOT applied: it cannot read the padding" in result.error

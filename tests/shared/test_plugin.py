@@ -57,7 +57,8 @@ def test_a_missing_dependency_stops_start_up_instead_of_being_logged():
 
 
 @pytest.mark.parametrize(
-    ("change", "problem"), [("signature", "takes (self, x)"), ("moved module", "has no module")]
+    ("change", "problem"),
+    [("signature", "has no parameter hidden_states"), ("moved module", "has no module")],
 )
 def test_an_unrecognised_target_warns_and_leaves_vllm_alone(in_ranks, change, problem):
     arguments = ("rank_changed_vllm:register_on_changed_vllm", "modular-without-dp", change)
@@ -66,4 +67,4 @@ def test_an_unrecognised_target_warns_and_leaves_vllm_alone(in_ranks, change, pr
     assert (entry["hook"], entry["layers"], patched) == ("unrecognised", 0, False)
     assert problem in entry["problem"]
     assert "finalize-width is NOT applied" in result.log
-    assert "RefusedError" in in_ranks(*arguments, env={STRICT: "1"}, may_fail=True)[0].error
+    assert not in_ranks(*arguments, env={STRICT: "1"})[0].error  # only the guard knows the need

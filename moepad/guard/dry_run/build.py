@@ -12,11 +12,10 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from moepad.guard import start
 from moepad.guard.dry_run import lone_rank, on_meta, outcome
 from moepad.guard.dry_run.outcome import Outcome
-from moepad.guard.judgement import BROKEN, Judgement
 from moepad.shared import fix_log
+from moepad.shared.judgement import BROKEN, Judgement
 
 _FROM_EACH_END = 8
 
@@ -74,18 +73,18 @@ def _weight_bytes(model: Any) -> int | None:
 
 def _build_rank(config: Any, rank: int) -> tuple[list[Judgement], int | None]:
     """What was concluded of it, and the bytes of its weights."""
-    fix_log.guard["verdict"] = "not-run"  # or the guard would take the next model for a draft
-    start.announced.clear()
+    said = fix_log.begin_engine().judgements
     model = None
     with lone_rank.as_rank(config, rank) as own:
         try:
             model = _build(own, own.model_config)
             list(_drafts(own))
         except Exception as error:
-            by_rules = [each for each in start.announced if each.verdict == BROKEN]
-            return [*by_rules, outcome.of_build(error, rank, is_draft=model is not None)], None
+            if isinstance(error, fix_log.RefusedError) and said and said[-1].fatal:
+                return said, None  # the guard's own refusal
+            return [outcome.of_build(error, rank, is_draft=model is not None)], None
     unjudged = outcome.undetermined("the guard did not see the model").judgements
-    return list(start.announced or unjudged), _weight_bytes(model)
+    return list(said or unjudged), _weight_bytes(model)
 
 
 def _too_large(config: Any, held: int) -> Iterator[Judgement]:

@@ -1,6 +1,5 @@
 """What a dry run found, what an error on its way means, and how the process ends."""
 
-import io
 import os
 import re
 import threading
@@ -8,9 +7,10 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from moepad.guard.judgement import BROKEN, UNKNOWN, Judgement
+from moepad.guard.failures import shown_by
 from moepad.shared.errors import Exit
 from moepad.shared.fix_log import RefusedError
+from moepad.shared.judgement import BROKEN, UNKNOWN, Judgement
 from moepad.shared.text import one_line
 
 BAD_INPUT = "bad-input"
@@ -86,16 +86,6 @@ def _layer(error: BaseException) -> str:
     return f"{name} ({kind})" if name and kind else kind or "the model"
 
 
-def _faults(error: BaseException) -> tuple[str, ...]:
-    """The known ones that it shows."""
-    from moepad.preflight import log_scan
-    from moepad.preflight.findings.in_a_log import signs
-
-    log = "".join(traceback.format_exception(error)).encode(errors="replace")
-    pods = log_scan.scan(io.BytesIO(log), signs())
-    return tuple(name for pod in pods.values() for name in pod.seen)
-
-
 def _crash(error: BaseException, where: str, faults: tuple[str, ...]) -> Judgement:
     who = "the plugin refuses" if isinstance(error, RefusedError) else "vLLM stops at"
     named = f" ({', '.join(faults)})" * bool(faults)
@@ -112,7 +102,7 @@ def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
     _log(error)
     where, faults = (
         f"{'the draft model: ' * is_draft}{_layer(error)} on rank {rank}",
-        _faults(error),
+        shown_by(error),
     )
     if lacks_a_device(error):
         why = f"{where} cannot be built without a device"
@@ -125,7 +115,7 @@ def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
 
 def of_flags(error: Exception) -> Outcome:
     """For an error before there is a VllmConfig."""
-    if (faults := _faults(error)) or isinstance(error, RefusedError):
+    if (faults := shown_by(error)) or isinstance(error, RefusedError):
         return Outcome((_crash(error, "these flags", faults),))
     if lacks_a_device(error):
         return undetermined(f"vLLM needs a GPU of the kind that will serve: {_in_words(error)}")
@@ -136,7 +126,7 @@ def of_flags(error: Exception) -> Outcome:
 
 def of_setting_up(error: Exception) -> Outcome:
     _log(error)
-    if isinstance(error, RefusedError):  # strict mode, on a vLLM that a fix does not know
+    if isinstance(error, RefusedError):
         return of_flags(error)
     return undetermined(f"a rank cannot be set up here: {_in_words(error)}")
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from moepad.matrix import aiter_tuning, compat, container
 from moepad.matrix.lanes import Lane
 from moepad.matrix.process.groups import Group, RankResult
+from moepad.matrix.results import UNKNOWN_VLLM
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.settings import DRY_RUN, GUARD
 from moepad.shared.text import one_line
@@ -164,7 +165,10 @@ class Host:
             except (OSError, EOFError):
                 container.require_temp_folder()
                 what = "vLLM's host process ended" if self._answered else "vLLM could not be loaded"
-                raise UndeterminedError(f"{what}: {self._last_words()}") from None
+                words = self._last_words()
+                if not self._answered and self._failed_in_our_code():
+                    what = UNKNOWN_VLLM
+                raise UndeterminedError(f"{what}: {words}") from None
 
     def versions(self) -> dict[str, str | None]:
         """As the ranks find them, which this process's own path cannot promise."""
@@ -172,6 +176,13 @@ class Host:
         if found.error:
             raise UndeterminedError(f"vLLM could not be loaded: {found.error}")
         return dict(found.value)
+
+    def _failed_in_our_code(self) -> bool:
+        """Whether a stand-in or the harness asked vLLM for a name that it no longer has."""
+        log = (self.folder / "log").read_text(errors="replace")
+        last_frame = log.rpartition('  File "')[2].partition('"')[0]
+        missing = self._last_words().startswith(("AttributeError", "ImportError: cannot import"))
+        return missing and last_frame.startswith(str(Path(compat.__file__).parent))
 
     def _last_words(self) -> str:
         log = self.folder / "log"

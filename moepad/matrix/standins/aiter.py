@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from moepad.matrix import compat
+from moepad.matrix.aiter_tuning import FP4, FP8
 from moepad.matrix.standins import aiter_kernels, aiter_layout, labels, ops
 from moepad.matrix.standins.aiter_kernels import ActivationType
 from moepad.matrix.standins.mixture import mix, swiglu
@@ -21,6 +22,8 @@ from moepad.matrix.standins.usage import provide, require, stand_in
 from moepad.shared.padding import round_down
 
 HIDDEN_TILE = 128
+_ASKED = {None: "", torch.float4_e2m1fn_x2: FP4, torch.float8_e4m3fn: FP8}
+"""By `quant_dtype_a`, which outranks AITER's own choice of the activations' format."""
 
 behaviour = SimpleNamespace(mended=False, gate_mode=True)
 
@@ -83,7 +86,7 @@ def _choose(call: Any, inner: int, interleaved: bool) -> tuple[str, str]:
         problem = aiter_kernels.Problem(
             tokens, hidden, inner, experts, top_k, call.activation, interleaved
         )
-        kernels = aiter_kernels.choose(problem, call.quant_dtype_a == torch.float4_e2m1fn_x2)
+        kernels = aiter_kernels.choose(problem, _ASKED[call.quant_dtype_a])
     if (launches := sys.modules["aiter.fused_moe"].kernel_bench_callable) is not None:
         for stage, name in zip(("stage1", "stage2"), kernels, strict=True):
             launches.append((stage, functools.partial(_replay, kernelName=name)))

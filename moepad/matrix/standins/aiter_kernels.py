@@ -80,9 +80,9 @@ def _tuned(problem: Problem, dtype: str) -> tuple[str, str] | None:
     return None
 
 
-def choose(problem: Problem, asked_for_fp4: bool) -> tuple[str, str]:
+def choose(problem: Problem, asked_dtype: str) -> tuple[str, str]:
     """The names of both stages' kernels. Untuned, FlyDSL's are those of batches under 2048."""
-    dtype = FP4 if asked_for_fp4 else problem.activation_dtype
+    dtype = asked_dtype or problem.activation_dtype
     if tuned := _tuned(problem, dtype):
         return tuned
     clamped, situ = (

@@ -54,7 +54,7 @@ def preload_vllm(gpu: bool, *more: str) -> None:
         sys.modules["flashinfer"] = None  # type: ignore[assignment]
     _import_moe_code()
     for name in (*_SLOW_IMPORTS, *FIX_MODULES.values(), "moepad.guard", *more):
-        with contextlib.suppress(ImportError):  # a case that needs it will say so
+        with contextlib.suppress(ImportError, AttributeError):  # a case that needs it will say so
             import_module(name)
     import_module("moepad.matrix.standins.ops").install(gpu)
     if gpu:
@@ -62,7 +62,7 @@ def preload_vllm(gpu: bool, *more: str) -> None:
 
 
 def install(vendor: Vendor, *, gpu: bool = False, mended_aiter: bool = False) -> None:
-    from moepad.matrix.standins import aiter, flashinfer, ops, usage
+    from moepad.matrix.standins import ops, usage
     from moepad.matrix.standins.platform import Pretence
 
     _import_moe_code()
@@ -70,6 +70,8 @@ def install(vendor: Vendor, *, gpu: bool = False, mended_aiter: bool = False) ->
     usage.used.add(labels.IDENTITY)
     ops.install(gpu)
     if vendor == "amd":
-        aiter.install(mended_aiter)
+        with usage.installing("AITER"):
+            import_module(f"{__package__}.aiter").install(mended_aiter)
     else:
-        flashinfer.install()
+        with usage.installing("FlashInfer", lambda case: not case.in_vllm):
+            import_module(f"{__package__}.flashinfer").install()

@@ -2,13 +2,17 @@
 
 import functools
 import sys
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
 
+from moepad.matrix.spec import Case
 from moepad.matrix.standins import labels, marlin
 from moepad.matrix.standins.mixture import top_k
-from moepad.matrix.standins.usage import replace_everywhere, stand_in
+from moepad.matrix.standins.usage import installing, replace_everywhere, stand_in
+from moepad.shared.fix import Function
 from moepad.shared.layers import FUSED_MOE
 
 
@@ -37,18 +41,35 @@ def keep_marlin_weights(layer: Any, *tensors: Any) -> tuple[Any, ...]:
     return tensors
 
 
+def _on_marlin(*kinds: str) -> Callable[[Case], bool]:
+    return lambda case: case.in_vllm and case.experts.encoding.kind in kinds
+
+
+_OPS, _FP4 = "vllm._custom_ops", "vllm.model_executor.layers.quantization.utils.marlin_utils_fp4"
+_REPLACED: tuple[tuple[str, str, Function, Callable[[Case], bool]], ...] = (
+    (_OPS, "topk_softmax", topk_softmax, lambda _: True),
+    (_OPS, "scaled_fp8_quant", scaled_fp8_quant, lambda case: "fp8" in case.experts.quant),
+    (_OPS, "gptq_marlin_moe_repack", marlin.keep_packing, _on_marlin("int")),
+    (_OPS, "awq_marlin_moe_repack", marlin.keep_packing, _on_marlin("int")),
+    (_FP4, "prepare_moe_mxfp4_layer_for_marlin", keep_marlin_weights, _on_marlin("mxfp4")),
+    # Only the releases that do not pad compressed-tensors MXFP4 have this one.
+    (
+        _FP4,
+        "prepare_moe_fp4_layer_for_marlin",
+        marlin.keep_fp4_layer,
+        lambda case: case.experts.quant == "ct-mxfp4",
+    ),
+)
+"""Each function of vLLM's by its module and name, its stand-in, and the cases that may need it."""
+
+
 @functools.cache
 def install(gpu: bool) -> None:
-    from vllm import _custom_ops
-    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
-
-    replace_everywhere(_custom_ops.topk_softmax, topk_softmax)
-    replace_everywhere(_custom_ops.scaled_fp8_quant, scaled_fp8_quant)
-    replace_everywhere(marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin, keep_marlin_weights)
-    replace_everywhere(marlin_utils_fp4.prepare_moe_fp4_layer_for_marlin, marlin.keep_fp4_layer)
-    for name in ("gptq_marlin_moe_repack", "awq_marlin_moe_repack"):
-        replace_everywhere(getattr(_custom_ops, name), marlin.keep_packing)
-    if pack := getattr(sys.modules[f"{FUSED_MOE}.utils"], "trtllm_moe_pack_topk_ids_weights", None):
+    for module, name, replacement, needed in _REPLACED:
+        with installing(name, needed):
+            replace_everywhere(getattr(import_module(module), name), replacement)
+    utils = sys.modules.get(f"{FUSED_MOE}.utils")
+    if pack := getattr(utils, "trtllm_moe_pack_topk_ids_weights", None):
         replace_everywhere(pack, pack_topk)
     if not gpu:
         torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]

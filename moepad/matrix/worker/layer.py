@@ -9,6 +9,7 @@ import torch
 from moepad.matrix import compat
 from moepad.matrix.oracle import checkpoint, weights
 from moepad.matrix.spec import Experts
+from moepad.shared import fix_log
 
 
 def load_tensor(experts: Any, name: str, shard_id: str, expert: int, tensor: torch.Tensor) -> None:
@@ -117,6 +118,7 @@ class Layer:
         ShardedStateLoader.save_model(self.runner, str(folder))
         config.compilation_config.static_forward_context.clear()
         config.compilation_config.static_all_moe_layers.clear()
+        fix_log.begin_engine()
         config.load_config.load_format, config.model_config.model = "sharded_state", str(folder)
         layer = Layer(self.spec, config, self.device)
         get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from moepad.guard.verdict import judge_built
 from moepad.matrix import compare, compat
 from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
 from moepad.matrix.oracle import reference, weights
 from moepad.matrix.process.groups import RankError
 from moepad.matrix.spec import Case
+from moepad.matrix.standins import usage
 from moepad.matrix.worker import engine
 from moepad.matrix.worker.aiter_launches import aiter_launches
 from moepad.matrix.worker.layer import Layer
@@ -33,6 +35,7 @@ def _watch_aiter(job: Job, layers: list[Layer], seen: Observation) -> None:
 
     op = rocm_aiter_ops.fused_moe
 
+    @wraps(op)
     def fused_moe(*args: Any, **kwargs: Any) -> Any:
         layer = layers[get_world_group().rank if job.in_turn else 0]
         extent = layer_padding(layer.experts.moe_config).intermediate
@@ -119,11 +122,14 @@ def _run_part(case: Case, folder: Path, seen: Observation) -> Any:
 
     install(case.vendor)
     load_general_plugins()
-    seen.unsupported = compat.missing_part(case)
-    if seen.unsupported:
+    try:
+        with torch.no_grad():
+            return parts.run(case, folder, seen)
+    except Exception as error:
+        seen.unsupported = compat.missing_by_error(case, error)
+        if not seen.unsupported:
+            raise
         return None
-    with torch.no_grad():
-        return parts.run(case, folder, seen)
 
 
 def observe(rank: int, folder: Path, job: Job) -> Observation:
@@ -139,6 +145,10 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
             case, seen.stage = job.case, "build"
             ranks: Ranks = Turns(config, device, case.tp, case.dp) if job.in_turn else OwnRank()
             layers = ranks.each(lambda _: Layer(case.experts, config, device))
+            seen.unsupported = compat.missing_padding(case, layers[0].experts)
+            if seen.unsupported:
+                return seen
+            seen.guard = ranks.each(lambda place: judge_built(config, layers[place].runner))
             seen.stage = "load"
             ranks.each(lambda place: layers[place].load())
             seen.stage = "process"
@@ -150,21 +160,25 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
             _exercise(job, ranks, layers, seen)
             seen.stage = "done"
     except Exception as error:
+        seen.unsupported = compat.missing_by_error(job.case, error)
+        seen.no_stand_in = usage.blame(job.case, error)
         raise RankError(seen) from error
     finally:
-        seen.status = fix_log.snapshot()
+        seen.status = fix_log.engine.snapshot()
         if not job.lane.real:
-            from moepad.matrix.standins.usage import used
-
-            seen.stand_ins = set(used)
+            seen.stand_ins = set(usage.used)
     return seen
 
 
 def expected(rank: int, folder: Path, job: Job) -> dict[tuple[int, int], Any]:
     """The reference's output for each (batch, DP rank)."""
     if job.case.part:
-        plain = replace(job.case, tp=1, dp=1, ep=False, reload=False)
-        return {(0, 0): _run_part(plain, folder, Observation())}
+        plain, seen = replace(job.case, tp=1, dp=1, ep=False, reload=False), Observation()
+        try:
+            return {(0, 0): _run_part(plain, folder, seen)}
+        except Exception as error:
+            seen.no_stand_in = usage.blame(job.case, error)
+            raise RankError(seen) from error
     case, device = job.case, engine.lane_device(job.lane, rank)
     counts = {
         (batch, dp_rank): count

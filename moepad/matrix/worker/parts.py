@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moepad.guard.verdict import judge_built
 from moepad.matrix import parts
 from moepad.matrix.job import Observation
 from moepad.matrix.oracle import checkpoint, weights
@@ -188,6 +189,8 @@ def run(case: Case, folder: Path, seen: Observation) -> Any:
     [whole] = _built(replace(case, tp=1, dp=1, ep=False), case.part, folder)[2]
     seen.stage = "build"
     config, turns, models = _built(case, case.part, folder)
+    with set_current_vllm_config(config):
+        seen.guard = turns.each(lambda rank: judge_built(config, models[rank]))
     seen.stage, seen.kernel = "load", case.part
     states = weights.normal(subject.tokens, config.model_config.get_hidden_size(), seed=0)
     across = torch.full((case.dp,), subject.tokens, dtype=torch.int32) if case.dp > 1 else None

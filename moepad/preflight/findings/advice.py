@@ -60,7 +60,7 @@ def survey(
 def alternatives(current: Assessment) -> list[Assessment]:
     """The nearest layouts that are clean on stock vLLM; failing those, other backends, and then
     pipelines."""
-    d = replace(current.d, seen=None, acted=None)
+    d = current.d
     wrong = current.verdict in (Verdict.BROKEN, Verdict.MENDED) or current.open_warnings
     if not wrong and not any(finding.id == "padding-waste" for finding in current.findings):
         return []

@@ -19,23 +19,11 @@ WHEN = {
 }
 
 
-def _as_built(d: Deployment, predicted: list[Misfit]) -> Iterator[Misfit]:
-    """A live engine outranks the rules: its model may cope with a size, or lack one."""
-    if d.acted is None:
-        yield from predicted
-        return
-    for each in predicted:
-        if each.fix_id in d.acted or (each.silent and why_inactive(each.fix_id, d.serve.env)):
-            yield each
-    for fix_id in sorted(d.acted - {each.fix_id for each in predicted}):
-        yield Misfit(fix_id, "TP cannot cut one of the layers that vLLM built", "it is padded")
-
-
 def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]:
     serve = d.serve
     model_draft = serve.draft and not serve.draft.startswith(("ngram", "suffix"))
     flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
-    for each in _as_built(d, predicted):
+    for each in predicted:
         feature = obstacle(each.fix_id, flags | {"quantization": serve.quantization})
         why_not = why_inactive(each.fix_id, serve.env) or each.obstacle
         why_not = why_not or f"padding does not work with {plain(feature, 80)}" * bool(feature)

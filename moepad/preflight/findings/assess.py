@@ -72,20 +72,20 @@ class Assessment(NamedTuple):
 
 def _other_layers(d: Deployment) -> Iterator[tuple[str, Deployment]]:
     """Each kind of MoE layer but the commonest, with the words for it."""
-    model, plain = d.model, replace(d, seen=None)
+    model = d.model
     for quant in model.quants[1:]:
-        yield f"the {quant.format} layers", replace(plain, quant=quant)
+        yield f"the {quant.format} layers", replace(d, quant=quant)
     for activation in model.other_activations:
         yield (
             f"the {activation} layers",
-            replace(plain, model=model._replace(activation=activation)),
+            replace(d, model=model._replace(activation=activation)),
         )
     for size in model.other_sizes:
-        yield f"the experts of {size}", replace(plain, model=model._replace(intermediate=size))
+        yield f"the experts of {size}", replace(d, model=model._replace(intermediate=size))
     serve = d.serve._replace(moe_backend=d.serve.draft_backend or d.serve.moe_backend)
     for quant in model.draft_quants or () if d.serve.draft.endswith("mtp") else ():
         if (quant, serve) != (d.quant, d.serve):
-            draft = replace(plain, quant=quant, serve=serve, model=model._replace(moe_layers=1))
+            draft = replace(d, quant=quant, serve=serve, model=model._replace(moe_layers=1))
             yield f"the MTP draft's {quant.format} experts", draft
 
 

@@ -13,7 +13,7 @@ from moepad.preflight.rules.backend import overruns_refined_blocks
 from moepad.preflight.rules.integers import misplaces_zero_points, overruns_halved_groups
 from moepad.preflight.rules.pads import stock_pads
 from moepad.preflight.rules.sizes import StockLayer, live_widths, shards_by_group
-from moepad.shared.aiter_pad import Scheme, hidden_live_rows, may_leave_undeclared
+from moepad.shared.aiter_pad import hidden_live_rows, pad_fault
 from moepad.shared.formats import RESTORED_KINDS
 from moepad.shared.padding import Sharding, fits_whole_groups, splits_group
 from moepad.shared.plan import lone_zero_points
@@ -49,26 +49,15 @@ def finalize_width(layer: StockLayer, _: Settings) -> Fault | None:
 def aiter_intermediate_pad(layer: StockLayer, settings: Settings) -> Fault | None:
     """AITER gets a pad for non-SITU MXFP4.
 
-    An error if the layer has no bias, and is W4A16 or the pad covers live columns; else a warning.
+    An error if the pad covers live columns, or the layer is W4A16 without bias; else a warning.
     """
     pads, extent = stock_pads(layer), layer.fullest
-    if pads is None or pads.intermediate <= 0 or not may_leave_undeclared(pads.kind)[0]:
+    if pads is None or not (found := pad_fault(pads.kind, extent, pads.intermediate)):
         return None
-    detail = (
-        f"{extent.live} live columns are padded to {extent.allocated}, "
-        f"and AITER is told of {pads.intermediate}"
-    )
-    hidden = hidden_live_rows(pads.intermediate, extent)
-    if hidden:
-        detail += f", which covers {hidden} live ones"
-    reported = pads.kind.scheme is Scheme.W4A16
-    severity: Severity = "error" if (hidden or reported) and not pads.kind.bias else "warning"
-    if pads.kind.bias:
-        detail += "; whether it heeds the pad of a layer with biases depends on its kernel"
-    elif severity == "warning":
-        detail += "; the NaN is reported for W4A16, and this layer is W4A4"
+    (certain, detail), hidden = found, hidden_live_rows(pads.intermediate, extent)
     kept = pads.fixed(extent, settings.aiter_scope) and not hidden
-    return Fault(severity, detail, "VLLM_MOEPAD_AITER_SCOPE keeps this pad" if kept else "")
+    unmended = "VLLM_MOEPAD_AITER_SCOPE keeps this pad" if kept else ""
+    return Fault("error" if certain else "warning", detail, unmended)
 
 
 def reload_padding(layer: StockLayer, _: Settings) -> Fault | None:

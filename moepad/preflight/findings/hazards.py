@@ -18,7 +18,8 @@ from moepad.preflight.rules.integers import falls_back
 from moepad.preflight.rules.priorities import TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
 from moepad.shared.formats import ModelLoader
-from moepad.shared.signs import Layer, Sign
+from moepad.shared.kernels import W4A4_ON_AITER
+from moepad.shared.signs import AT_BUILD, Sign
 
 WASTEFUL_SHARE, WASTEFUL_GIB = 0.1, 1.0
 SOURCE = f"{VLLM}/blob/main/vllm"
@@ -100,7 +101,7 @@ def kimi_rank_floor(layer: StockLayer) -> Hazard | None:
 
 @shows_as(
     "use a smaller --tensor-parallel-size; expert parallelism does not help",
-    Sign("is not divisible by weight quantization block_", "partition", layer=Layer.SHARED_EXPERT),
+    *AT_BUILD["shared-expert-split"],
 )
 def shared_expert_split(layer: StockLayer) -> Hazard | None:
     """Error: TP cuts the shared expert's FP8 blocks, with or without expert parallelism.
@@ -225,6 +226,22 @@ def no_token_batching(layer: StockLayer) -> Hazard | None:
     )
 
 
+def kernel_drops_bias(layer: StockLayer) -> Hazard | None:
+    """Error: vLLM picks a kernel that does not get the experts' biases. From 0.36, only AITER's
+    W4A4."""
+    d = layer.d
+    drops = d.quant.encoding.kind in layer.built.kernel.drops_bias
+    if not (d.model.family.bias and (drops or layer.backend.name == W4A4_ON_AITER)):
+        return None
+    return Hazard(
+        "kernel-drops-bias",
+        "error",
+        f"{layer.backend.name} is not given the biases of {d.quant.format} experts",
+        "the output is wrong, with no error",
+        f"{SOURCE}/model_executor/layers/fused_moe/modular_kernel.py",
+    )
+
+
 def fp8_blocks_at_load(layer: StockLayer) -> Hazard | None:
     """Error in 0.24: `--quantization fp8_per_block` on sizes that are no whole blocks."""
     if layer.d.quant != Quant(Format.FP8_BLOCK, Method.AT_LOAD):
@@ -278,6 +295,7 @@ HAZARDS = (
     no_weight_layout,
     zero_points_under_ep,
     no_token_batching,
+    kernel_drops_bias,
     fp8_blocks_at_load,
     fp8_blocks_refined,
     padding_waste,

@@ -8,7 +8,7 @@ from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.condition import ALWAYS, UNGATED, Condition
 from moepad.preflight.rules.sizes import StockLayer, to_plan
 from moepad.shared.plan import missed_tile
-from moepad.shared.signs import IN_MOE, Sign, fits_marlins_tiles
+from moepad.shared.signs import AT_BUILD, IN_MOE, Sign, fits_marlins_tiles
 
 VLLM = "https://github.com/vllm-project/vllm"
 AITER = "https://github.com/ROCm/aiter"
@@ -182,9 +182,7 @@ FP8_BLOCK_SPLIT = Limit(
         lambda d: not refines_blocks(d) and d.quant.method is not Method.AT_LOAD,
     ),
     in_python=True,
-    signs=(
-        Sign("is not divisible by weight quantization block_", "gate's and up's|down's weight"),
-    ),
+    signs=AT_BUILD["fp8-block-split"],
 )
 OTHER_LIMITS = (
     FP8_BLOCK_SPLIT,
@@ -229,7 +227,7 @@ OTHER_LIMITS = (
     Limit(
         "aiter-scale-layout",
         (Format.MXFP4, Format.MXFP4_A4, Format.MXFP4_A8),
-        (Backend.AITER_MXFP4_BF16, Backend.AITER_MXFP4_MXFP4),
+        (Backend.AITER_MXFP4_BF16, Backend.AITER_MXFP4_MXFP4, Backend.AITER_MXFP4_MXFP8),
         256,
         "an AITER older than the one that vLLM pins can misread the scales at this size",
         f"{VLLM}/pull/55104",

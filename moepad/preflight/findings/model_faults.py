@@ -13,7 +13,11 @@ from moepad.preflight.names import Method, Routing, Storage
 from moepad.preflight.releases import Span
 from moepad.preflight.rules.around import head_plans
 from moepad.preflight.rules.deployment import Deployment
-from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
+from moepad.shared.architectures import (
+    ALWAYS_FUSED_HIDDEN,
+    SOFTPLUS_ROUTER_COUNTS,
+    aiter_all_reduce_is_off,
+)
 from moepad.shared.padding import lost_channels
 from moepad.shared.signs import Sign
 
@@ -30,9 +34,6 @@ _GUESS_FROM_ROWS = (
     ),
     (("Qwen3Next", "Qwen3_5Moe", "InternS2Preview"), Span(26, 27)),
 )
-_AITER_ALL_REDUCE_RANKS = (1, 2, 4, 6, 8)
-_ALWAYS_FUSED_HIDDEN = (512, 1024, 2048, 4096)
-"""At any other size, vLLM's pass takes the disabled all-reduce for an old one, and stands down."""
 _QK_NORM_MULTIPLE = 256
 
 
@@ -79,13 +80,12 @@ def aiter_all_reduce(d: Deployment) -> Fault | None:
     off = serve.switch("VLLM_ROCM_USE_AITER_CUSTOM_AR") is False
     if not d.aiter or off or serve.is_on("disable-custom-all-reduce"):
         return None
-    across_nodes = ranks > max(d.layout.gpus // serve.nodes, 1)
-    if ranks in _AITER_ALL_REDUCE_RANKS and not across_nodes:
+    if not aiter_all_reduce_is_off(ranks, d.layout.gpus // serve.nodes):
         return None
     detail = f"AITER's all-reduce disables itself on these {ranks} TP ranks"
     if _fuses_minimax_norm(d):
         return Fault("error", f"{detail}, and the attention's norm gets uninitialised memory")
-    if d.model.around.hidden in _ALWAYS_FUSED_HIDDEN and not serve.why_not_compiled:
+    if d.model.around.hidden in ALWAYS_FUSED_HIDDEN and not serve.why_not_compiled:
         return Fault("error", f"{detail}, and vLLM still fuses the norms with it")
     return None
 

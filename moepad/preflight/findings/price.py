@@ -56,7 +56,7 @@ def holding(result: Assessment) -> Holding | None:
 
 
 def _nearest_unpadded(result: Assessment) -> Holding | None:
-    d = replace(result.d, seen=None, acted=None, memory=None)
+    d = replace(result.d, memory=None)
     for tp in sorted(range(1, 2 * d.layout.tp), key=lambda size: abs(size - d.layout.tp)):
         layout = d.layout._replace(tp=tp)
         other = replace(d, serve=d.serve._replace(layout=layout))

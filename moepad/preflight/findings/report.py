@@ -126,8 +126,7 @@ class Report:
             + ", ".join(dict.fromkeys(left)),
         }[self.verdict]
         if self.left_out and self.verdict in (Verdict.CLEAN, Verdict.MENDED):
-            built = self.result and self.result.d.acted is not None
-            words += f"; not checked: {'; '.join(self.left_out)}" + DRY_RUN_HINT * (not built)
+            words += f"; not checked: {'; '.join(self.left_out)}" + DRY_RUN_HINT
         if self.doubts:
             words += f"; but {'; '.join(self.doubts)}"
         if self.release_assumed and self.result:

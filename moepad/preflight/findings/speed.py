@@ -49,7 +49,7 @@ def _ep_flags(d: Deployment, kernel: str) -> str:
         layout = d.layout._replace(expert_parallel=True)
         serve = d.serve._replace(layout=layout, moe_backend=backend)
         try:
-            layer = build_layer(replace(d, serve=serve, seen=None))
+            layer = build_layer(replace(d, serve=serve))
         except (NoBackendError, NotModelledError):
             continue
         sound = not any(

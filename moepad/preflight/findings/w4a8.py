@@ -7,7 +7,7 @@ from moepad.preflight.findings.finding import Finding
 from moepad.preflight.findings.limits import VLLM
 from moepad.preflight.names import Activation, All2All, Chip, Request
 from moepad.preflight.rules.deployment import Deployment
-from moepad.shared.signs import Sign
+from moepad.shared.signs import AT_BUILD
 
 W4A8_ALIGNMENT = "w4a8-alignment"
 _MULTIPLE = 256
@@ -15,7 +15,7 @@ WHEN = {W4A8_ALIGNMENT: f"Error: int4 with FP8 activations, at sizes off CUTLASS
 SIGNS = {
     W4A8_ALIGNMENT: (
         f"add --enable-expert-parallel, or use a TP that leaves a multiple of {_MULTIPLE} columns",
-        (Sign(f"must be divisible by {_MULTIPLE}", after="w4a8_fp8"),),
+        AT_BUILD[W4A8_ALIGNMENT],
     )
 }
 

@@ -11,14 +11,6 @@ from moepad.shared.errors import BadInputError
 from moepad.shared.head_plan import Heads, Mixer
 from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format, mean_bits
 
-COVERED = (
-    *PADDED,
-    *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM"),
-    *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
-    *("KimiK3ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
-    *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
-)
-"""The architectures whose every layer has rules. The sweep holds them to vLLM's own build."""
 _HEAD_SIZES = (
     (("qwen3_next", "qwen3_5", "gemma4"), 256),
     (("qwen3_moe", "glm4_moe", "minimax_m2", "nemotron_h"), 128),

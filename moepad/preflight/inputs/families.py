@@ -189,7 +189,7 @@ _BY_ARCHITECTURES = {
     "PhiMoE": _plain("Phi-MoE", Routing.OTHER, size_key="intermediate_size"),
     "Qwen2Moe": _via_transformers("Qwen2", 35, "moe_intermediate_size"),
     "Qwen3Moe Qwen3Next Qwen3VLMoe Qwen3OmniMoe Qwen3_5Moe InternS2Preview": _QWEN3,
-    "Qwen4Exp": _QWEN3._replace(name="Qwen3.8-Next", since=29),
+    "Qwen4Exp Qwen4Moe": _QWEN3._replace(name="Qwen3.8-Next", since=29),
     "Step3Text Step3VL": _plain("Step-3", Routing.SOFTMAX),
     "Step3p5 Step3p7": _STEP,
     "Step5": _STEP._replace(name="Step-5", since=33),

@@ -24,6 +24,7 @@ BYTES_PER_WEIGHT = {
     Storage.FP8: 1.0,
     Storage.W8A8: 1.0,
     Storage.MXFP8: 1 + 1 / MXFP4_GROUP,
+    Storage.MXFP6: 0.75 + 1 / MXFP4_GROUP,
     Storage.MXFP4: 0.5 + 1 / MXFP4_GROUP,
     Storage.NVFP4: 0.5 + 1 / NVFP4_GROUP,
 }
@@ -42,6 +43,7 @@ _ENCODINGS: dict[Format | Storage, Encoding] = {
     Storage.BF16: formats.FLOAT,
     Storage.MXFP4: formats.MXFP4,
     Storage.NVFP4: formats.NVFP4,
+    Storage.MXFP6: formats.MXFP6,
     Storage.MXFP8: formats.MXFP8,
     Storage.W8A8: Encoding("int", bits=8),
 }
@@ -334,7 +336,9 @@ def _compressed_format(group: Json) -> Quant:
     kind, bits, strategy = word(weights, "type"), weights.get("num_bits"), word(weights, "strategy")
     if (kind, bits, weights.get("group_size")) == ("float", 4, MXFP4_GROUP):
         a8 = inputs.get("num_bits") == 8 and inputs.get("dynamic")
-        return Quant(Format.MXFP4_A8 if a8 else Format.MXFP4, method)
+        return Quant(Format.MXFP4_A8 if a8 else Format.MXFP4_A4 if inputs else Format.MXFP4, method)
+    if (kind, bits, weights.get("group_size")) == ("float", 6, MXFP4_GROUP):
+        return Quant(Format.MXFP6, method)
     if (kind, bits, weights.get("group_size")) == ("float", 4, NVFP4_GROUP):
         return Quant(Format.NVFP4 if inputs else Format.NVFP4_A16, method)
     if kind == "int" and not inputs and weights.get("actorder") not in ("group", True):

@@ -21,6 +21,7 @@ from moepad.preflight.rules import integers, mega_moe
 from moepad.preflight.rules.deployment import Choice, Deployment
 from moepad.preflight.rules.kernels import BLACKWELL, KERNELS, TRTLLM_BF16_LORA, TRTLLM_MXFP4_LORA
 from moepad.preflight.rules.priorities import AITER_REQUESTS, candidates
+from moepad.shared.kernels import BY_BACKEND
 from moepad.shared.plan import refined_blocks_overrun
 
 FINEST_BLOCK = 32
@@ -30,8 +31,6 @@ _ONE_SCALE = (Backend.MARLIN, Backend.FLASHINFER_CUTLASS, Backend.FLASHINFER_TRT
 
 
 def choose_backend(d: Deployment) -> Choice:
-    if d.seen and d.seen.aligned == bool(d.aligned):
-        return d.seen.backend
     if d.serve.moe_backend == Request.DEEP_GEMM_MEGA_MOE:
         return mega_moe.choose(d)
     if d.all2all is All2All.MORI and not (d.aiter_moe and d.model.gated):
@@ -57,7 +56,7 @@ def choose_backend(d: Deployment) -> Choice:
         ):
             kernels = (*kernels, TRTLLM_MXFP4_LORA)
         for kernel in kernels:
-            objection = kernel.objection(d, format)
+            objection = kernel.objection(d, format) or _lacks_bias(d, name)
             if objection is None and d.quant == _CHANNELS_AT_LOAD and name in _ONE_SCALE:
                 raise NoBackendError(f"vLLM picks {name}, which cannot quantise each row at load")
             if objection is None:
@@ -70,6 +69,14 @@ def choose_backend(d: Deployment) -> Choice:
             if objection != d.gpu.name:
                 objections[name] = objection
     raise NoBackendError(_explain(d, objections))
+
+
+def _lacks_bias(d: Deployment, name: Backend) -> str | None:
+    """From 0.36 vLLM asks."""
+    if d.release < 36 or not d.model.family.bias:
+        return None
+    emulates = name is Backend.EMULATION and d.quant.storage is Storage.NVFP4
+    return "biases" if emulates or d.quant.encoding.kind in BY_BACKEND[name].drops_bias else None
 
 
 def _without_oracle(d: Deployment) -> Choice | None:

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from moepad.preflight.inputs.around import COVERED
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.tower import TOWERS_THAT_COPE, cuts_tower
-from moepad.shared.architectures import REPLICATED_TOWERS
+from moepad.shared.architectures import COVERED, REPLICATED_TOWERS
 
 
 def why_padding_may_not_suffice(d: Deployment) -> str | None:
     """For a TP size that some layer does not suit: layers without rules may not suit it either."""
     around = d.model.around
-    if around.architecture in COVERED or d.acted is not None:
+    if around.architecture in COVERED:
         return None
     return (
         f"the plugin pads what is named here, but {around.architecture or 'this model'} has layers "
@@ -24,8 +23,7 @@ def left_out(d: Deployment) -> Iterator[str]:
     """The parts that TP cuts and that no rule has judged."""
     around, ranks = d.model.around, d.layout.tp
     name, covered = around.architecture or "this model", around.architecture in COVERED
-    if ranks == 1 or d.acted is not None:  # vLLM has built the rest
-        yield from [f"the weight loader of {name}"] * (ranks > 1 and not covered)
+    if ranks == 1:
         return
     if not covered:
         yield f"the attention, the other layers of its own and the weight loader of {name}"

@@ -63,13 +63,6 @@ class Choice(NamedTuple):
     kind: Kind
 
 
-class Seen(NamedTuple):
-    """What a live engine has built, which outranks what the rules expect."""
-
-    backend: Choice
-    aligned: bool
-
-
 @dataclass(frozen=True)
 class Deployment:
     model: Model
@@ -79,11 +72,8 @@ class Deployment:
     serve: Serve
     aligned: Sizes | None = None
     """What `align-shards` asks vLLM for, in place of the model's sizes."""
-    seen: Seen | None = None
-    acted: frozenset[str] | None = None
-    """In a live engine that has built its model: the fixes for its other layers that did act."""
     memory: Memory | None = None
-    """Of each GPU. None where the weights' size is not judged, as in a live engine."""
+    """Of each GPU. None where the weights' size is not judged."""
 
     def has(self, name: N, names: Names[N]) -> bool:
         """Whether `names` holds `name` in this release."""
@@ -211,11 +201,9 @@ class Deployment:
     def mxfp4_oracle(self) -> Oracle:
         method, family = self.quant.method, self.model.family
         if method is Method.COMPRESSED_TENSORS:
-            return (
-                Oracle.DEEPSEEK
-                if self.quant.format is Format.MXFP4_A8 and self.release >= 32
-                else Oracle.FIXED
-            )
+            if self.quant.format is Format.MXFP4_A8 and self.release >= 32:
+                return Oracle.DEEPSEEK
+            return Oracle.GPT_OSS if self.release >= 36 else Oracle.FIXED
         if method is Method.QUARK:
             rewritten = family in (DEEPSEEK_V4, DEEPSEEK_V41) and 27 <= self.release <= 30
             return Oracle.DEEPSEEK if rewritten else Oracle.GPT_OSS

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.names import (
     Activation,
     All2All,
@@ -95,6 +96,12 @@ def _aiter_w4a16_fits(d: Deployment) -> bool:
     return d.aiter and _one_replica(d) and not (d.release in (31, 32) and d.layout.ep > 1)
 
 
+def _aiter_fixes_mxfp8(d: Deployment) -> bool:
+    """Whether vLLM names the activations' format, where AITER would choose it by the batch."""
+    own_way = d.model.activation in (Activation.SITU, Activation.RELU2) or d.model.family is GPT_OSS
+    return d.release >= 36 and not own_way
+
+
 def _aiter_w4a8_fits(d: Deployment) -> bool:
     return d.aiter and _one_replica(d) and not (d.release >= 31 and d.layout.ep > 1)
 
@@ -162,10 +169,18 @@ AITER = Kernel(
     kind=Kind.AITER,
     needs=lambda d: d.aiter_moe,
 )
+AITER_MXFP4 = AITER._replace(
+    chips=(Chip.GFX950,), activations=(*AITER.activations, Activation.RELU2.since(36))
+)
 AITER_TRITON = Kernel(
     (Chip.GFX950.since(27), Chip.GFX942.since(30)),
-    (Activation.SILU, Activation.SWIGLUOAI),
-    routings=(Routing.SOFTMAX, Routing.DEEPSEEK_V4, Routing.GROUPED.since(32)),
+    (Activation.SILU, Activation.SWIGLUOAI, Activation.SWIGLUOAI_UNINTERLEAVE.since(36)),
+    routings=(
+        Routing.SOFTMAX,
+        Routing.DEEPSEEK_V4,
+        Routing.GROUPED.since(32),
+        Routing.SIGMOID_BIAS.since(36),
+    ),
     kind=Kind.MONOLITHIC,
     needs=_aiter_w4a16_fits,
 )
@@ -199,7 +214,7 @@ CUTLASS_FP8 = Kernel(
 )
 TRTLLM_MXFP4 = Kernel(
     (Chip.SM100,),
-    (Activation.SILU, Activation.SWIGLUOAI, Activation.SITU.since(27)),
+    (Activation.SILU, Activation.SWIGLUOAI, Activation.SITU.since(27), Activation.RELU2.since(36)),
     not_all2all=(),
 )
 TRTLLM_MXFP4S = (
@@ -252,7 +267,12 @@ TRTLLM_BLOCKS = TRTLLM_FP8._replace(
 )
 DEEP_GEMM = Kernel(
     FROM_HOPPER,
-    (Activation.SILU, Activation.SWIGLUSTEP, Activation.SWIGLUOAI_UNINTERLEAVE),
+    (
+        Activation.SILU,
+        Activation.SWIGLUSTEP,
+        Activation.SWIGLUOAI_UNINTERLEAVE,
+        Activation.RELU2.since(36),
+    ),
     (Format.FP8_BLOCK, Format.MXFP8),
     not_all2all=TRITON.not_all2all,
     needs=lambda d: d.deep_gemm,
@@ -296,8 +316,11 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.MARLIN: (MARLIN,),
         Backend.BATCHED_MARLIN: (MARLIN._replace(batched=True, lora=False),),
         Backend.HUMMING: (HUMMING,),
+        Backend.AITER_MXFP4_MXFP8: (
+            AITER_MXFP4._replace(needs=lambda d: d.aiter_moe and _aiter_fixes_mxfp8(d)),
+        ),
         Backend.AITER_MXFP4_BF16: (
-            AITER._replace(chips=(Chip.GFX950,)),
+            AITER_MXFP4._replace(needs=lambda d: d.aiter_moe and not _aiter_fixes_mxfp8(d)),
             AITER_TRITON._replace(chips=(Chip.GFX950.between(27, 29),)),
         ),
         Backend.AITER_TRITON_MXFP4_BF16: (AITER_TRITON,),
@@ -311,7 +334,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                 needs=_aiter_w4a8_fits,
             ),
         ),
-        Backend.AITER_MXFP4_MXFP4: (AITER._replace(chips=(Chip.GFX950,)),),
+        Backend.AITER_MXFP4_MXFP4: (AITER_MXFP4,),
         Backend.EMULATION: (
             TRITON._replace(formats=(), needs=lambda d: d.has_quark and _few_experts(d)),
         ),
@@ -415,6 +438,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.MARLIN: (MARLIN._replace(formats=()),),
         Backend.HUMMING: (HUMMING._replace(formats=()),),
     },
+    Storage.MXFP6: {Backend.HUMMING: (HUMMING._replace(formats=()),)},
     Storage.W8A8: {
         Backend.TRITON: (
             TRITON._replace(chips=(*NVIDIA, *(chip.since(27) for chip in AMD)), formats=()),

@@ -15,7 +15,11 @@ from moepad.shared.aiter_pad import (
 )
 from moepad.shared.padding import Extent
 
-SCHEMES = {Backend.AITER_MXFP4_BF16: Scheme.W4A16, Backend.AITER_MXFP4_MXFP4: Scheme.W4A4}
+SCHEMES = {
+    Backend.AITER_MXFP4_BF16: Scheme.W4A16,
+    Backend.AITER_MXFP4_MXFP8: Scheme.W4A16,
+    Backend.AITER_MXFP4_MXFP4: Scheme.W4A4,
+}
 # The first release in which a model's own file declares no intermediate pad.
 DECLARES_NONE = {MINIMAX_M3: 25, DEEPSEEK_V41: 33}
 

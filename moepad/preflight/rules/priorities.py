@@ -21,6 +21,7 @@ from moepad.preflight.rules.deployment import Deployment
 # What each value of --moe-backend stands for.
 REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
     Storage.MXFP4: {
+        Request.CUTLASS: (Backend.CUTLASS_MXFP4_MXFP4.since(36),),
         Request.DEEP_GEMM: (Backend.DEEPGEMM_MXFP4,),
         Request.FLASHINFER_TRTLLM: (
             Backend.FLASHINFER_TRTLLM_MXFP4_BF16,
@@ -35,6 +36,7 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
         Request.MARLIN: (Backend.MARLIN, Backend.BATCHED_MARLIN),
         Request.HUMMING: (Backend.HUMMING,),
         Request.AITER: (
+            Backend.AITER_MXFP4_MXFP8.since(36),
             Backend.AITER_MXFP4_BF16,
             Backend.AITER_TRITON_MXFP4_BF16.since(30),
             Backend.AITER_MXFP4_FP8,
@@ -73,6 +75,7 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
         Request.HUMMING: (Backend.HUMMING.since(25),),
         Request.TRITON: (Backend.TRITON_MXFP8.since(25),),
     },
+    Storage.MXFP6: {Request.HUMMING: (Backend.HUMMING.since(36),)},
     Storage.W8A8: {Request.TRITON: (Backend.TRITON,)},
     Storage.INTEGERS: {
         Request.MARLIN: (Backend.MARLIN,),
@@ -91,6 +94,7 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
 GPT_OSS = (
     Backend.FLASHINFER_TRTLLM_MXFP4_BF16,
     Backend.FLASHINFER_TRTLLM_MXFP4_MXFP8,
+    Backend.AITER_MXFP4_MXFP8.since(36),
     Backend.AITER_MXFP4_BF16,
     Backend.AITER_TRITON_MXFP4_BF16.since(30),
     Backend.AITER_MXFP4_FP8,
@@ -99,6 +103,7 @@ GPT_OSS = (
     Backend.FLASHINFER_CUTLASS_MXFP4_BF16,
     Backend.FLASHINFER_CUTLASS_MXFP4_MXFP8,
     Backend.CUTLASS_MXFP4_MXFP4.since(32),
+    Backend.DEEPGEMM_MXFP4.since(36),
     Backend.MARLIN,
     Backend.BATCHED_MARLIN,
     Backend.HUMMING.since(32),
@@ -130,7 +135,12 @@ NVFP4_CLAMPING = (
     Backend.HUMMING.since(28),
     Backend.EMULATION.since(28),
 )
-NVFP4_BY_TOKEN = (Backend.FLASHINFER_TRTLLM, Backend.FLASHINFER_CUTEDSL.since(32), Backend.MARLIN)
+NVFP4_BY_TOKEN = (
+    Backend.FLASHINFER_TRTLLM,
+    Backend.FLASHINFER_CUTEDSL.since(32),
+    Backend.MARLIN,
+    Backend.EMULATION.since(36),
+)
 FP8 = (
     Backend.AITER,
     Backend.FLASHINFER_TRTLLM,
@@ -188,7 +198,11 @@ def _requested(d: Deployment) -> list[Backend]:
 
 def _ranked(d: Deployment, names: Names[Backend]) -> list[Backend]:
     order = listed(names, d.release)
-    if d.release >= 32 and d.gpu.chip is Chip.SM90 and Backend.HUMMING in order:
+    if (
+        d.release >= 32
+        and d.gpu.chip is Chip.SM90
+        and {Backend.HUMMING, Backend.MARLIN} <= {*order}
+    ):
         order.remove(Backend.HUMMING)
         order.insert(order.index(Backend.MARLIN), Backend.HUMMING)
     if d.gpu.chip is Chip.SM120 and names is GPT_OSS:
@@ -222,7 +236,7 @@ def _mxfp4(d: Deployment) -> list[Backend]:
         if d.model.routing is Routing.DEEPSEEK_V4
         else Backend.EMULATION.since(27)
     )
-    return _ranked(d, (Backend.AITER_MXFP4_BF16, fallback))
+    return _ranked(d, (Backend.AITER_MXFP4_MXFP8.since(36), Backend.AITER_MXFP4_BF16, fallback))
 
 
 def _by_activation(d: Deployment, order: list[Backend]) -> list[Backend]:
@@ -239,10 +253,14 @@ def _by_activation(d: Deployment, order: list[Backend]) -> list[Backend]:
     else:
         order = [n for n in order if MXFP4_ACTIVATIONS.get(n) == wanted or n is Backend.EMULATION]
         order += [name for name in wide if name not in order and d.release >= 32]
+    if d.quant.method is Method.COMPRESSED_TENSORS:
+        order.sort(key=lambda name: name is Backend.EMULATION)
     return order + [Backend.TRITON_UNFUSED] * (unasked and d.gpu.rocm and d.release <= 26)
 
 
 def _wanted_activation(d: Deployment) -> Fed | None:
+    if d.quant.method is Method.COMPRESSED_TENSORS and d.serve.moe_backend == Request.DEEP_GEMM:
+        return Fed.FP8_BLOCK
     if d.quant.format is Format.MXFP4:
         return Fed.MXFP8 if d.serve.quantization_config.get("moe") else None
     return Fed.MXFP4 if d.quant.format is Format.MXFP4_A4 else Fed.FP8

@@ -31,11 +31,11 @@ V4_ON_A100_OR_H100 = Condition(
     ),
 )
 SITU = Condition("SITU", lambda d: d.model.activation is Activation.SITU)
-# Only DeepSeek's way of choosing a backend tells the rounding of the activation.
+# Only DeepSeek's method and its heirs tell the rounding of the activation.
 SILU_OR_SITU = Condition(
     "SiLU or SITU, not Quark",
     lambda d: (
-        d.mxfp4_oracle is Oracle.DEEPSEEK
+        (d.mxfp4_oracle is Oracle.DEEPSEEK or d.quant.method is Method.COMPRESSED_TENSORS)
         and d.model.activation in (Activation.SILU, Activation.SITU)
     ),
 )
@@ -50,6 +50,7 @@ ROCM = Condition("ROCm", lambda d: d.gpu.rocm)
 NARROW = Condition("a shard of at most 192", lambda d: d.shard <= 192)
 ALIGNED_HIDDEN = Condition("hidden is a multiple of 128", lambda d: d.hidden % 128 == 0)
 ON_ROCM = (
+    Backend.AITER_MXFP4_MXFP8,
     Backend.AITER_MXFP4_BF16,
     Backend.AITER_TRITON_MXFP4_BF16,
     Backend.AITER_MXFP4_FP8,
@@ -76,7 +77,9 @@ AT_CREATION = {
         ),
         Rounding((Backend.DEEPGEMM_MXFP4, Backend.CUTLASS_MXFP4_MXFP4), 128, 128),
         Rounding((Backend.AITER_MXFP4_BF16.between(27, 27),), 1, 1, SITU),
-        Rounding((Backend.AITER_MXFP4_BF16.since(28),), 128, 128, SILU_OR_SITU),
+        Rounding(
+            (Backend.AITER_MXFP4_BF16.since(28), Backend.AITER_MXFP4_MXFP8), 128, 128, SILU_OR_SITU
+        ),
         Rounding((Backend.TRITON_UNFUSED.since(31),), 128, 128, SILU_ON_MI300),
         Rounding((Backend.AITER_MXFP4_MXFP4.since(32),), 256, 128),
         Rounding(ON_ROCM, 256, 256, ROCM),

@@ -90,6 +90,8 @@ def why_not_modelled(d: Deployment) -> str | None:
         return f"--moe-backend {serve.moe_backend} is not modelled for these experts and this vLLM"
     if reason := _why_only_in_part(d):
         return reason
+    if d.quant.storage is Storage.MXFP6 and (d.release < 36 or d.model.family.bias):
+        return "MXFP6 experts are modelled from vLLM 0.36, and without biases"
     halves = d.quant.storage in (Storage.INTEGERS, Storage.BF16, Storage.FP8)
     if serve.dtype not in ("auto", "bfloat16", *["float16", "half"] * halves):
         return f"--dtype {plain(serve.dtype)} is not modelled for {d.quant.format} experts"

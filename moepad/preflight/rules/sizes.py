@@ -10,6 +10,7 @@ from moepad.preflight.rules.backend import choose_backend, keeps_whole_blocks, r
 from moepad.preflight.rules.deployment import Choice, Deployment
 from moepad.preflight.rules.integers import falls_back, misplaces_zero_points
 from moepad.preflight.rules.rounding import AFTER_LOADING, AT_CREATION, Rounding
+from moepad.shared.features import load_obstacle
 from moepad.shared.formats import FLOAT, ModelLoader
 from moepad.shared.kernels import BY_BACKEND
 from moepad.shared.padding import MXFP4_GROUP, Extent, Sharding, round_up, shard
@@ -92,7 +93,7 @@ def build_layer(d: Deployment) -> StockLayer:
             "shards"
         )
     backend = choose_backend(d)
-    if d.quant.storage is Storage.MXFP8 and d.shard % MXFP4_GROUP:
+    if d.quant.storage in (Storage.MXFP6, Storage.MXFP8) and d.shard % MXFP4_GROUP:
         raise SizeRefusedError(f"a shard of {d.shard} is no whole number of groups of 32")
     if backend.name is Backend.DEEPGEMM_MEGA_MOE:
         whole = Sizes(d.hidden, d.shard)
@@ -157,7 +158,9 @@ def to_plan(d: Deployment) -> Layer:
         model.family.bias,
         d.gpu.chip is Chip.GFX950,
         encoding.kind if at_load else None,
-        OWN_LOADER * (model.family.loader is not ModelLoader.COMMON),
+        OWN_LOADER
+        if model.family.loader is not ModelLoader.COMMON
+        else load_obstacle(d.serve.other_flags),
     )
 
 

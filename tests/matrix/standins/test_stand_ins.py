@@ -59,6 +59,7 @@ def signatures_in(file, names):
     return found
 
 
+@pytest.mark.gpu
 def test_vllms_calls_bind_to_the_installed_aiter(in_ranks):
     spec = PathFinder.find_spec("aiter")
     root = spec and Path(spec.origin).parent
@@ -121,7 +122,7 @@ def test_the_columns_of_640_that_stage_1_computes_and_writes(kernel, pad, column
 def test_gpt_oss_stage_1_heeds_the_pad_but_on_large_batches_at_tp1(tokens, inner, heeded):
     swiglu = aiter_kernels.ActivationType.Swiglu
     problem = aiter_kernels.Problem(tokens, 3072, inner, 128, 4, swiglu, interleaved=True)
-    first, _ = aiter_kernels.choose(problem, asked_for_fp4=False)
+    first, _ = aiter_kernels.choose(problem, asked_dtype="")
     assert aiter_kernels.heeds_pads(first, bias=True) == heeded
 
 

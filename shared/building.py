@@ -1,0 +1,61 @@
+"""The one wrapper around vLLM's `initialize_model`, and the ordered list of steps that it runs."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from moepad.shared.fix import Build, Function, Patch, Stage, Step
+from moepad.shared.formats import is_a
+from moepad.shared.layers import kinds_of_layers
+from moepad.shared.patching import Hooks
+
+UTILS = "vllm.model_executor.model_loader.utils"
+_steps: dict[Step, list[Hooks]] = {}
+"""Fixes may share a step. It runs once, until the last of them gives up."""
+_under_way = ContextVar("building", default=False)
+
+
+def add(steps: Sequence[Step], owner: Hooks) -> None:
+    """The `owner`'s patches must include PATCH."""
+    for step in steps:
+        _steps.setdefault(step, []).append(owner)
+
+
+def _run(build: Build, *stages: Stage) -> None:
+    for step in sorted(_steps, key=lambda step: step.stage):
+        if step.stage in stages and not all(owner.abandoned for owner in _steps[step]):
+            step.run(build)
+
+
+def built(config: Any, model_config: Any, model: Any) -> Build:
+    return Build(config, model_config, model, kinds_of_layers(model))
+
+
+def _wrap_initialize(original: Function) -> Function:
+    def initialize_model(*args: Any, **kwargs: Any) -> Any:
+        if _under_way.get():  # a multimodal model builds its language model in the same way
+            return original(*args, **kwargs)
+        # By their classes, which outlast the parameters' names.
+        config, model_config = (
+            next((each for each in (*args, *kwargs.values()) if is_a(type(each), name)), None)
+            for name in ("VllmConfig", "ModelConfig")
+        )
+        if config is None:
+            return original(*args, **kwargs)
+        build, token = Build(config, model_config or config.model_config), _under_way.set(True)
+        try:
+            _run(build, Stage.BEFORE)
+            build = built(config, build.model_config, original(*args, **kwargs))
+            _run(build, Stage.MEND, Stage.CHECK, Stage.JUDGE)
+        except Exception as error:
+            build.error = error
+            _run(build, Stage.FAILED)
+            raise
+        finally:
+            _under_way.reset(token)
+        return build.model
+
+    return initialize_model
+
+
+PATCH = Patch(UTILS, "initialize_model", _wrap_initialize)
