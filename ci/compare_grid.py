@@ -108,6 +108,8 @@ def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -
         )
     rng = random.Random(f"{variant.name} {gpu} {release}")
     backends = [name for name, spec in REQUESTS[quant.storage].items() if listed(spec, release)]
+    if not backends:  # this release lacks the format
+        return
     if variant.published:  # where most is padded
         yield from (_on(plain, Layout(16))._replace(moe_backend=name) for name in backends)
     all2all = f"{ALL2ALL} {'mori_high_throughput' if amd else NVIDIA_ALL2ALL}".split()

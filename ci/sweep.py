@@ -22,6 +22,7 @@ REPORTS = WORK / "reports"
 RELEASES = tuple(KNOWN.values())
 NEWEST = "newest"
 _LOAD_PATHS = ("load_paths", "fail_closed", "pad_experts", "around_padded_heads")
+_OF_THE_NEWEST = ("guarded_engines", "other_loads", "converted_shards")
 COMMANDS = {
     "verify": ("-m", "moepad", "verify", "--lane", "cpu", "--json"),
     "preflight": (str(ROOT / "ci/compare_preflight.py"), "--json"),
@@ -30,11 +31,16 @@ COMMANDS = {
         *("-m", "pytest", "--quiet"),
         *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in _LOAD_PATHS),
     ),
+    "guard": (
+        *("-m", "pytest", "--quiet"),
+        *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in _OF_THE_NEWEST),
+    ),
     "engines": ("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
 }
-# `make test` runs both on the pinned release too.
+# `make test` runs these on the pinned release too.
 ONLY_ON = {
     "load-paths": (RELEASES[0], RELEASES[-1], NEWEST),
+    "guard": (RELEASES[-1], NEWEST),
     "engines": (*RELEASES[::3], RELEASES[-1], NEWEST),
 }
 SERVERS = {

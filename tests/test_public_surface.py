@@ -1,4 +1,4 @@
-"""What earlier releases offered keeps working. stored/surface.json only ever grows."""
+"""What earlier releases offered their users keeps working."""
 
 import inspect
 import json

@@ -112,6 +112,7 @@ HAZARDS = {
     "no-token-batching": (replace(BF16, backend="batched_triton"), {}),
     "kernel-drops-bias": (replace(BF16, backend="flashinfer_cutlass"), {"moe.has_bias": True}),
     "router-expert-count": (BF16, {"layer.scoring_func": "sqrtsoftplus"}),
+    "no-weight-layout": (replace(BY_ID["align-ct-mxfp4-704-tp2"], vendor="amd", tp=1), {}),
     "shard-overflow": (PADDED, {"moe.intermediate_size_per_partition": 160}),
     "loader-ignores-padding": (PADDED, {"text.model_type": "inkling_model"}),
 }

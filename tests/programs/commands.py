@@ -14,7 +14,7 @@ from moepad.matrix.process.host import Host
 
 if __name__ == "__main__":
     printed = []
-    with Host(CPU, status.LENIENT) as host:
+    with Host(CPU) as host:
         status.Host = revert.Host = plan.Host = lambda *_: nullcontext(host)
         for command in sys.argv[1:]:
             sys.argv = command.split()

@@ -17,7 +17,7 @@ def call_during_a_measurement(rank, folder, job):
         layer = Layer(job.case.experts, config, device)
         layer.process()
         experts, answers = layer.experts.quant_method.moe_kernel.fused_experts, []
-        op = rocm_aiter_ops.fused_moe = staticmethod(lambda **_: "the op's answer")
+        op = rocm_aiter_ops.fused_moe = staticmethod(lambda intermediate_pad=0: "the op's answer")
 
         def apply(self, **_):
             with ThreadPoolExecutor() as pool:

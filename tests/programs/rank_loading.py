@@ -161,7 +161,8 @@ def padded_at_the_end(rank, folder, job):
         @functools.wraps(align)
         def regressed(*args, **kwargs):
             padded = align(*args, **kwargs)
-            for target, source in zip(padded[:rows_first], args, strict=False):
+            given = signature.bind(*args, **kwargs).args
+            for target, source in zip(padded[:rows_first], given, strict=False):
                 if target is not source:
                     target.zero_()
                     target[:, : source.shape[1]] = source

@@ -8,7 +8,13 @@ from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from moepad.shared.layers import FUSED_MOE
 
-_MOE_CODE = (FUSED_MOE, "vllm.model_executor.layers.quantization", "vllm._aiter_ops")
+_MOE_CODE = (
+    FUSED_MOE,
+    "vllm.model_executor.layers.quantization",
+    "vllm._aiter_ops",
+    "moepad.guard",
+    "moepad.rocm_fix",
+)
 
 # No case uses these. Importing the first starts compilers in the background, and some versions of
 # the second cannot be imported on Python 3.11.

@@ -149,10 +149,10 @@ def test_variables_come_from_the_environment(model, run, monkeypatch):
         ("0.25.1+empty", 25, False),
         ("0.25.0", 25, True),
         ("0.33.1.dev7+gabc", 33, True),
-        ("0.1.dev1+gabc", 35, True),
+        ("0.1.dev1+gabc", 36, True),
         ("0.11.0", 24, True),
-        ("0.99.0", 35, True),
-        ("1.0.0", 35, True),
+        ("0.99.0", 36, True),
+        ("1.0.0", 36, True),
     ],
 )
 def test_releases(version, release, assumed):

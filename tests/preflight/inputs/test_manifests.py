@@ -160,8 +160,8 @@ def test_a_loop_is_several_deployments(read):
     [
         ("host:5000/vllm/vllm-openai:v0.26.0-cu129@sha256:ab", "0.26.0", False),
         ("rocm/vllm:rocm7.1_vllm_0.28.0_20260801", "0.28.0", False),
-        ("vllm/vllm-openai:latest", "0.35.0", True),
-        ("team/chat:0.26.0", "0.35.0", True),
+        ("vllm/vllm-openai:latest", "0.36.0", True),
+        ("team/chat:0.26.0", "0.36.0", True),
     ],
 )
 def test_the_release_comes_from_the_tag(read, image, release, assumed):
