@@ -15,8 +15,8 @@ _HEAD = """\
 `make sweep` writes this section. It installs each official wheel in turn and runs `moepad verify`
 on the cpu lane, `moepad status`, and the comparison of `moepad check` with the release's own code.
 On the oldest and the newest it also tests every load path, and on the newest the guard in whole
-engines. On every third and the newest it runs an engine of each padded architecture that the release can run on a CPU. Vendor kernels are stood in,
-so no cell is a B200's or an MI355X's result.
+engines. On every third and the newest it runs an engine of each padded architecture that the
+release can run on a CPU. Vendor kernels are stood in, so no cell is a B200's or an MI355X's result.
 
 A cell counts the fix's cases that stock vLLM fails and the plugin mends. In a case that is not
 reproduced the fix acts, but stock vLLM is right too: AITER's kernel for that shape bears the pad.
