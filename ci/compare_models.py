@@ -135,7 +135,7 @@ def _read(config: dict[str, Any], serve: Serve) -> dict[str, Any]:
         "top_k": model.top_k,
         "activation": model.activation,
         "bias": model.family.bias,
-        "clamped": model.clamped,
+        "clamped": d.clamped,
         "routing": d.routing,
         "sequence_parallel": d.sequence_parallel,
     }

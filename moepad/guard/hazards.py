@@ -55,13 +55,22 @@ def no_weight_layout(build: Build, layer: Any) -> Fault | None:
     return Fault(detail, "Use a checkpoint in another format", "no-weight-layout")
 
 
+def _sends_batched(config: Any) -> bool:
+    """vLLM's own answer also counts `batched_triton`, for which nothing groups the tokens."""
+    parallel = config.moe_parallel_config
+    if parallel.use_deepep_ll_kernels or parallel.use_nixl_ep_kernels:
+        return True
+    by_vllm = getattr(config, "use_batched_activation_format", False)
+    return by_vllm and config.moe_backend != "batched_triton"
+
+
 def no_token_batching(build: Build, layer: Any) -> Fault | None:
     """vLLM asserts this as it builds the kernel."""
     experts = getattr(layer.quant_method, "experts_cls", None)
     if experts is None or experts.is_monolithic():
         return None
     takes_batched = experts.activation_format().name == "BatchedExperts"
-    if takes_batched == layer.moe_config.moe_parallel_config.use_batched_activation_format:
+    if takes_batched == _sends_batched(layer.moe_config):
         return None
     wants = "grouped by expert" if takes_batched else "as they come"
     detail = f"{experts.__name__} takes tokens {wants}, which is not how they are sent here"

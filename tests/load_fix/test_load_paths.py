@@ -58,7 +58,7 @@ def drawn(quant, rng):
 
 LAYOUTS = [
     layout("bf16", 256, 512, 3),
-    layout("ct-mxfp4", 256, 704, 2),
+    layout("ct-mxfp4", 256, 736, 2),
     layout("mxfp4", 448, 352, 2),
     *(drawn(quant, random.Random(f"{quant} {draw}")) for quant in BACKENDS for draw in (0, 1)),
 ]
@@ -110,7 +110,7 @@ def test_the_models_whose_checkpoints_fuse_their_experts(in_turn, model, case):
 
 
 @pytest.mark.skipif(not has("model_loader/reload/plan.py"), reason="no planned reloads")
-@pytest.mark.parametrize("case", [layout("ct-mxfp4", 256, 704, 2)])
+@pytest.mark.parametrize("case", [layout("ct-mxfp4", 256, 736, 2)])
 def test_planned_reloads_after_marlins_own_preparation(in_turn, case):
     holds(in_turn("rank_load_paths:with_marlins_preparation", case, ["planned"]))
 
@@ -143,7 +143,8 @@ def test_block_fp8_that_vllm_will_not_shard_in_whole_blocks_loads_right(in_turn,
 @pytest.mark.parametrize("case", [layout("fp8-block", 256, 640, 4, "flashinfer_trtllm")])
 def test_block_fp8_on_trtllm_stays_refused_with_a_bias_or_lora(in_turn, case):
     biased = in_turn("rank_load_paths:as_loaded", case, True, may_fail=True)
-    assert "RefusedError" in biased and "would leave out the experts' biases" in biased
+    # From 0.36 vLLM itself takes no padded size for it, and its own error stands.
+    assert "would leave out the experts' biases" in biased or "no LoRA or expert bias" in biased
     stock, fixed = (
         in_turn("rank_load_paths:as_loaded", replace(case, lora=True), env=env, may_fail=True)
         for env in (STOCK, {})

@@ -85,8 +85,9 @@ def heads_quantised_in_blocks(rank, folder, job):
     from vllm.model_executor.layers import mla
 
     mla.MLAAttention = lambda **_: torch.nn.Identity()  # its kernels need a GPU too
-    kernel = kernels.TritonFp8BlockScaledMMKernel  # only its GPU is pretended
-    kernel.is_supported = classmethod(lambda *_: (True, None))
+    names = ("TritonFp8BlockScaledMMKernel", "TritonFp8BlockLinearKernel")
+    kernel = next(getattr(kernels, name) for name in names if hasattr(kernels, name))
+    kernel.is_supported = classmethod(lambda *_: (True, None))  # only its GPU is pretended
     kernels.choose_scaled_mm_linear_kernel = lambda *_, **__: kernel
     architecture, model_type, text = MODELS["glm-4.7-flash"]
     table = _COMMON | text | {"architectures": [architecture], "model_type": model_type}

@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import sys
+from importlib import import_module
 
 import rank_engine
 
@@ -40,6 +41,7 @@ def launch(rank, scratch, launcher, model, words):
     sys.argv = list(
         map(str, [*launcher, *model, *flags(rank, scratch), "--host=127.0.0.1", *words])
     )
+    import_module("urllib3")  # which binds to loopback as it is imported, to see if IPv6 works
     sys.addaudithook(watch)
     try:
         runpy.run_module(launcher[0], run_name="__main__")

@@ -271,8 +271,11 @@ def with_marlins_preparation(rank, folder, job, paths):
     def repack(b_q_weight, size_k, size_n, num_bits, **_):
         return b_q_weight.flip(0, 1).reshape(size_k // 16, size_n * num_bits // 2)
 
-    real = runpy.run_path(marlin_utils_fp4.__file__)["prepare_moe_fp4_layer_for_marlin"]
-    rebind(real.__name__, marlin.keep_fp4_layer, real)
+    real = runpy.run_path(marlin_utils_fp4.__file__)
+    # Where vLLM has the first, compressed-tensors MXFP4 goes through that.
+    names = ("prepare_moe_fp4_layer_for_marlin", "prepare_moe_mxfp4_layer_for_marlin")
+    name = next(filter(real.get, names))
+    rebind(name, getattr(marlin_utils_fp4, name), real[name])
     _custom_ops.gptq_marlin_repack = repack
     globals()["scrambled"] = lambda model: model
     return every_path(rank, folder, job, paths)

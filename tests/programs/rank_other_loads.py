@@ -10,6 +10,7 @@ from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log
 from moepad.shared.layers import live_columns
+from moepad.shared.patching import rebind
 from moepad.shared.state import state_of
 
 
@@ -184,6 +185,12 @@ def mxfp6_columns(rank, folder, job):
         json.dumps(write(*args)).replace("mxfp4", "mxfp6").replace('bits": 4', 'bits": 6')
     )
     with started(job, rank, folder) as (config, device):
+        from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
+        from vllm.model_executor.layers.quantization.utils import humming
+
+        # Humming's library needs a GPU, and only the choice of its kernel asks for it.
+        choose = humming.select_humming_moe_experts
+        rebind(choose.__name__, choose, lambda **_: fused_humming_moe.HummingIndexedExperts)
         layer = Layer(spec, config, device).experts
         groups = torch.arange(1, spec.intermediate // 32 + 1, dtype=torch.uint8)
         rows = groups.repeat_interleave(32)[:, None].repeat(1, spec.hidden * 3 // 4)

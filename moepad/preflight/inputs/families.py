@@ -21,6 +21,7 @@ class Family(NamedTuple):
     bias: bool = False
     clamps: bool = False
     """The model passes the config's `swiglu_limit` to its experts."""
+    clamps_since: int = 0
     sequence_parallel: bool = True
     sequence_parallel_since: int = 0
     via_transformers: bool = False
@@ -131,7 +132,9 @@ _BY_ARCHITECTURES = {
     "BailingMoeFor BailingMoeV2": _plain("Bailing", None),
     "BailingMoeV3 MingV3": _BAILING_V3,
     "Beam": _plain("Beam", None, 33, scoring="sigmoid"),
-    "Cohere2Moe": _plain("Cohere-2", None, size_key="intermediate_size"),
+    "Cohere2Moe": _plain(
+        "Cohere-2", None, size_key="intermediate_size", clamps=True, clamps_since=36
+    ),
     "DeepseekFor DeepseekV2 DeepseekV3 DeepseekVL DeepseekOCR GlmMoeDsa Dots3Note": _DEEPSEEK_V3,
     "KimiK25 KimiVL MistralLarge3 UnlimitedOCR": _DEEPSEEK_V3,
     "Ernie4_5_Moe": _plain("ERNIE-4.5", Routing.OTHER),
@@ -185,7 +188,7 @@ _BY_ARCHITECTURES = {
     "PanguProMoE PanguUltraMoE": _plain(
         "Pangu", Routing.GROUPED, router_bias="router_enable_expert_bias", **_SHARES
     ),
-    "Param2MoE": _plain("Param-2", None, scoring="sigmoid"),
+    "Param2MoE": _via_transformers("Param-2", 36, "moe_intermediate_size", scoring="sigmoid"),
     "PhiMoE": _plain("Phi-MoE", Routing.OTHER, size_key="intermediate_size"),
     "Qwen2Moe": _via_transformers("Qwen2", 35, "moe_intermediate_size"),
     "Qwen3Moe Qwen3Next Qwen3VLMoe Qwen3OmniMoe Qwen3_5Moe InternS2Preview": _QWEN3,

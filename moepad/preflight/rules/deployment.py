@@ -141,6 +141,10 @@ class Deployment:
         return shared and self.has(self.all2all, SEQUENCE_PARALLEL)
 
     @property
+    def clamped(self) -> bool:
+        return self.model.clamped and self.release >= self.model.family.clamps_since
+
+    @property
     def routing(self) -> Routing:
         if self.release < self.model.family.routing_since:
             return Routing.OTHER

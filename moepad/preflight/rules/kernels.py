@@ -110,7 +110,7 @@ def _trtllm_fp8_clamps(d: Deployment) -> bool:
     if d.quant.format is Format.MXFP8:
         return True
     block = d.quant.format is Format.FP8_BLOCK
-    return not d.model.clamped or d.release <= 28 or (d.release >= 30 and block)
+    return not d.clamped or d.release <= 28 or (d.release >= 30 and block)
 
 
 TRITON = Kernel(

@@ -273,7 +273,7 @@ def _nvfp4(d: Deployment) -> list[Backend]:
         order = [Backend.MARLIN] if _forces_marlin(d) else _ranked(d, NVFP4)
     if d.quant.method is Method.AT_LOAD and d.release >= 31:
         order = [name for name in order if d.has(name, NVFP4_BY_TOKEN)]
-    return [name for name in order if not d.model.clamped or d.has(name, NVFP4_CLAMPING)]
+    return [name for name in order if not d.clamped or d.has(name, NVFP4_CLAMPING)]
 
 
 def _fp8(d: Deployment) -> list[Backend]:
