@@ -90,7 +90,7 @@ def log() -> float:
 
 TARGETS = {
     "Registering the plugins": (registration, 0.25),
-    "The guard's rules, with their import": (guard, 0.2),
+    "The guard's verdict on a model": (guard, 0.2),
     "`check --from`, 200 deployments": (fleet, 2.0),
     "`explain`, 256 MiB of log": (log, 2.5),
 }

@@ -34,6 +34,7 @@ COMMANDS = {
     "guard": (
         *("-m", "pytest", "--quiet"),
         *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in _OF_THE_NEWEST),
+        str(ROOT / "tests/rocm_fix/test_aiter_intermediate_pad.py"),
     ),
     "engines": ("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
 }

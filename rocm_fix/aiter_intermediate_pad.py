@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from moepad.rocm_fix.declared import (
@@ -32,6 +33,7 @@ from moepad.shared.layers import (
     is_gpt_oss,
     layer_padding,
 )
+from moepad.shared.padding import MXFP4_GROUP, round_up
 from moepad.shared.protocols import Experts, MoEConfig, RoutedExperts
 from moepad.shared.settings import AITER_SCOPE, Settings
 from moepad.shared.state import Reading, ZeroFill, remember, state_of
@@ -40,16 +42,14 @@ _CURE = "Use a layout whose experts need no padding, as `moepad check MODEL --gp
 _DECLARES_A_PAD = Fault("vLLM declares a pad to AITER", _CURE, certain=False)
 
 
-def _has_droppable_pad(layer: Any) -> bool:
-    """Whether the layer is non-SITU MXFP4 on AITER's fused MoE, or on an AITER kernel that is new,
-    and stock vLLM asks for a pad."""
+def _is_for_the_fix(layer: Any) -> bool:
+    """Whether it is non-SITU MXFP4 on AITER's fused MoE, or on an AITER kernel that is new."""
     backend = backend_of(layer)
     if not backend.startswith("AITER_MXFP4"):
         return False
-    kernel, config = kernel_of(layer.quant_method, backend), layer.moe_config
-    if kernel.known and kernel.name != "AITER":
-        return False
-    return config.activation.name != "SITU" and _stock_request(config) > 0
+    kernel = kernel_of(layer.quant_method, backend)
+    takes_pads = kernel.name == "AITER" or not kernel.known
+    return takes_pads and layer.moe_config.activation.name != "SITU"
 
 
 def _kind(experts: Experts) -> LayerKind:
@@ -75,6 +75,8 @@ def _lower_pad(experts: Experts, request: int, limit: int) -> int:
 
 def _report_zero_fill(found: ZeroFill) -> None:
     name, dirty = found.layer_name, found.dirty
+    if found.extent is None or not found.extent.pad:  # it was not read, or there is none
+        return
     if found.reading is Reading.DUMMY:
         fix_log.note_zero_fill(name, "dummy")
         return
@@ -83,7 +85,7 @@ def _report_zero_fill(found: ZeroFill) -> None:
         fix_log.refuse_weights(
             FIX.id,
             f"{name}: the intermediate padding of {', '.join(dirty)} is not clean, and "
-            f"{FIX.id} has AITER compute those columns, so the output would be wrong or NaN. "
+            "AITER computes those columns, so the output would be wrong or NaN. "
             "Whatever loaded these weights must leave their padding zero, as vLLM's default loader "
             "does, and as a reload does while reload-padding is on.",
         )
@@ -91,6 +93,12 @@ def _report_zero_fill(found: ZeroFill) -> None:
 
 def _leave_finding(config: MoEConfig, finding: ZeroFill | None) -> None:
     remember(config, state_of(config)._replace(zero_fill=finding))
+
+
+def _take_finding(experts: Experts) -> ZeroFill | None:
+    finding = state_of(experts.moe_config).zero_fill
+    _leave_finding(experts.moe_config, None)
+    return finding
 
 
 def _stock_request(config: MoEConfig) -> int:
@@ -109,10 +117,8 @@ def _droppable_request(experts: Experts) -> int:
     return request
 
 
-def _mend(experts: Experts, request: int) -> None:
+def _mend(experts: Experts, request: int, finding: ZeroFill | None) -> None:
     config, kind = experts.moe_config, _kind(experts)
-    finding = state_of(config).zero_fill
-    _leave_finding(config, None)
     scope = Settings.from_env().aiter_scope
     try:
         extent = (finding and finding.extent) or layer_padding(config).intermediate
@@ -125,6 +131,8 @@ def _mend(experts: Experts, request: int) -> None:
         fix_log.unrecognised(FIX.id, problem, _DECLARES_A_PAD)
         return
     if pad == stock:
+        if finding and not pad:
+            _report_zero_fill(finding)
         return
     if finding and finding.reading is Reading.FAILED:
         problem = f"it cannot read the padding that AITER would compute ({finding.problem})"
@@ -145,8 +153,11 @@ def _mend(experts: Experts, request: int) -> None:
 def _wrap_init(original: Function) -> Function:
     def init(experts: Experts, *args: Any, **kwargs: Any) -> None:
         original(experts, *args, **kwargs)
+        finding = fix_log.decide(FIX.id, _take_finding, experts)
         if request := fix_log.decide(FIX.id, _droppable_request, experts):
-            _mend(experts, request)
+            _mend(experts, request, finding)
+        elif finding:  # vLLM itself declares no pad, so AITER computes the padding here too
+            _report_zero_fill(finding)
 
     return init
 
@@ -158,7 +169,11 @@ def _read_padding(layer: RoutedExperts, tensors: dict[str, Any]) -> ZeroFill:
     remember(config, state_of(config)._replace(converted=True))
     if first and is_dummy_load():
         return ZeroFill(Reading.DUMMY, name, extent)
-    dirty = dirty_tensors(tensors, extent, interleaved=is_gpt_oss(config))
+    # A vLLM that shards by whole groups gives a rank up to that many live columns.
+    beyond = replace(
+        extent, live=min(round_up(extent.live, MXFP4_GROUP), extent.allocated, extent.logical)
+    )
+    dirty = dirty_tensors(tensors, beyond, interleaved=is_gpt_oss(config))
     return ZeroFill(Reading.READ, name, extent, tuple(dirty))
 
 
@@ -167,7 +182,7 @@ def _wrap_convert(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def convert(layer: RoutedExperts, *args: Any, **kwargs: Any) -> Any:
-        if fix_log.decide(FIX.id, _has_droppable_pad, layer):
+        if fix_log.decide(FIX.id, _is_for_the_fix, layer):
             try:
                 finding = _read_padding(layer, signature.bind(layer, *args, **kwargs).arguments)
             except Exception as error:
@@ -179,7 +194,9 @@ def _wrap_convert(original: Function) -> Function:
 
 
 def _faults(build: Build) -> Iterator[Fault]:
-    for layer in filter(_has_droppable_pad, build.layers):
+    for layer in filter(_is_for_the_fix, build.layers):
+        if _stock_request(layer.moe_config) <= 0:
+            continue
         try:
             experts = stock_experts(layer)
             extent = layer_padding(layer.moe_config, layer).intermediate

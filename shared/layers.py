@@ -1,9 +1,11 @@
 """Reads the padding model off vLLM's layers."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
+from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -157,12 +159,18 @@ def is_dummy_load() -> bool:
     return load_format() == "dummy"
 
 
+@cache
+def _streams_by_size(experts: Any) -> bool:
+    """Where its slicer is given no size, it cuts as the loader of a whole checkpoint does."""
+    return "size" in inspect.signature(experts._narrow_for_rank).parameters
+
+
 def _track_streamed_experts(original: Function) -> Function:
     def weight_loader(layer: RoutedExperts, shard_id: object, *args: Any, **kwargs: Any) -> Any:
         # A fix that needs the columns will miss the same field, and say so.
         with suppress(AttributeError):
             config, share = layer.moe_config, None
-            if shard_id in ("gpt_oss_w13", "gpt_oss_w2"):
+            if shard_id in ("gpt_oss_w13", "gpt_oss_w2") and _streams_by_size(type(layer)):
                 step, logical = config.intermediate_size_per_partition, logical_intermediate(config)
                 share = Share(logical, range(logical)[config.tp_rank * step :][:step])
             remember(config, state_of(config)._replace(share=share))
@@ -171,7 +179,7 @@ def _track_streamed_experts(original: Function) -> Function:
     return weight_loader
 
 
-# gpt-oss weights that arrive one expert at a time are sharded by the allocated size, not
+# Older releases shard gpt-oss weights that arrive one expert at a time by the allocated size, not
 # block-wise. Every fix that asks for `live_columns` includes this patch.
 TRACK_STREAMED_EXPERTS = Patch(
     "vllm.model_executor.models.gpt_oss",

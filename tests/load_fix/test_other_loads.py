@@ -119,7 +119,6 @@ def test_mxfp6_is_cut_between_its_groups(in_ranks):
     assert found == [[[1, 2, 3, 0]] * 3, [[4, 5]] * 3]
 
 
-@pytest.mark.fault("w4a16")
 def test_a_dummy_start_takes_effect_and_is_read_only_with_real_weights(in_ranks):
     found = in_ranks(
         "rank_other_loads:dummy_then_real", replace(BY_ID["split-704-tp4-aiter"], tp=4)

@@ -94,8 +94,9 @@ def streamed_load(rank, folder, job):
             projection, _, kind = last.rpartition("_")
             name = f"{names[projection]}_{kinds[kind]}"
             layer.model.load_weights((f"{prefix}.{e}.{name}", t) for e, t in enumerate(stack))
+        filled = int(layer.experts.w13_weight[0].any(1).sum()) // 2
         layer.process()
-        return fix_log.engine.zero_fill, live_columns(layer.experts.moe_config)
+        return fix_log.engine.zero_fill, len(live_columns(layer.experts.moe_config)), filled
 
 
 def loaded_columns(rank, folder, job):

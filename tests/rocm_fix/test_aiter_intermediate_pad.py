@@ -50,6 +50,7 @@ def test_hidden_pad_stays(cpu_host):
     assert (hidden_pad, intermediate_pad > 0, result.fixed.pads) == (128, True, [(128, 0)])
 
 
+@PLAIN
 def test_a_padded_layer_of_another_scheme_keeps_its_pad(in_ranks):
     assert in_ranks("rank_loading:other_scheme_on_aiter", "w4a16")[0].value == (None, 128)
 
@@ -91,12 +92,13 @@ def test_streamed_gpt_oss_experts_are_clean(in_ranks):
     results = in_ranks(
         "rank_loading:streamed_load", replace(NARROW_GPT_OSS, tp=2), env={STRICT: "1"}
     )
-    clean = {LAYER: "clean"}
-    assert [r.value for r in results] == [(clean, range(1536)), (clean, range(1536, 2880))]
+    findings, believed, filled = zip(*(result.value for result in results), strict=True)
+    assert believed == filled and sum(filled) == 2880
+    assert findings[-1] == {LAYER: "clean"}
 
 
-@PLAIN
 def test_dirty_padding_is_refused(in_ranks):
+    """On the default backend, whether vLLM or the fix declares 0."""
     dirt = ("w2_weight", (0, 0, 300))
     [result] = in_ranks("rank_loading:dirty_load", "w4a16", *dirt, may_fail=True)
     assert result.error.startswith(f"RefusedError: moepad: {LAYER}")

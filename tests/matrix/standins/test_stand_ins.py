@@ -126,6 +126,14 @@ def test_gpt_oss_stage_1_heeds_the_pad_but_on_large_batches_at_tp1(tokens, inner
     assert aiter_kernels.heeds_pads(first, bias=True) == heeded
 
 
+def test_activations_that_vllm_names_outrank_aiters_own_choice(monkeypatch):
+    monkeypatch.delenv("AITER_BF16_FP8_MOE_BOUND", raising=False)
+    silu = aiter_kernels.ActivationType.Silu
+    decode = aiter_kernels.Problem(1, 5120, 640, 384, 6, silu, interleaved=True)
+    assert aiter_kernels.choose(decode, "") == aiter_kernels.CK_TILE
+    assert aiter_kernels.choose(decode, aiter_kernels.FP8)[0].startswith("flydsl_moe1_afp8_")
+
+
 @pytest.mark.parametrize("name", ["gpt-oss-aiter-tp1", "v41-tp4-576-to-640"])
 def test_tolerances_admit_fp8_activations_but_not_one_dropped_block(in_ranks, name):
     rounded, dropped = (
