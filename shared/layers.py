@@ -40,10 +40,11 @@ def routed_layers(model: Any) -> Iterator[RoutedExperts]:
 
 
 def kinds_of_layers(model: Any) -> list[Any]:
-    """One of the model's routed layers for each kind: a model's many are mostly alike."""
+    """One of the model's routed layers for each kind: a model's many are mostly alike. Every build
+    comes here, so it relies on none of vLLM's names."""
     kinds: dict[object, Any] = {}
     for layer in routed_layers(model):
-        config, method = layer.moe_config, layer.quant_method
+        config, method = getattr(layer, "moe_config", None), getattr(layer, "quant_method", None)
         tensors = tuple((each.shape, each.dtype) for each in layer.parameters(recurse=False))
         more = (getattr(config, "activation", None), getattr(method, "experts_cls", None))
         kinds.setdefault((type(layer), type(method), *more, tensors), layer)

@@ -63,7 +63,7 @@ class LayerState(NamedTuple):
 
 def state_of(config: object) -> LayerState:
     """`config` is a layer's FusedMoEConfig, a linear layer or an embedding."""
-    state: LayerState = vars(config).get(_ATTRIBUTE, LayerState())
+    state: LayerState = getattr(config, "__dict__", {}).get(_ATTRIBUTE, LayerState())
     return state
 
 

@@ -149,10 +149,12 @@ def _wrap_process(original: Function) -> Function:
 
 def _unseen(is_moe: bool) -> Judgement:
     """Of a model that was loaded past both places where the guard looks."""
+    if not is_moe:
+        return verdict.NO_EXPERTS
     words = "vLLM loaded the model without showing it to the guard"
     disabled = Settings.from_env().disabled
     idle = [name for name in FIX_IDS if name not in disabled and not fix_log.is_installed(name)]
-    if not (idle and is_moe):
+    if not idle:
         return Judgement(UNKNOWN, f"could not tell: {words}")
     return verdict.broken([verdict.Found(name, Fault(words, certain=False)) for name in idle])
 

@@ -14,6 +14,8 @@ from moepad.shared.registry import FIX_IDS, load_fix, plugin_name
 from moepad.shared.settings import DISABLE, GUARD, Settings
 from moepad.shared.text import one_line
 
+NO_EXPERTS = Judgement(DENSE, "no MoE layers to load")
+
 
 class Found(NamedTuple):
     fix_id: str
@@ -127,7 +129,7 @@ def _loads_no_real_weights(build: Build) -> bool:
 def judge(build: Build, found: Sequence[Found]) -> Judgement:
     """Of a first load. `found` is what `find` gave."""
     if getattr(build.model_config.multimodal_config, "mm_encoder_only", False):
-        return Judgement(DENSE, "no MoE layers to load")
+        return NO_EXPERTS
     found = [each for each in found if not each.fault.on_reload]
     doubts = [each for each in found if each.unread and not (each.fix_id and each.is_left)]
     found = [each for each in found if each not in doubts]
@@ -135,7 +137,7 @@ def judge(build: Build, found: Sequence[Found]) -> Judgement:
         deferred = all(fix_log.is_installed(each.fix_id) for each in left)
         result = broken(left, excused=deferred and _loads_no_real_weights(build))
     elif not (build.layers or build.model_config.is_moe):
-        return Judgement(DENSE, "no MoE layers to load")
+        return NO_EXPERTS
     elif reasons := [*(each.fault.detail for each in doubts), *unknowns.of(build)]:
         mended = ", ".join(dict.fromkeys(each.id for each in found))
         known = f"The plugin mends {mended}" if mended else "No known error was found"

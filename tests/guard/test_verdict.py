@@ -102,6 +102,19 @@ def test_what_it_does_not_know_stops_only_a_strict_server(in_ranks, case, spoil,
     assert STRICT in refusal(in_ranks, BUILD, case, "rules", {}, spoil, env={STRICT: "1"})
 
 
+def test_a_model_that_the_guard_never_saw_is_refused_only_if_a_fix_is_missing(in_ranks):
+    assert in_ranks("rank_guard:load_past_the_guard", ONE)[0].value == "unknown"
+    assert "without showing it" in refusal(
+        in_ranks, "rank_guard:load_past_the_guard", ONE, env=NO_ROCM
+    )
+
+
+def test_vllms_own_error_is_put_down_to_the_fix_that_was_left_out(in_ranks):
+    case, env = BY_ID["align-512-tp3"], {"VLLM_PLUGINS": "moepad_cuda"}
+    log = "".join(r.log for r in in_ranks(BUILD, case, env=env, may_fail=True))
+    assert "VLLM_PLUGINS leaves out moepad_load, which has align-shards" in log
+
+
 def test_a_loader_that_catches_the_refusal_gets_it_again(in_ranks):
     assert "--load-format model_share" in refusal(in_ranks, "rank_guard:build_twice", CUTLASS)
 

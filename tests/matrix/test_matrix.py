@@ -37,6 +37,10 @@ def test_case(case, results, lane_host, request, record_property):
         pytest.skip(f"{result.verdict}: {result.reason}")
     assert result.verdict != FAILED, f"{result.reason}\n{result.log}"
     assert bool(result.stand_ins) != lane_host.lane.real
+    # The guard finds the first in a compiled model, and the others when those weights come.
+    later = case.part == "all-reduce" or case.reload or case.saved
+    if result.verdict == "mended" and result.stock.stage != "build" and not (later or case.server):
+        assert result.stock.guard_findings, "with the fix off, the guard would call this clean"
     if not lane_host.lane.real and environment.installed("vllm") == "0.32.0":
         expected = "fixed upstream" if case.fix == "gate-up-padding" else "mended"
         assert result.verdict == (
@@ -84,3 +88,8 @@ def test_a_trained_model_is_wrong_if_its_update_or_reload_was_lost(updated, relo
 def test_case_ids_are_unique_and_name_real_fixes():
     assert len(BY_ID) == len(CASES)
     assert {case.fix for case in CASES} == {*FIX_IDS, *RETIRED_IDS}
+
+
+def test_the_block_fp8_case_needs_no_padded_heads(in_turn):
+    """With LoRA that would be refused, and this case runs only on a GPU."""
+    assert in_turn("rank_guard:padded_heads_of", BY_ID["align-fp8-block-640-tp8"]) == []

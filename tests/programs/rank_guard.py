@@ -13,6 +13,7 @@ from moepad.matrix.worker.layer import Layer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log, worker_rpc
 from moepad.shared.layers import routed_layers
+from moepad.shared.padded_heads import padded_heads
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import GUARD
 
@@ -59,6 +60,7 @@ def build_model(rank, folder, job, guard="rules", changes=None, spoil=None):
         handler = logging.Handler()
         handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
         fix_log.logger.addHandler(handler)
+        fix_log.logger.addHandler(logging.StreamHandler())
         fix_log.logger.setLevel(logging.INFO)
         os.environ[GUARD] = guard
         _spoil(spoil, config)
@@ -192,3 +194,19 @@ def engine_that_loads_its_plugins_late(rank, folder, job):
     before = hasattr(core, worker_rpc.METHOD)
     with started(job, rank, folder):
         return before, hasattr(core, worker_rpc.METHOD)
+
+
+def load_past_the_guard(rank, folder, job):
+    """A worker's load in which neither of vLLM's usual functions is called."""
+    with started(job, rank, folder) as (config, _):
+        from vllm.v1.worker.gpu_worker import Worker
+
+        os.environ[GUARD] = "rules"
+        worker = mock.MagicMock(vllm_config=config)
+        Worker.load_model(worker)
+        return fix_log.engine.guard.verdict
+
+
+def padded_heads_of(rank, folder, job):
+    with started(job, rank, folder) as (config, _):
+        return list(padded_heads(vars(config.model_config.hf_text_config)).plans)

@@ -38,7 +38,7 @@ def blame(case: Case, error: Exception) -> str:
     if isinstance(error, RefusedError):
         return ""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_ours = frames[-1].f_globals["__name__"].startswith("moepad.matrix")
+    is_ours = frames[-1].f_globals.get("__name__", "").startswith("moepad.matrix")
     causes = [words for words, needed in _missing.items() if needed(case)]
     if is_ours and isinstance(error, ImportError | AttributeError):
         causes.insert(0, one_line(str(error))[:200])
