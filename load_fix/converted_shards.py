@@ -15,6 +15,7 @@ from moepad.shared.formats import RESTORED_KINDS
 from moepad.shared.kernels import BY_BACKEND, kernel_of
 from moepad.shared.layers import backend_of, encoding_of, routed_layers
 from moepad.shared.settings import DISABLE
+from moepad.shared.signs import Sign
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -126,6 +127,7 @@ FIX = Fix(
     "sharded_state_loader.py",
     retirement="vLLM saves the experts as a checkpoint has them, or does not convert saved ones",
     faults=_faults,
+    signs=(Sign("RefusedError: moepad: converted-shards: "),),
     patches=(
         saved_shards.SAVING,
         Patch(

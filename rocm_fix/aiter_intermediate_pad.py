@@ -36,6 +36,7 @@ from moepad.shared.layers import (
 from moepad.shared.padding import MXFP4_GROUP, round_up
 from moepad.shared.protocols import Experts, MoEConfig, RoutedExperts
 from moepad.shared.settings import AITER_SCOPE, Settings
+from moepad.shared.signs import Sign
 from moepad.shared.state import Reading, ZeroFill, remember, state_of
 
 _CURE = "Use a layout whose experts need no padding, as `moepad check MODEL --gpus N` lists"
@@ -220,6 +221,7 @@ FIX = Fix(
     retirement="vLLM declares 0 on every non-SITU MXFP4 layer, or the pinned AITER is shown "
     "clean with the pad declared and vLLM's pad covers no live row",
     faults=_faults,
+    signs=(Sign("RefusedError: moepad: ", "the intermediate padding of .* is not clean"),),
     patches=(
         Patch(f"{FUSED_MOE}.experts.rocm_aiter_moe", "AiterExperts.__init__", _wrap_init),
         Patch(_ORACLE, "convert_weight_to_mxfp4_moe_kernel_format", _wrap_convert, _CONVERT),

@@ -300,3 +300,21 @@ def test_too_many_pods_are_refused(tmp_path, capsys):
     (tmp_path / "log").write_text("".join(lines))
     assert main(["explain", str(tmp_path / "log")]) == 2
     assert f"over {log_scan.MOST_PODS} pods" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("finding", "words"),
+    [
+        ("lora-slice", "guard: m, bf16, TP2: BROKEN: lora-slice: a. VLLM_PLUGINS leaves out b."),
+        ("kernel-drops-bias", "guard: m, bf16, TP1: BROKEN: kernel-drops-bias: a. Name another."),
+        ("finalize-width", "finalize-width is NOT applied: a. This model needs it: b."),
+        ("aiter-intermediate-pad", "a.experts: the intermediate padding of w2_weight is not clean"),
+    ],
+)
+def test_a_refusal_for_an_unmended_fault_is_explained_in_its_own_words(
+    tmp_path, capsys, finding, words
+):
+    (log := tmp_path / "server.log").write_text(f"RefusedError: moepad: {words}\n")
+    assert main(["explain", str(log), "--json"]) == 1
+    [found] = json.loads(capsys.readouterr().out)["findings"]
+    assert (found["id"], found["handled"], found["cure"]) == (finding, False, words)

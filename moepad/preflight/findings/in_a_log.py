@@ -11,7 +11,7 @@ from moepad.preflight.findings.model_faults import ROUTER_EXPERT_COUNT
 from moepad.shared import plan
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.registry import FIX_IDS, load_fix
-from moepad.shared.signs import Layer, Sign
+from moepad.shared.signs import REFUSAL, Layer, Sign
 
 INSTALL = "install vllm-moepad beside vLLM, and check with `moepad status` that the fix is on"
 _SHARED_EXPERT_SPLIT = "shared-expert-split"
@@ -70,8 +70,20 @@ def known_faults() -> dict[str, Known]:
     ]
     every += [_known(x.id, x.symptom, x.upstream, x.signs, "") for x in map(load_fix, FIX_IDS)]
     every += [_known(x.id, x.symptom, x.upstream, x.signs, "") for x in LIMITS]
-    return {each.id: each for each in every if each.signs}
+    known = {each.id: each for each in every if each.signs}
+    of_hazards = (rule.__name__.replace("_", "-") for rule in hazards.HAZARDS)
+    every += [_known(name, "the guard refuses it", f"{VLLM}/issues", (), "") for name in of_hazards]
+    for each in every:
+        known.setdefault(each.id, each)
+    return known
+
+
+def _refusals(name: str) -> tuple[Sign, ...]:
+    """How the plugin stops a server for a fault that is left unmended."""
+    by_the_guard = Sign(f"{REFUSAL}guard: ", rf"BROKEN: {name}[: ]")
+    return (by_the_guard, Sign(f"{REFUSAL}{name} is NOT applied"))
 
 
 def signs() -> list[tuple[str, Sign]]:
-    return [(name, sign) for name, fault in known_faults().items() for sign in fault.signs]
+    faults = known_faults().items()
+    return [(name, sign) for name, fault in faults for sign in (*fault.signs, *_refusals(name))]
