@@ -72,11 +72,11 @@ def missing_padding(case: Case, layer: Any) -> str:
 
 def missing_by_error(case: Case, error: Exception) -> str:
     """As `missing_feature`, for what shows only in the way that vLLM fails."""
-    file = traceback.extract_tb(error.__traceback__)[-1].filename
+    in_wna16 = any("wna16" in each.filename for each in traceback.extract_tb(error.__traceback__))
     encoding = case.experts.encoding
     # Some releases assert that there are no groups, and yet fail on a config that names none.
     eight_bits = (encoding.packing, encoding.bits) == ("compressed-tensors", 8)
-    if eight_bits and "wna16" in file and isinstance(error, AssertionError | TypeError):
+    if eight_bits and in_wna16 and isinstance(error, AssertionError | TypeError):
         return "this vLLM has no such 8-bit compressed-tensors experts"
     # In 0.24 it asks for the experts by names that they no longer have.
     if case.part == "gpt-oss in BF16" and isinstance(error, KeyError):
