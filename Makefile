@@ -15,14 +15,14 @@ test: $(VENV)/.ready
 
 test-fast: $(FAST)/.ready
 	$(FAST)/bin/python -m pytest --numprocesses 2 -m "not fault and not needs_vllm" \
-		tests/preflight --ignore tests/preflight/rules \
+		tests/preflight tests/tools/test_hunt.py \
 		$(addprefix tests/shared/test_,padding.py plan.py settings.py) \
-		tests/audit/test_status_url.py tests/matrix/test_reports.py $(ARGS)
+		tests/audit/test_status_url.py tests/harness/test_reports.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p moepad
+	$(BIN)/mypy -p moepad -p tools
 	$(BIN)/mypy ci/*.py
 	$(BIN)/lint-imports --no-cache
 
@@ -31,26 +31,27 @@ wheel: $(BIN)/uv
 	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
 
 sweep: $(BIN)/uv
-	$(BIN)/python ci/sweep.py --uv $(BIN)/uv $(ARGS)
+	$(BIN)/python -m tools.sweep --uv $(BIN)/uv $(ARGS)
 
 hunt: $(VENV)/.ready
-	$(BIN)/python ci/hunt.py $(ARGS)
+	$(BIN)/python -m tools.hunt $(ARGS)
+	$(MAKE) docs
 
 # $(VENV) holds PyPI's vLLM, which is built for CUDA. So this lane uses the ROCm image's own Python.
 ifeq ($(LANE),mi355x)
 bench:
-	$(PYTHON) -m moepad.bench --lane mi355x $(ARGS)
+	$(PYTHON) -m tools.bench --lane mi355x $(ARGS)
 else
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
-	$(BIN)/python -m moepad.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) \
+	$(BIN)/python -m tools.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) \
 		--save reports/bench.json $(ARGS)
-	$(BIN)/python ci/bench_commands.py reports/bench.json
-	$(BIN)/python ci/speed_page.py reports/bench.json
+	$(BIN)/python -m tools.bench.commands reports/bench.json
+	$(BIN)/python -m tools.bench.store reports/bench.json
+	$(MAKE) docs
 endif
 
 docs: $(VENV)/.ready
-	$(BIN)/python ci/fix_index.py > docs/reference.md
-	$(BIN)/python ci/rule_tables.py >> docs/reference.md
+	$(BIN)/python -m tools.pages
 
 clean:
 	rm -rf $(VENV) $(FAST) .sweep build dist reports *.egg-info

@@ -7,10 +7,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.layers import FUSED_MOE, backend_of, hidden_extent
 from moepad.shared.padding import Extent, emitted_width
-from moepad.shared.protocols import Experts, ModularKernel
+from moepad.shared.protocols import FusedMoEExperts, ModularKernel
 from moepad.shared.signatures import wrapped
 from moepad.shared.signs import Sign
 
@@ -22,7 +22,7 @@ _EXPERTS = f"{FUSED_MOE}.experts.trtllm_mxfp4_moe"
 _READS = ("self", "hidden_states")
 
 
-def _has_fault(experts: Experts) -> bool:
+def _has_fault(experts: FusedMoEExperts) -> bool:
     module = sys.modules.get(_EXPERTS)
     return (
         module is not None
@@ -75,7 +75,7 @@ def narrow_output(kernel: ModularKernel, width: int) -> None:
     kernel._prepare = partial(wrapped(type(kernel)._prepare, _READS, wrap_prepare), owner)
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     for layer in build.layers:
         if backend_of(layer) != "FLASHINFER_TRTLLM_MXFP4_BF16":
             continue

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.layers import backend_of, kind_of
 from moepad.shared.signs import IN_MOE, Sign
 
@@ -109,7 +109,7 @@ def _wrap_prepare(original: Function) -> Function:
     return prepare
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     for layer in build.layers:
         backend, config = backend_of(layer), layer.moe_config
         if not (backend.startswith("FLASHINFER") and config.is_act_and_mul):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import backend_of, encoding_of, kind_of, loaded_sizes
 from moepad.shared.state import state_of
@@ -52,7 +52,7 @@ def _wrap(original: Function) -> Function:
     return permute_scales
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     for layer in build.layers:
         method = layer.quant_method
         if "MARLIN" not in kernel_of(method, backend_of(layer)).name or kind_of(layer) != "int":

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.formats import is_a
 from moepad.shared.padding import lost_channels
 
@@ -54,7 +54,7 @@ def _wrap_init(original: Function) -> Function:
     return init
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     """By the runner's class or by its method, so that a release may rename or move one."""
     for module in build.model.modules():
         is_latent = is_a(type(module), "LatentMoERunner") or hasattr(module, "_use_fused_path")

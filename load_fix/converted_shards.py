@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from moepad.load_fix.reshard import saved_shards
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.formats import RESTORED_KINDS
 from moepad.shared.kernels import BY_BACKEND, kernel_of
 from moepad.shared.layers import backend_of, encoding_of, routed_layers
@@ -109,7 +109,7 @@ def _wrap_load(original: Function) -> Function:
     return load_weights
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     if "sharded" not in str(build.config.load_config.load_format):
         return
     for layer in build.layers:

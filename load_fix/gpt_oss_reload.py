@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from moepad.load_fix.reshard.widen import is_held_back, loader_of
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 
 _ID = "gpt-oss-reload"
 _LAYERWISE = "vllm.model_executor.model_loader.reload.layerwise"
@@ -93,7 +93,7 @@ def _wrap_load(original: Function) -> Function:
     return load_weights
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     if build.model_config.hf_config.model_type != "gpt_oss":
         return
     if any(each.is_meta and is_held_back(each) for x in build.layers for each in x.parameters()):

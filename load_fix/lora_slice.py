@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import Any
 
 from moepad.load_fix.lora_columns import DOWN, GATE_AND_UP, LORA, Slicer, is_misplaced, lora_patches
-from moepad.shared.fix import Build, Fault, Fix
+from moepad.shared.fix import Fault, Fix, ModelBuild
 from moepad.shared.layers import TRACK_STREAMED_EXPERTS, live_columns
 from moepad.shared.state import state_of
 
 _ID = "lora-slice"
 
 
-def _would_misplace(slicer: Slicer, build: Build, runner: Any) -> bool:
+def _would_misplace(slicer: Slicer, build: ModelBuild, runner: Any) -> bool:
     """The adapters' layers are made only after the load, and change the kernel as they are. So
     vLLM's slicer is tried on one that has nothing but what it reads."""
     class_name, method = slicer.name.split(".")
@@ -27,7 +27,7 @@ def _would_misplace(slicer: Slicer, build: Build, runner: Any) -> bool:
     return is_misplaced(slicer, adapted, lambda tensor: stock(adapted, **{slicer.tensor: tensor}))
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     if build.config.lora_config is None:
         return
     for runner in build.model.modules():

@@ -10,12 +10,12 @@ from moepad.load_fix.reshard import (
     through_transformers,
     whole_mlps,
 )
-from moepad.shared.fix import Build, Fault, Fix
+from moepad.shared.fix import Fault, Fix, ModelBuild
 from moepad.shared.plan import PAD_DENSE
-from moepad.shared.signs import Layer, Sign, cut_in
+from moepad.shared.signs import ModelPart, Sign, cut_in
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     yield from faults.of_changed_layers(PAD_DENSE, build)
     for part in (dense, through_transformers, whole_mlps):
         yield from part.unmended_faults(build)
@@ -29,8 +29,8 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/12256",
     retirement="vLLM pads an MLP's linear layers to whole groups on every rank",
     signs=(
-        *cut_in(Layer.DENSE),
-        *cut_in(Layer.SHARED_EXPERT),
+        *cut_in(ModelPart.DENSE),
+        *cut_in(ModelPart.SHARED_EXPERT),
         Sign("RefusedError: moepad: pad-dense: "),
     ),
     patches=(

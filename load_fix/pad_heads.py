@@ -5,7 +5,7 @@ from functools import partial
 from moepad.load_fix.reshard import head_counts, heads, saved_shards, through_transformers
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_HEADS
-from moepad.shared.signs import Layer, Sign, cut_in
+from moepad.shared.signs import ModelPart, Sign, cut_in
 
 FIX = Fix(
     id=PAD_HEADS,
@@ -14,7 +14,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/5367",
     retirement="vLLM takes a TP size that does not divide the heads",
     signs=(
-        *cut_in(Layer.ATTENTION),
+        *cut_in(ModelPart.ATTENTION),
         Sign("must be divisible by tensor parallel size", "Total number of attention heads"),
         Sign("assert ", r"heads % \S{0,20}(tp|world)_size|(tp|world)_size % \S{0,40}heads"),
         Sign("RefusedError: moepad: pad-heads: "),

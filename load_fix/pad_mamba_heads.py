@@ -5,7 +5,7 @@ from functools import partial
 from moepad.load_fix.reshard import head_counts, heads, saved_shards
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_MAMBA_HEADS
-from moepad.shared.signs import Layer, Sign, cut_in
+from moepad.shared.signs import ModelPart, Sign, cut_in
 
 FIX = Fix(
     id=PAD_MAMBA_HEADS,
@@ -14,7 +14,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/5367",
     retirement="vLLM takes a TP size that does not divide those heads and groups",
     signs=(
-        *cut_in(Layer.MAMBA),
+        *cut_in(ModelPart.MAMBA),
         Sign("Tensor parallel world size must divide num heads"),
         Sign("If tensor parallel world size does not divide num_groups"),
         Sign("RefusedError: moepad: pad-mamba-heads: "),

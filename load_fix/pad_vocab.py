@@ -19,7 +19,7 @@ from moepad.shared import fix_log
 from moepad.shared.fix import Fix, Function, Patch
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import PAD_VOCAB, vocab_multiple
-from moepad.shared.signs import Layer, Sign
+from moepad.shared.signs import ModelPart, Sign
 from moepad.shared.state import LayerState, remember
 
 
@@ -53,7 +53,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/issues/31474",
     retirement="vLLM pads the vocabulary to a multiple of the TP size",
     signs=(
-        Sign("is not divisible by", r"by \d", layer=Layer.VOCABULARY),
+        Sign("is not divisible by", r"by \d", layer=ModelPart.VOCABULARY),
         Sign("RefusedError: moepad: pad-vocab: "),
     ),
     patches=(

@@ -9,7 +9,7 @@ from typing import Any
 
 from moepad.shared import fix_log
 from moepad.shared.dirty import dirty_allocator
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.layers import layer_padding
 from moepad.shared.protocols import RoutedExperts
 
@@ -67,7 +67,7 @@ def _wrap_layer(original: Function) -> Function:
     return materialize_layer
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     try:
         padded = any(map(_sizes, build.layers))
         leaves = padded and _leaves_garbage(

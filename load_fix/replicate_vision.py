@@ -7,9 +7,9 @@ from typing import Any
 from moepad.load_fix.reshard import head_counts
 from moepad.shared import fix_log
 from moepad.shared.architectures import tower_misfit
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch, Stage, Step
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.plan import REPLICATE_VISION
-from moepad.shared.signs import Layer, cut_in
+from moepad.shared.signs import ModelPart, cut_in
 
 _REASON = "moepad_replicated_tower"
 
@@ -39,18 +39,18 @@ def _wrap_update(original: Function) -> Function:
     return try_verify_and_update_config
 
 
-def _why_replicated(build: Build) -> str:
+def _why_replicated(build: ModelBuild) -> str:
     replicated = getattr(build.model, "use_data_parallel", False)
     return vars(build.model_config.hf_config).get(_REASON, "") if replicated else ""
 
 
-def _note(build: Build) -> None:
+def _note(build: ModelBuild) -> None:
     if reason := _why_replicated(build):
         effect = f"{reason}, so each rank holds all of it (--mm-encoder-tp-mode data)"
         fix_log.took_effect(REPLICATE_VISION, "vision tower", effect)
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     """vLLM builds no tower that has it, and one that is replicated needs nothing more."""
     if fix_log.is_installed(REPLICATE_VISION) and (reason := _why_replicated(build)):
         yield Fault(reason, "Add --mm-encoder-tp-mode data")
@@ -62,7 +62,7 @@ FIX = Fix(
     "divisible by 8`",
     upstream="https://github.com/vllm-project/vllm/issues/24004",
     retirement="vLLM replicates such a tower by itself, as it does Kimi-K2.5's",
-    signs=cut_in(Layer.VISION),
+    signs=cut_in(ModelPart.VISION),
     patches=(
         Patch(
             head_counts.CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Fix, Stage, Step
+from moepad.shared.fix import Fault, Fix, ModelBuild, Stage, Step
 
 _ID = "sequence-parallel-row"
 _GUESS = "input_is_sequence_parallel"
@@ -40,18 +40,18 @@ def _share_the_token(layer: Any, args: Any, kwargs: Any, output: Any) -> Any:
     return both[:1], both[1:2]
 
 
-def _hook_layers(build: Build) -> None:
+def _hook_layers(build: ModelBuild) -> None:
     for layer in filter(_guesses_from_rows, build.model.modules()):
         layer.register_forward_hook(_share_the_token, with_kwargs=True)
         if not build.config.compilation_config.mode:
             fix_log.took_effect(_ID, id(layer), _EFFECT)
 
 
-def _mend(build: Build) -> None:
+def _mend(build: ModelBuild) -> None:
     fix_log.decide(_ID, _hook_layers, build)
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     if (
         any(map(_guesses_from_rows, build.model.modules()))
         and not build.config.compilation_config.mode

@@ -10,7 +10,7 @@ from typing import Any
 
 from moepad.shared import fix_log
 from moepad.shared.architectures import ALWAYS_FUSED_HIDDEN, aiter_all_reduce_is_off
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.formats import is_a
 from moepad.shared.signs import Sign
 
@@ -67,7 +67,7 @@ def _disables_itself(config: Any) -> bool:
     return aiter_all_reduce_is_off(ranks, gpus // parallel.nnodes)
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     if not _disables_itself(build.config):
         return
     compilation, cure = build.config.compilation_config, "Add --disable-custom-all-reduce"

@@ -23,7 +23,7 @@ from moepad.shared.aiter_pad import (
     may_leave_undeclared,
     pad_fault,
 )
-from moepad.shared.fix import Build, Fault, Fix, Function, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import (
     FUSED_MOE,
@@ -34,7 +34,7 @@ from moepad.shared.layers import (
     layer_padding,
 )
 from moepad.shared.padding import MXFP4_GROUP, round_up
-from moepad.shared.protocols import Experts, MoEConfig, RoutedExperts
+from moepad.shared.protocols import FusedMoEExperts, MoEConfig, RoutedExperts
 from moepad.shared.settings import AITER_SCOPE, Settings
 from moepad.shared.signs import Sign
 from moepad.shared.state import Reading, ZeroFill, remember, state_of
@@ -53,7 +53,7 @@ def _is_for_the_fix(layer: Any) -> bool:
     return takes_pads and layer.moe_config.activation.name != "SITU"
 
 
-def _kind(experts: Experts) -> LayerKind:
+def _kind(experts: FusedMoEExperts) -> LayerKind:
     quant = experts.quant_config
     scheme = Scheme.OTHER
     if quant.use_mxfp4_w4a16:
@@ -65,7 +65,7 @@ def _kind(experts: Experts) -> LayerKind:
     )
 
 
-def _lower_pad(experts: Experts, request: int, limit: int) -> int:
+def _lower_pad(experts: FusedMoEExperts, request: int, limit: int) -> int:
     """Request the largest pad that, once vLLM has rounded and doubled it, is within `limit`."""
     for pad in (*range(min(request, limit), 0, -INTERMEDIATE_STEP), 0):
         request_pad(experts, pad)
@@ -96,7 +96,7 @@ def _leave_finding(config: MoEConfig, finding: ZeroFill | None) -> None:
     remember(config, state_of(config)._replace(zero_fill=finding))
 
 
-def _take_finding(experts: Experts) -> ZeroFill | None:
+def _take_finding(experts: FusedMoEExperts) -> ZeroFill | None:
     finding = state_of(experts.moe_config).zero_fill
     _leave_finding(experts.moe_config, None)
     return finding
@@ -108,7 +108,7 @@ def _stock_request(config: MoEConfig) -> int:
     return requested_pad(config) if remembered is None else remembered
 
 
-def _droppable_request(experts: Experts) -> int:
+def _droppable_request(experts: FusedMoEExperts) -> int:
     """The pad that stock vLLM asks for, or 0 if this kind of layer must keep it."""
     if not may_leave_undeclared(_kind(experts))[0]:
         return 0
@@ -118,7 +118,7 @@ def _droppable_request(experts: Experts) -> int:
     return request
 
 
-def _mend(experts: Experts, request: int, finding: ZeroFill | None) -> None:
+def _mend(experts: FusedMoEExperts, request: int, finding: ZeroFill | None) -> None:
     config, kind = experts.moe_config, _kind(experts)
     scope = Settings.from_env().aiter_scope
     try:
@@ -152,7 +152,7 @@ def _mend(experts: Experts, request: int, finding: ZeroFill | None) -> None:
 
 
 def _wrap_init(original: Function) -> Function:
-    def init(experts: Experts, *args: Any, **kwargs: Any) -> None:
+    def init(experts: FusedMoEExperts, *args: Any, **kwargs: Any) -> None:
         original(experts, *args, **kwargs)
         finding = fix_log.decide(FIX.id, _take_finding, experts)
         if request := fix_log.decide(FIX.id, _droppable_request, experts):
@@ -194,7 +194,7 @@ def _wrap_convert(original: Function) -> Function:
     return convert
 
 
-def _faults(build: Build) -> Iterator[Fault]:
+def _faults(build: ModelBuild) -> Iterator[Fault]:
     for layer in filter(_is_for_the_fix, build.layers):
         if _stock_request(layer.moe_config) <= 0:
             continue

@@ -11,7 +11,7 @@ from typing import Any
 from moepad.shared import fix_log
 from moepad.shared.aiter_pad import declared_intermediate_pad
 from moepad.shared.formats import is_a
-from moepad.shared.protocols import Experts, MoEConfig
+from moepad.shared.protocols import FusedMoEExperts, MoEConfig
 
 _swap = threading.RLock()
 
@@ -51,7 +51,7 @@ def requested_pad(config: MoEConfig) -> int:
     return config.intermediate_size_per_partition - config.intermediate_size_per_partition_unpadded
 
 
-def request_pad(experts: Experts, pad: int) -> None:
+def request_pad(experts: FusedMoEExperts, pad: int) -> None:
     if hasattr(experts.moe_config, "intermediate_pad"):
         # In place: some models pass the layer's config to AITER without going through `experts`.
         experts.moe_config.intermediate_pad = pad
@@ -67,21 +67,21 @@ def has_aiter_experts(layer: Any) -> bool:
     return is_a(layer.quant_method.experts_cls, "AiterExperts")
 
 
-def stock_experts(layer: Any) -> Experts:
+def stock_experts(layer: Any) -> FusedMoEExperts:
     """The kernel that stock vLLM will build for a layer that has not loaded yet."""
     from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
     method = layer.quant_method
     if not has_aiter_experts(layer):
         raise LookupError(f"{method.experts_cls.__name__} is no AiterExperts")
-    experts: Experts = object.__new__(method.experts_cls)
+    experts: FusedMoEExperts = object.__new__(method.experts_cls)
     inspect.unwrap(AiterExperts.__init__)(
         experts, moe_config=layer.moe_config, quant_config=method.get_fused_moe_quant_config(layer)
     )
     return experts
 
 
-def declared_pad(experts: Experts) -> int:
+def declared_pad(experts: FusedMoEExperts) -> int:
     """The pad that reaches AITER's op.
 
     Releases differ in what they round, double and drop, so this is measured: `AiterExperts.apply`

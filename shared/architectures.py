@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from moepad.shared.head_plan import Heads, Mixer
-from moepad.shared.linear_formats import Config, Part, linear_format
+from moepad.shared.linear_formats import Config, LinearPart, linear_format
 
 
 class Architecture(NamedTuple):
@@ -75,10 +75,10 @@ _DEFAULTS = {
 }
 """Transformers' own, for a config that leaves them out."""
 SIZES = (*_DEFAULTS, *(key for keys in COUNTS.values() for key in keys), "head_dim")
-_O_PROJ = Part("self_attn attn mixer o_proj")
-_OUT_PROJ = Part("linear_attn attn mixer out_proj")
+_O_PROJ = LinearPart("self_attn attn mixer o_proj")
+_OUT_PROJ = LinearPart("linear_attn attn mixer out_proj")
 OUTPUTS = {mixer: _OUT_PROJ if mixer.has_state else _O_PROJ for mixer in Mixer}
-_GATES = Part("linear_attn attn in_proj_ba")
+_GATES = LinearPart("linear_attn attn in_proj_ba")
 
 
 def _global_layers(text: Config) -> tuple[int, int] | None:

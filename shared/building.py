@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from moepad.shared.fix import Build, Function, Patch, Stage, Step
+from moepad.shared.fix import Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.formats import is_a
 from moepad.shared.layers import kinds_of_layers
 from moepad.shared.patching import Hooks
@@ -21,14 +21,14 @@ def add(steps: Sequence[Step], owner: Hooks) -> None:
         _steps.setdefault(step, []).append(owner)
 
 
-def _run(build: Build, *stages: Stage) -> None:
+def _run(build: ModelBuild, *stages: Stage) -> None:
     for step in sorted(_steps, key=lambda step: step.stage):
         if step.stage in stages and not all(owner.abandoned for owner in _steps[step]):
             step.run(build)
 
 
-def built(config: Any, model_config: Any, model: Any) -> Build:
-    return Build(config, model_config, model, kinds_of_layers(model))
+def built(config: Any, model_config: Any, model: Any) -> ModelBuild:
+    return ModelBuild(config, model_config, model, kinds_of_layers(model))
 
 
 def _wrap_initialize(original: Function) -> Function:
@@ -42,7 +42,7 @@ def _wrap_initialize(original: Function) -> Function:
         )
         if config is None:
             return original(*args, **kwargs)
-        build, token = Build(config, model_config or config.model_config), _under_way.set(True)
+        build, token = ModelBuild(config, model_config or config.model_config), _under_way.set(True)
         try:
             _run(build, Stage.BEFORE)
             build = built(config, build.model_config, original(*args, **kwargs))

@@ -26,6 +26,10 @@ class UndeterminedError(CommandError):
     exit_code = Exit.UNDETERMINED
 
 
+class DeviceNeededError(RuntimeError):
+    """A constructor does, in a build without weights, what only a real start can."""
+
+
 def worst(codes: Iterable[Exit]) -> Exit:
     """A known problem outranks what could not be determined."""
     found = set(codes)

@@ -26,7 +26,7 @@ class Patch(NamedTuple):
 
 
 @dataclass
-class Build:
+class ModelBuild:
     """One whole model that vLLM builds: an engine's own, or its draft."""
 
     config: Any
@@ -54,7 +54,7 @@ class Step(NamedTuple):
     """Something that a fix or the guard does for every build."""
 
     stage: Stage
-    run: Callable[[Build], None]
+    run: Callable[[ModelBuild], None]
 
 
 class Fault(NamedTuple):
@@ -79,7 +79,7 @@ class Fix(NamedTuple):
     upstream: str
     retirement: str
     patches: tuple[Patch, ...]
-    faults: Callable[[Build], Iterable[Fault]]
+    faults: Callable[[ModelBuild], Iterable[Fault]]
     """Those of a built model, whether or not the fix is applied. It rules out what it can by
     vLLM's most stable names first: if it raises, the model may need the fix."""
     steps: tuple[Step, ...] = ()

@@ -50,7 +50,7 @@ def samples(workers: list[Worker], expected: int) -> Iterator[Sample]:
             yield f"{name}_padding_layers", own, count
         guard = worker["guard"]
         yield "guard_verdict", own | guard | {"findings": ",".join(guard["findings"])}, 1
-        yield "dummy_weights", own, int(worker.get("dummy_weights", False))
+        yield "dummy_weights", own, int(worker["dummy_weights"])
         yield "padding_bytes", own, worker["padding_bytes"]
 
 
@@ -110,7 +110,7 @@ def _worker(rank: int, total: int, table: Mapping[tuple[str, str], Sample]) -> W
         "zero_fill": {},
         "zero_fill_counts": {n: int(table[f"{n}_padding_layers", ""][2]) for n in READINGS},
         "padding_bytes": int(table["padding_bytes", ""][2]),
-        "dummy_weights": ("dummy_weights", "") in table and table["dummy_weights", ""][2] != 0,
+        "dummy_weights": table["dummy_weights", ""][2] != 0,
         "guard": {
             "verdict": guard["verdict"],
             "findings": list(filter(None, guard["findings"].split(","))),

@@ -39,14 +39,14 @@ _BY_NAME = {
 """ModelOpt's algorithms, and the values of --quantization that quantise at load."""
 
 
-class Part(NamedTuple):
+class LinearPart(NamedTuple):
     words: str
     """Those that models have in the layer's name."""
     layers: range = range(0)
     """The decoder layers that have it, where a config tells."""
 
 
-def picks_out(pattern: str, part: Part) -> bool:
+def picks_out(pattern: str, part: LinearPart) -> bool:
     """Whether a module name or pattern picks out `part`, by its words. Patterns are never run."""
     if len(pattern) > 500 or _ROUTED.search(pattern):
         return False
@@ -75,7 +75,7 @@ def _integers(bits: int, group: int | None, ordered: bool) -> LinearFormat:
     return LinearFormat(bits + 16 / group, word if ordered else group, word, ordered)
 
 
-def _compressed_tensors(config: Config, part: Part) -> LinearFormat:
+def _compressed_tensors(config: Config, part: LinearPart) -> LinearFormat:
     groups = sorted(config["config_groups"].values(), key=lambda each: "Linear" in each["targets"])
     for group in groups:
         if any(picks_out(target, part) for target in group["targets"]):
@@ -92,7 +92,7 @@ def _compressed_tensors(config: Config, part: Part) -> LinearFormat:
     return UNQUANTISED
 
 
-def _read(config: Config, part: Part) -> LinearFormat:
+def _read(config: Config, part: LinearPart) -> LinearFormat:
     method = str(config.get("quant_method")).lower()
     if any(picks_out(name, part) for name in _skipped(config)):
         return UNQUANTISED
@@ -117,7 +117,7 @@ def _read(config: Config, part: Part) -> LinearFormat:
     return _BY_NAME.get(method, UNQUANTISED)
 
 
-def linear_format(outer: Config, text: Config, part: Part, at_load: str = "") -> LinearFormat:
+def linear_format(outer: Config, text: Config, part: LinearPart, at_load: str = "") -> LinearFormat:
     """A format that is not understood counts as unquantised. The layers that vLLM then builds have
     the last word: the resharder refuses to cut a group that they turn out to have."""
     with suppress(LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
@@ -130,7 +130,7 @@ def linear_format(outer: Config, text: Config, part: Part, at_load: str = "") ->
     return UNQUANTISED
 
 
-def mean_bits(outer: Config, text: Config, part: Part, layers: int) -> float:
+def mean_bits(outer: Config, text: Config, part: LinearPart, layers: int) -> float:
     """Of a weight, over the `layers` that have the part. A config may leave some unquantised."""
     with suppress(LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
         given = outer.get("quantization_config") or text["quantization_config"]

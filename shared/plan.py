@@ -141,9 +141,6 @@ def dense_width(logical: int, ranks: int, block: int = DENSE_TILE) -> int:
     return round_up(logical, block * ranks) // ranks
 
 
-shared_expert_width = dense_width
-
-
 def vocab_multiple(ranks: int, tile: int = VOCAB_TILE) -> int:
     """So that each rank's rows are as aligned as they are on one."""
     return tile * ranks

@@ -67,7 +67,7 @@ class KernelQuantConfig(Protocol):
     w1_bias: "Tensor | None"
 
 
-class Experts(Protocol):
+class FusedMoEExperts(Protocol):
     """FusedMoEExperts: a backend's kernel. Every load and reload builds a new one."""
 
     moe_config: MoEConfig
@@ -78,7 +78,7 @@ class Experts(Protocol):
 class ModularKernel(Protocol):
     """FusedMoEKernelModularImpl."""
 
-    fused_experts: Experts
+    fused_experts: FusedMoEExperts
     prepare_finalize: object
     apply: Function
     _prepare: Function

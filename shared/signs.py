@@ -10,7 +10,7 @@ _AROUND = 1000
 """How much of a line, from a sign on, is read."""
 
 
-class Layer(Enum):
+class ModelPart(Enum):
     VOCABULARY = "vocabulary"
     VISION = "vision tower heads or MLP"
     SHARED_EXPERT = "shared expert"
@@ -30,7 +30,7 @@ class Sign(NamedTuple):
     after: str = ""
     """A pattern that the same process's traceback must match, where other code has the same
     words."""
-    layer: Layer | None = None
+    layer: ModelPart | None = None
     """Where that traceback must end."""
     unless: Callable[[str], bool] | None = None
     """Whether the line's own numbers rule the fault out."""
@@ -41,19 +41,19 @@ IN_MOE = r"(?m)^(?!.*/models/).*(fused_moe|_moe\b|_moe_|moe_wna16|routed_experts
 
 # The first that matches: a tower has attention and MLPs too, and a shared expert is an MLP.
 _LAYERS = {
-    Layer.VOCABULARY: r"vocab_parallel_embedding\.py",
-    Layer.VISION: r"self\.(visual|vision\w*) = |(Vision|ViT)\w*\("
+    ModelPart.VOCABULARY: r"vocab_parallel_embedding\.py",
+    ModelPart.VISION: r"self\.(visual|vision\w*) = |(Vision|ViT)\w*\("
     r"|/(glm4_1v|qwen2_5_vl|qwen3_vl|\w*vit|siglip\w*|clip)\.py(?![\s\S]*/models/)",
-    Layer.SHARED_EXPERT: r"self\.shared?_?(experts?|mlp)( =|\()|shared_experts\.py",
-    Layer.EXPERTS: r"/fused_moe/|moe_wna16\.py",
-    Layer.MAMBA: r"/mamba/|mamba_utils\.py|gdn_\w+\.py|GatedDeltaNet|self\.linear_attn\b",
-    Layer.DENSE: r"MLP\w*\(|self\.(gate_up|up|down)_proj\b",
-    Layer.ATTENTION: r"self\.(self_)?attn\b|Attention\w*\(|self\.(qkv|o|q|q_b|kv_b)_proj\b",
+    ModelPart.SHARED_EXPERT: r"self\.shared?_?(experts?|mlp)( =|\()|shared_experts\.py",
+    ModelPart.EXPERTS: r"/fused_moe/|moe_wna16\.py",
+    ModelPart.MAMBA: r"/mamba/|mamba_utils\.py|gdn_\w+\.py|GatedDeltaNet|self\.linear_attn\b",
+    ModelPart.DENSE: r"MLP\w*\(|self\.(gate_up|up|down)_proj\b",
+    ModelPart.ATTENTION: r"self\.(self_)?attn\b|Attention\w*\(|self\.(qkv|o|q|q_b|kv_b)_proj\b",
 }
 _LANGUAGE_MODEL = re.compile(r"self\.language_model\b|in init_vllm_registered_model")
 
 
-def layer_of(traceback: str) -> Layer | None:
+def layer_of(traceback: str) -> ModelPart | None:
     inner = _LANGUAGE_MODEL.split(traceback)[-1]  # a multimodal model's own file builds it too
     return next((layer for layer, shape in _LAYERS.items() if re.search(shape, inner)), None)
 
@@ -100,7 +100,7 @@ def differ_by_a_factor(line: str) -> bool:
     return large % small == 0 and large - small > 2
 
 
-def cut_in(layer: Layer) -> tuple[Sign, ...]:
+def cut_in(layer: ModelPart) -> tuple[Sign, ...]:
     """What any parallel layer says of a size that TP, its groups or its kernel cannot cut."""
     return (
         Sign("divisible ", r"divisible by\D{0,50}\d", layer=layer),
@@ -112,7 +112,7 @@ def cut_in(layer: Layer) -> tuple[Sign, ...]:
 
 _CUT_BLOCK = "is not divisible by weight quantization block_"
 AT_BUILD = {
-    "shared-expert-split": (Sign(_CUT_BLOCK, "partition", layer=Layer.SHARED_EXPERT),),
+    "shared-expert-split": (Sign(_CUT_BLOCK, "partition", layer=ModelPart.SHARED_EXPERT),),
     "fp8-block-split": (Sign(_CUT_BLOCK, "gate's and up's|down's weight"),),
     "w4a8-alignment": (Sign("must be divisible by 256", after="w4a8_fp8"),),
 }

@@ -1,8 +1,8 @@
 """How Triton is to tile the two GEMMs of block-FP8 experts whose blocks TP cuts, on Hopper.
 
 vLLM gives both GEMMs one tiling, made for wide shards in blocks of 128. On a narrow shard the first
-has few tiles and a long sum, and the second has many tiles and a short one. `ci/tune_triton.py`
-holds these rules to a search.
+has few tiles and a long sum, and the second has many tiles and a short one.
+`python -m tools.bench.tune_triton` holds these rules to a search.
 """
 
 import math

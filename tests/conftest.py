@@ -12,16 +12,17 @@ import pytest
 from hypothesis import settings
 
 from moepad.cli.main import main
+from moepad.harness.lanes import CPU, LANES, find_lane
+from moepad.harness.process.groups import Group
+from moepad.harness.process.host import STOCK, Host
 from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
 from moepad.matrix.job import Job
-from moepad.matrix.lanes import CPU, LANES, find_lane
-from moepad.matrix.process.groups import Group
-from moepad.matrix.process.host import Host
 from moepad.shared.errors import Exit, UndeterminedError
 from moepad.shared.settings import VARIABLES
 
 TESTS = Path(__file__).parent
+sys.path.append(str(TESTS.parent))  # for `tools`, which is not installed
 _SHARE_RESULTS = (
     "test_matrix.py",
     "test_revert.py",
@@ -93,8 +94,9 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 def _host(lane, *folders):
-    """Its ranks can import tests/programs, and whatever is in `folders`."""
-    path = [*folders, TESTS / "programs", *filter(None, [os.environ.get("PYTHONPATH")])]
+    """Its ranks can import tests/programs, `tools`, and whatever is in `folders`."""
+    given = filter(None, [os.environ.get("PYTHONPATH")])
+    path = [*folders, TESTS / "programs", *given, TESTS.parent]
     return Host(lane, {"PYTHONPATH": os.pathsep.join(map(str, path))})
 
 
@@ -180,7 +182,7 @@ def stock_fails(cpu_host):
     @functools.cache
     def fails(case_id):
         job = runner.make_job(BY_ID[case_id], CPU)
-        ranks = cpu_host.run(runner.job_group(job, runner.STOCK))
+        ranks = cpu_host.run(runner.job_group(job, STOCK))
         if any(seen.unsupported for seen in runner.observations(ranks)):
             return False
         stock = runner.outcome(job, ranks, runner.reference(cpu_host, job).value)

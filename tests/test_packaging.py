@@ -41,7 +41,7 @@ def test_everything_installs_under_moepad_and_nothing_is_missing(wheel):
     names = {name for name in wheel.namelist() if ".dist-info/" not in name}
     walk = os.walk(ROOT / "moepad", followlinks=True)
     files = (Path(folder, name).relative_to(ROOT) for folder, _, names in walk for name in names)
-    assert names == {str(file) for file in files if file.suffix in (".py", ".typed")}
+    assert names == {str(file) for file in files if file.suffix in (".py", ".typed", ".json")}
     assert "moepad/shared/padding.py" in names
 
 

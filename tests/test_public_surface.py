@@ -1,4 +1,4 @@
-"""What earlier releases offered their users keeps working."""
+"""The names that the manual shows keep working, and stored reports keep opening."""
 
 import inspect
 import json
@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from moepad.guard.proof import read_result
-from moepad.matrix import formats
+from moepad.harness import report_formats
 from moepad.matrix.cases import BY_ID
 from moepad.preflight import check
 from moepad.prove.results import Contents, Measurement, Proof, Side
-from moepad.shared import alignment, fix_log, registry, settings
+from moepad.shared import fix_log, registry, settings
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored"
@@ -35,7 +35,7 @@ def fields(value, path=""):
 
 
 @pytest.mark.parametrize(("name", "parameters"), SURFACE["python"].items())
-def test_python_names_and_their_leading_parameters(name, parameters):
+def test_documented_python_names_and_their_leading_parameters(name, parameters):
     found = pkgutil.resolve_name(name)
     if parameters is not None:
         now = list(inspect.signature(found).parameters.values())
@@ -59,17 +59,11 @@ def test_ids_variables_entry_points_and_scripts():
     assert all((TESTS.parent / script).exists() for script in SURFACE["scripts"])
 
 
-def test_the_released_arithmetic_of_align_shards():
-    assert [alignment.deal(384, 2, rank, 128) for rank in (0, 1)] == [range(256), range(256, 384)]
-    assert [alignment.aligned_width(512, 3, 1, seat=seat) for seat in (0, 2)] == [192, 192]
-    assert [alignment.seat_of(0, layer, 384, 2, 128) for layer in (0, 1)] == [0, 1]
-
-
 def test_the_fields_of_check_and_of_the_live_report():
     model = TESTS / "preflight/models/deepseek-v4.1-flash.json"
     report = check(model, "-tp 4 --moe-backend aiter", gpu="mi355x", vllm="0.32.0", env={})
     assert set(SURFACE["check"]) <= fields(report.to_json())
-    assert set(SURFACE["ledger"]) <= fields(fix_log.engine.snapshot())
+    assert set(SURFACE["worker"]) <= fields(fix_log.engine.snapshot())
 
 
 def test_the_fields_of_status(audit):
@@ -78,7 +72,7 @@ def test_the_fields_of_status(audit):
 
 def test_a_stored_verify_report_opens_whole(moepad):
     stored = json.loads(VERIFY.read_text())
-    again = json.loads(json.dumps(formats.read_report(VERIFY).as_json()))
+    again = json.loads(json.dumps(report_formats.read_report(VERIFY).as_json()))
 
     def holds(new, old):
         if isinstance(old, dict):

@@ -41,6 +41,10 @@ GPTQ = (
     "--hf-overrides",
     json.dumps({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}),
 )
+REFERENCE = """
+from tools.pages import fix_index, rule_tables
+print(*fix_index.lines(), *rule_tables.lines())
+"""
 
 
 def retire(fix_ids, copy):
@@ -76,12 +80,12 @@ def without(fix_ids, tmp_path):
 
 @pytest.mark.parametrize("fix_id", FIX_IDS)
 def test_the_other_commands_work_without_the_fix(tmp_path, fix_id):
-    copy, others = tmp_path / "copy", [name for name in FIX_IDS if name != fix_id]
+    others = [name for name in FIX_IDS if name != fix_id]
     run, ask = without([fix_id], tmp_path)
-    assert "--pairs" in run("-m", "moepad.bench", "--help")
+    assert "--pairs" in run("-m", "tools.bench", "--help")
     assert ask("explain", MODELS / "dense.json")["findings"] == []
-    assert f"## `{fix_id}`" not in run(copy / "ci/fix_index.py")
-    assert f"| `{fix_id}` |" in run(copy / "ci/rule_tables.py")
+    reference = run("-c", REFERENCE)
+    assert f"## `{fix_id}`" not in reference and f"| `{fix_id}` |" in reference
     assert others[0] in run("-m", "moepad", "revert-check", "--help")
     fixes = [case["fix"] for case in ask("verify", "--list")["cases"]]
     assert set(fixes) == set(others)

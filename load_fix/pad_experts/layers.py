@@ -20,7 +20,7 @@ from moepad.shared.expert_shares import (
     plan_shares,
 )
 from moepad.shared.features import obstacle
-from moepad.shared.fix import Build, Fault, Function, Patch
+from moepad.shared.fix import Fault, Function, ModelBuild, Patch
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import FUSED_MOE, backend_of, logical_experts
 from moepad.shared.state import remember, state_of
@@ -44,7 +44,7 @@ def _plan(layer: Any, gpt_oss: bool = False) -> Shares | None:
     return plan_shares(spread)
 
 
-def faults(build: Build) -> Iterator[Fault]:
+def faults(build: ModelBuild) -> Iterator[Fault]:
     for layer in build.layers:
         if shares := _plan(layer, build.model_config.hf_config.model_type == "gpt_oss"):
             yield Fault(shares.reason, "Drop --enable-expert-parallel")

@@ -18,7 +18,7 @@ from moepad.load_fix.reshard.linears import LINEAR, cut_sizes, is_cut, is_row_pa
 from moepad.load_fix.reshard.mlp import why_no_mlp
 from moepad.load_fix.reshard.widen import REFUSALS, Axis
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
+from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import ALIGN_SHARDS, DENSE_TILE, PAD_DENSE, dense_width
 from moepad.shared.state import state_of
@@ -146,14 +146,14 @@ def _owner() -> str:
     return PAD_DENSE if fix_log.is_patched(PAD_DENSE) else ALIGN_SHARDS
 
 
-def _leave_orphans(build: Build) -> None:
+def _leave_orphans(build: ModelBuild) -> None:
     """A layer whose parent was never taken in by another must not stay wider than was asked."""
     left = (each for each in build.model.modules() if each in _unsettled) if _unsettled else ()
     records = {each: _unsettled.pop(each) for each in left if not state_of(each).share}
     _leave(records, "it is in no module of its own" * fix_log.is_patched(PAD_DENSE))
 
 
-def unmended_faults(build: Build) -> Iterator[Fault]:
+def unmended_faults(build: ModelBuild) -> Iterator[Fault]:
     """While the fix is applied, it pads or refuses each of these as it is built."""
     if fix_log.is_installed(PAD_DENSE) or not build.model_config.is_moe:
         return

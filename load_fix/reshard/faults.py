@@ -6,13 +6,13 @@ from typing import Any
 from moepad.load_fix.reshard import built
 from moepad.load_fix.reshard.features import UNPADDED
 from moepad.shared import plan
-from moepad.shared.fix import Build, Fault
+from moepad.shared.fix import Fault, ModelBuild
 from moepad.shared.state import state_of
 
 WITH_EP = "Add --enable-expert-parallel"
 
 
-def of_changed_layers(fix_id: str, build: Build) -> Iterator[Fault]:
+def of_changed_layers(fix_id: str, build: ModelBuild) -> Iterator[Fault]:
     """Routed experts remember why they were changed."""
     for module in build.model.modules():
         state = state_of(getattr(module, "moe_config", module))
@@ -33,7 +33,7 @@ def _of_stock_layer(layer: Any) -> tuple[str, Fault] | None:
     return None
 
 
-def of_experts(fix_id: str, build: Build) -> Iterator[Fault]:
+def of_experts(fix_id: str, build: ModelBuild) -> Iterator[Fault]:
     yield from of_changed_layers(fix_id, build)
     for layer in build.layers:
         if state_of(layer.moe_config).resharded_by:

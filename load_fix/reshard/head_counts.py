@@ -5,7 +5,7 @@ from typing import Any
 from moepad.load_fix.reshard import features
 from moepad.shared import fix_log, padded_heads
 from moepad.shared.architectures import COUNTS, PADDED, read_heads
-from moepad.shared.fix import Build, Function, Patch, Stage, Step
+from moepad.shared.fix import Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.head_plan import HeadPlan, Heads, Mixer, plan_heads, working_sizes
 from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
 
@@ -110,7 +110,7 @@ def _wrap_verify(original: Function) -> Function:
     return verify
 
 
-def _explain_build(build: Build) -> None:
+def _explain_build(build: ModelBuild) -> None:
     _explain(build.error, build.model_config, build.config.parallel_config)
 
 

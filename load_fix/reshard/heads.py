@@ -21,7 +21,7 @@ from moepad.load_fix.reshard.linears import (
 )
 from moepad.load_fix.reshard.widen import Axis, Before, loader_of, precede_each
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
+from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.formats import is_a
 from moepad.shared.head_plan import HeadPlan, Mixer
 from moepad.shared.layers import engine_setting
@@ -135,12 +135,12 @@ def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
             )
 
 
-def _watch(build: Build) -> None:
+def _watch(build: ModelBuild) -> None:
     if _plans(build.config.model_config.hf_text_config):
         finished.watch(_settle)
 
 
-def _check(build: Build) -> None:
+def _check(build: ModelBuild) -> None:
     from vllm.distributed import get_tensor_model_parallel_world_size
 
     plans = _plans(build.config.model_config.hf_text_config)
@@ -148,7 +148,7 @@ def _check(build: Build) -> None:
         _require_all_widened(build.model, plans)
 
 
-def faults(fix_id: str, build: Build) -> Iterator[Fault]:
+def faults(fix_id: str, build: ModelBuild) -> Iterator[Fault]:
     """The process that padded the config may have had the fix, where this one has not."""
     for each in _plans(build.config.model_config.hf_text_config).values():
         if each.mixer.fix_id == fix_id:

@@ -8,7 +8,7 @@ from typing import Any
 
 from moepad.shared import fix_log
 from moepad.shared.architectures import hidden_size_misfit
-from moepad.shared.fix import Build, Stage, Step
+from moepad.shared.fix import ModelBuild, Stage, Step
 from moepad.shared.state import state_of
 
 
@@ -19,7 +19,7 @@ def _needed_fix(model: Any) -> str:
     return next((s.resharded_by for s in states if s.resharded_by and not s.for_speed), "")
 
 
-def _check(build: Build) -> None:
+def _check(build: ModelBuild) -> None:
     from vllm.distributed import get_tensor_model_parallel_world_size
 
     if not (fix_id := _needed_fix(build.model)):

@@ -15,7 +15,7 @@ from moepad.load_fix.reshard import whole_mlps
 from moepad.load_fix.reshard.features import UNPADDED
 from moepad.load_fix.reshard.linears import is_cut
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
+from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.formats import is_a
 from moepad.shared.plan import PAD_DENSE
 from moepad.shared.state import LayerState, remember
@@ -61,7 +61,7 @@ def _wrap_validate(original: Function) -> Function:
     return validate
 
 
-def _check(build: Build) -> None:
+def _check(build: ModelBuild) -> None:
     """A model's own plan for TP outranks the fusers."""
     experts = (each for each in build.model.modules() if each in _blocks) if _blocks else ()
     if any(_has_own_tokens(each) and any(map(is_cut, each.modules())) for each in experts):
@@ -72,7 +72,7 @@ def _check(build: Build) -> None:
         )
 
 
-def unmended_faults(build: Build) -> Iterator[Fault]:
+def unmended_faults(build: ModelBuild) -> Iterator[Fault]:
     """`whole_mlps` has those under sequence parallelism."""
     if build.config.parallel_config.tensor_parallel_size == 1:
         return

@@ -12,7 +12,7 @@ from unittest import mock
 from moepad.load_fix.reshard import features
 from moepad.load_fix.reshard.linears import is_cut
 from moepad.shared import fix_log
-from moepad.shared.fix import Build, Fault, Function, Patch
+from moepad.shared.fix import Fault, Function, ModelBuild, Patch
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import PAD_DENSE
 from moepad.shared.state import LayerState, remember
@@ -61,7 +61,7 @@ def _wrap_block(original: Function) -> Function:
     return init
 
 
-def _mlps_with_own_tokens(build: Build) -> Iterator[Any]:
+def _mlps_with_own_tokens(build: ModelBuild) -> Iterator[Any]:
     """The blocks that are known to have one, and any model's shared experts."""
     for module in build.model.modules():
         if type(module).__name__ in _BLOCKS.values():
@@ -72,7 +72,7 @@ def _mlps_with_own_tokens(build: Build) -> Iterator[Any]:
                 yield shared
 
 
-def unmended_faults(build: Build) -> Iterator[Fault]:
+def unmended_faults(build: ModelBuild) -> Iterator[Fault]:
     if not (build.layers and build.config.parallel_config.use_sequence_parallel_moe):
         return
     # vLLM marks an MLP that gathers the tokens first, and so may be cut.

@@ -8,11 +8,12 @@ from typing import Any
 
 from moepad.audit.checklist import Checklist, Item, Question
 from moepad.audit.status import FixStatus, fix_status
-from moepad.matrix import environment, runner, verdict
+from moepad.harness import environment
+from moepad.harness.lanes import CPU
+from moepad.harness.process.host import Host
+from moepad.harness.results import SCHEMA, CaseResult
+from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
-from moepad.matrix.lanes import CPU
-from moepad.matrix.process.host import Host
-from moepad.matrix.results import SCHEMA, CaseResult
 from moepad.shared.errors import BadInputError, Exit, worst
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS, file_stem, load_fix
 from moepad.shared.settings import AITER_SCOPE, DISABLE, Settings

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from moepad.matrix import environment, runner, verdict
+from moepad.harness import environment
+from moepad.harness.container import ContainerError
+from moepad.harness.lanes import CPU
+from moepad.harness.process.host import Host
+from moepad.harness.results import FAILED, SCHEMA, CaseResult
+from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
-from moepad.matrix.container import ContainerError
-from moepad.matrix.lanes import CPU
-from moepad.matrix.process.host import Host
-from moepad.matrix.results import FAILED, SCHEMA, CaseResult
 from moepad.shared.aiter_pad import Scope
 from moepad.shared.errors import Exit, UndeterminedError, worst
 from moepad.shared.registry import FIX_IDS, plugin_name

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from moepad.cli import output
 from moepad.cli.report_files import ReportFiles
-from moepad.matrix import formats
 from moepad.preflight.inputs.command import read_command
 from moepad.prove import run
 from moepad.prove.results import UNKNOWN, Measurement, Proof, Side
 from moepad.shared.errors import Exit
+from moepad.shared.text import printable
 
 _WORDS = {
     "ok": "right",
@@ -62,7 +62,7 @@ def _lines(proof: Proof) -> Iterator[str]:
         yield f"\n{name}" + (f": {plugin.format}" if plugin.format else "")
         for side, layer in (("stock", stocks.get(name)), ("plugin", plugin)):
             if layer is not None:
-                detail = textwrap.shorten(formats.printable(layer.detail), 600)
+                detail = textwrap.shorten(printable(layer.detail), 600)
                 text = "; ".join(filter(None, (detail, layer.kernel, f"{layer.seconds:g} s")))
                 yield output.wrapped(text, f"  {side:<8}{_word(layer):<14}", 24)
         for fix_id, effects in plugin.effects.items():
@@ -76,7 +76,7 @@ def _lines(proof: Proof) -> Iterator[str]:
         notes.append("each token's experts and their shares come from vLLM's own router")
     yield ""
     yield from (output.wrapped(note, "Note: ", 6) for note in notes)
-    yield output.wrapped(formats.printable(_result(proof)), "Result: ", 8)
+    yield output.wrapped(printable(_result(proof)), "Result: ", 8)
 
 
 def _result(proof: Proof) -> str:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from moepad.matrix import formats
+from moepad.harness import report_formats
 from moepad.shared.errors import Exit, worst
 
 
@@ -15,6 +15,6 @@ def main(argv: list[str]) -> int:
         "or did not finish.",
     )
     parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
-    reports = [formats.read_report(path) for path in parser.parse_args(argv).reports]
-    print(formats.markdown(reports), end="")
+    reports = [report_formats.read_report(path) for path in parser.parse_args(argv).reports]
+    print(report_formats.markdown(reports), end="")
     return worst(report.exit_code for report in reports)

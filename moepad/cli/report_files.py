@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from moepad.cli import output
-from moepad.matrix import formats
-from moepad.matrix.results import LaneReport
+from moepad.harness import report_formats
+from moepad.harness.results import LaneReport
 from moepad.shared.errors import Exit
 
 
@@ -35,7 +35,7 @@ class ReportFiles:
 
     def __init__(self, junit: Path | None, as_json: Path | None = None) -> None:
         renderers: list[tuple[Path | None, Callable[[LaneReport], str]]] = [
-            (junit, formats.junit),
+            (junit, report_formats.junit),
             (as_json, lambda report: json.dumps(report.as_json(), indent=2) + "\n"),
         ]
         self._files = [(path, render) for path, render in renderers if path]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from moepad.audit.revert import RevertCheck, revert_check
 from moepad.cli import output
-from moepad.matrix.formats import markdown_text, printable
+from moepad.harness.report_formats import markdown_text
 from moepad.shared.registry import FIX_IDS, load_fix
+from moepad.shared.text import printable
 
 _EVIDENCE = 900
 """Characters, enough for the names of a probe's kernels."""

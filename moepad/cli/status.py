@@ -5,11 +5,11 @@ import os
 import textwrap
 from typing import Any
 
+from moepad.audit import servers
+from moepad.audit.protection import ServerStatus
 from moepad.audit.status import Status, status
 from moepad.cli import output
-from moepad.matrix import live
-from moepad.matrix.protection import Server
-from moepad.matrix.results import SCHEMA
+from moepad.harness.results import SCHEMA
 from moepad.shared import gauges
 from moepad.shared.errors import Exit, worst
 from moepad.shared.text import one_line, printable
@@ -46,32 +46,32 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
         for layer, found in worker["zero_fill"].items():
             if found.startswith("dirty"):
                 print("   ", one_line(f"{layer}: {found}"))
-        if guard := worker.get("guard"):
-            proof = f"; prove: {guard['proof']}" * (guard["proof"] != "not-run")
-            verdict = " ".join((guard["verdict"], *guard["findings"]))
-            print(f"  {'guard':<24}{one_line(verdict + proof)}")
-        if "padding_bytes" in worker:
-            print(f"  {'padding':<24}{worker['padding_bytes'] / 2**30:.2f} GiB")
+        guard = worker["guard"]
+        verdict = " ".join((guard["verdict"], *guard["findings"]))
+        if guard["proof"] != "not-run":
+            verdict += f"; prove: {guard['proof']}"
+        print(f"  {'guard':<24}{one_line(verdict)}")
+        print(f"  {'padding':<24}{worker['padding_bytes'] / 2**30:.2f} GiB")
     total = workers[0]["workers"] if workers else "its"
     print(f"{len(workers)} of {total} workers answered.")
 
 
-def _report_servers(servers: list[Server], as_json: bool) -> Exit:
-    code = worst(server.exit_code for server in servers)
+def _report_servers(found: list[ServerStatus], as_json: bool) -> Exit:
+    code = worst(server.exit_code for server in found)
     if as_json:
         rows = [
             {"name": x.name, "protected": not x.objections, "reasons": list(x.objections)}
-            for x in servers
+            for x in found
         ]
         answer = {"protected": code is Exit.FINE, "servers": rows}
-        output.print_json({"schema": SCHEMA, **answer, "workers": live.workers_of(servers)})
+        output.print_json({"schema": SCHEMA, **answer, "workers": servers.workers_of(found)})
         return code
-    for server in servers:
+    for server in found:
         if server.name:
             print(f"Server {one_line(server.name)}")
         _print_workers(server.workers)
         print()
-    for server in servers:
+    for server in found:
         for words in server.objections:
             print(output.wrapped(one_line(f"{server.name or 'The server'}: {words}.")))
     print(_HEADLINES[code])
@@ -87,15 +87,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--timeout",
         type=output.seconds,
-        default=live.SECONDS,
+        default=servers.SECONDS,
         metavar="S",
         help="for the whole of --url",
     )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
     if args.url is not None:
-        servers = live.ask_servers(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
-        return _report_servers(servers, args.json)
+        asked = servers.ask_servers(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
+        return _report_servers(asked, args.json)
     output.clean_up_on_sigterm()
     found = status()
     if args.json:

@@ -11,12 +11,13 @@ from typing import TextIO
 
 from moepad.cli import output
 from moepad.cli.report_files import ReportFiles
-from moepad.matrix import cases, formats, lanes
-from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
-from moepad.matrix.verify import Plan, report_so_far, verify
+from moepad.harness import lanes
+from moepad.harness.results import FAILED, CaseResult, LaneReport, Outcome
+from moepad.matrix import cases
+from moepad.matrix.verify import LaneRun, report_so_far, verify
 from moepad.shared.errors import BadInputError, Exit, UndeterminedError
 from moepad.shared.registry import FIX_IDS
-from moepad.shared.text import one_line
+from moepad.shared.text import one_line, printable
 
 _ROW = "{:>5} {:<26} {:<15} {:<9} {:<36} {}"
 
@@ -44,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 def _brief(side: Outcome | None) -> str:
     if side is None:
         return ""
-    text = formats.printable(side.detail).strip()
+    text = printable(side.detail).strip()
     if side.kind == "error":
         return "refused" if "RefusedError" in text else text.partition(": ")[2].partition(":")[0]
     pads = sorted({pad for _, pad in side.pads})
@@ -65,7 +66,7 @@ def _print_case(position: str, result: CaseResult, file: TextIO) -> None:
     if result.fixed and result.fixed.answer:
         notes.append(f"fixed: {result.fixed.answer}")
     for note in notes:
-        text = textwrap.shorten(formats.printable(note), 600)
+        text = textwrap.shorten(printable(note), 600)
         print(output.wrapped(text, " " * 8, 10), file=file, flush=True)
 
 
@@ -92,7 +93,7 @@ def _print_summary(report: LaneReport, file: TextIO) -> None:
         print("--json and --junit hold the failing ranks' logs.", file=file)
 
 
-def _run(plan: Plan, files: ReportFiles, file: TextIO) -> tuple[LaneReport, Exit]:
+def _run(plan: LaneRun, files: ReportFiles, file: TextIO) -> tuple[LaneReport, Exit]:
     """Whatever ends the run, the cases that had finished are in the report."""
     versions: dict[str, str | None] = {}
     results: list[CaseResult] = []
@@ -138,7 +139,7 @@ def main(argv: list[str]) -> int:
         serve_args = tuple(shlex.split(args.serve_args))
     except ValueError as error:
         raise BadInputError(f"--serve-args: {error}") from None
-    plan = Plan.make(
+    plan = LaneRun.make(
         args.names, args.lane, args.repeat, args.timeout, args.serve, args.model, serve_args
     )
     file = sys.stderr if args.json else sys.stdout

@@ -6,7 +6,7 @@ Each function looks at one layer of a built model. Its name is the finding's id 
 from typing import Any
 
 from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
-from moepad.shared.fix import Build, Fault
+from moepad.shared.fix import Fault, ModelBuild
 from moepad.shared.formats import (
     FP8_BLOCK,
     MODEL_LOADERS,
@@ -25,7 +25,7 @@ def _on_rocm() -> bool:
     return bool(current_platform.is_rocm())
 
 
-def shard_overflow(build: Build, layer: Any) -> Fault | None:
+def shard_overflow(build: ModelBuild, layer: Any) -> Fault | None:
     config = layer.moe_config
     if not is_gpt_oss(config):
         return None
@@ -36,7 +36,7 @@ def shard_overflow(build: Build, layer: Any) -> Fault | None:
     return Fault(detail, "Add --enable-expert-parallel", "shard-overflow")
 
 
-def loader_ignores_padding(build: Build, layer: Any) -> Fault | None:
+def loader_ignores_padding(build: ModelBuild, layer: Any) -> Fault | None:
     loader = MODEL_LOADERS.get(build.model_config.hf_config.model_type)
     if loader is not ModelLoader.AS_ALLOCATED or _on_rocm():
         return None
@@ -47,7 +47,7 @@ def loader_ignores_padding(build: Build, layer: Any) -> Fault | None:
     return Fault(detail, "Add --enable-expert-parallel", "loader-ignores-padding")
 
 
-def no_weight_layout(build: Build, layer: Any) -> Fault | None:
+def no_weight_layout(build: ModelBuild, layer: Any) -> Fault | None:
     """`align-shards` tries the conversions that fail only in some releases."""
     if kernel_of(layer.quant_method, backend_of(layer)).name != "MARLIN" or not _on_rocm():
         return None
@@ -64,7 +64,7 @@ def _sends_batched(config: Any) -> bool:
     return by_vllm and config.moe_backend != "batched_triton"
 
 
-def no_token_batching(build: Build, layer: Any) -> Fault | None:
+def no_token_batching(build: ModelBuild, layer: Any) -> Fault | None:
     """vLLM asserts this as it builds the kernel."""
     experts = getattr(layer.quant_method, "experts_cls", None)
     if experts is None or experts.is_monolithic():
@@ -77,7 +77,7 @@ def no_token_batching(build: Build, layer: Any) -> Fault | None:
     return Fault(detail, "Use another --moe-backend or --all2all-backend", "no-token-batching")
 
 
-def kernel_drops_bias(build: Build, layer: Any) -> Fault | None:
+def kernel_drops_bias(build: ModelBuild, layer: Any) -> Fault | None:
     if not layer.moe_config.has_bias:
         return None
     method, backend = layer.quant_method, backend_of(layer)
@@ -92,7 +92,7 @@ def kernel_drops_bias(build: Build, layer: Any) -> Fault | None:
     )
 
 
-def fp8_blocks_at_load(build: Build, layer: Any) -> Fault | None:
+def fp8_blocks_at_load(build: ModelBuild, layer: Any) -> Fault | None:
     if by_class(QUANTISED_AT_LOAD, type(layer.quant_method)) != "fp8-block":
         return None
     config, block = layer.moe_config, FP8_BLOCK.group
@@ -119,7 +119,7 @@ def _softplus_router_takes(count: int, like: Any) -> bool:
     return True
 
 
-def router_expert_count(build: Build, layer: Any) -> Fault | None:
+def router_expert_count(build: ModelBuild, layer: Any) -> Fault | None:
     count = layer.moe_config.num_logical_experts - state_of(layer.moe_config).spare_experts
     if getattr(layer, "scoring_func", "") != "sqrtsoftplus" or count in SOFTPLUS_ROUTER_COUNTS:
         return None

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from moepad.guard import failures, verdict
 from moepad.shared import building, fix_log
-from moepad.shared.fix import Build, Fault, Function, Patch, Stage, Step
+from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.judgement import BROKEN, NOT_RUN, OFF, UNKNOWN, Judgement
 from moepad.shared.layers import WORKER, layer_padding, routed_layers
 from moepad.shared.registry import FIX_IDS
@@ -61,12 +61,12 @@ def announce(judgement: Judgement) -> None:
     _log(judgement)
 
 
-def _is_draft(build: Build) -> bool:
+def _is_draft(build: ModelBuild) -> bool:
     has_draft = getattr(build.config, "speculative_config", None) is not None
     return has_draft and fix_log.engine.guard.verdict != NOT_RUN
 
 
-def _before(build: Build) -> None:
+def _before(build: ModelBuild) -> None:
     """The proof runs here, while the GPU is still empty."""
     engine, mode = fix_log.engine, Settings.from_env().guard
     if engine.refusal and mode is not Guard.OFF:  # a loader has caught it, and builds again
@@ -82,7 +82,7 @@ def _before(build: Build) -> None:
         enforce(found)
 
 
-def _failed(build: Build) -> None:
+def _failed(build: ModelBuild) -> None:
     """Says so if a fix that is off would have mended vLLM's error."""
     if isinstance(build.error, fix_log.RefusedError):
         fix_log.engine.refusal = str(build.error)
@@ -95,7 +95,7 @@ def _failed(build: Build) -> None:
             announce(verdict.broken(left)._replace(fatal=False))  # vLLM's own error follows
 
 
-def _judge(build: Build) -> None:
+def _judge(build: ModelBuild) -> None:
     """A draft model adds a line only if it is broken."""
     engine, is_draft = fix_log.engine, _is_draft(build)
     if not is_draft:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from moepad.load_fix.reshard.features import server_flags
 from moepad.shared.architectures import CHECKED_LOADERS
 from moepad.shared.features import unknown_load
-from moepad.shared.fix import Build
+from moepad.shared.fix import ModelBuild
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import backend_of, layer_padding
 from moepad.shared.state import state_of
 
 
-def _is_padded(build: Build) -> bool:
+def _is_padded(build: ModelBuild) -> bool:
     """By vLLM, or by a fix. Without padding, no loader can get any wrong."""
     paddings = (layer_padding(layer.moe_config, layer) for layer in build.layers)
     states = (state_of(getattr(each, "moe_config", each)) for each in build.model.modules())
@@ -20,7 +20,7 @@ def _is_padded(build: Build) -> bool:
     )
 
 
-def _loaders(build: Build) -> Iterator[str]:
+def _loaders(build: ModelBuild) -> Iterator[str]:
     flags, name = server_flags(build.config), build.model_config.architecture
     is_cut = any(max(x.moe_config.tp_size, x.moe_config.ep_size) > 1 for x in build.layers)
     unknown = unknown_load(flags)
@@ -29,7 +29,7 @@ def _loaders(build: Build) -> Iterator[str]:
         yield f"this model is padded, and {loader} has not been checked with padding"
 
 
-def of(build: Build) -> Iterator[str]:
+def of(build: ModelBuild) -> Iterator[str]:
     """For a model that has, or should have, routed experts."""
     name, stages = (
         build.model_config.architecture,

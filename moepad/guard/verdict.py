@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from moepad.guard import hazards, unknowns
 from moepad.shared import building, fix_log
-from moepad.shared.fix import Build, Fault
+from moepad.shared.fix import Fault, ModelBuild
 from moepad.shared.judgement import BROKEN, CLEAN, DENSE, MENDED, UNKNOWN, Judgement
 from moepad.shared.layers import backend_of, kind_of
 from moepad.shared.registry import FIX_IDS, load_fix, plugin_name
@@ -43,7 +43,7 @@ def _cause(error: Exception) -> str:
     return one_line(repr(error))[:200]
 
 
-def find(build: Build) -> Iterator[Found]:
+def find(build: ModelBuild) -> Iterator[Found]:
     """Every fix is asked, also one that vLLM did not load."""
     for fix_id in FIX_IDS:
         try:
@@ -91,7 +91,7 @@ def broken(left: Sequence[Found], excused: bool = False) -> Judgement:
     return Judgement(BROKEN, f"BROKEN: {' '.join(words)}", tuple(reversed(first_of_each)), fatal)
 
 
-def _subject(build: Build) -> str:
+def _subject(build: ModelBuild) -> str:
     parallel = build.config.parallel_config
     sizes = {
         "TP": parallel.tensor_parallel_size,
@@ -121,12 +121,12 @@ def _sound(found: Sequence[Found]) -> Judgement:
     return Judgement(CLEAN, "no known padding error on stock vLLM")
 
 
-def _loads_no_real_weights(build: Build) -> bool:
+def _loads_no_real_weights(build: ModelBuild) -> bool:
     """A fix that cannot mend such a start refuses the real weights, if they ever come."""
     return bool(build.config.load_config.load_format == "dummy")
 
 
-def judge(build: Build, found: Sequence[Found]) -> Judgement:
+def judge(build: ModelBuild, found: Sequence[Found]) -> Judgement:
     """Of a first load. `found` is what `find` gave."""
     if getattr(build.model_config.multimodal_config, "mm_encoder_only", False):
         return NO_EXPERTS

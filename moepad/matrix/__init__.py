@@ -1,1 +1,1 @@
-"""The cases, the lanes, the unpadded reference and the stand-ins."""
+"""The test matrix: its cases, their verdicts, and the stand-ins for chips that are not here."""

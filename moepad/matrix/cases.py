@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from moepad.matrix.compat import A4W4_VARIABLE
-from moepad.matrix.spec import Case, Experts
+from moepad.harness.compat import A4W4_VARIABLE
+from moepad.harness.spec import Case, Experts
 from moepad.shared.errors import BadInputError
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import AITER_SCOPE

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moepad.matrix.compat import A4W4_VARIABLE
+from moepad.harness.compat import A4W4_VARIABLE
+from moepad.harness.results import Outcome
 from moepad.matrix.job import BEFORE_RELOAD, Job, Output, Summary
-from moepad.matrix.results import Outcome
 
 # Limits on a token's error, relative to its norm. One dropped block of 32 of 2880 columns is 0.1.
 BF16_TOLERANCE = 0.02

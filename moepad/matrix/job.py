@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from moepad.matrix.lanes import Lane
-from moepad.matrix.spec import Case
+from moepad.harness.lanes import Lane
+from moepad.harness.spec import Case
 from moepad.shared.judgement import Judgement
 
 BEFORE_RELOAD = "before reload"

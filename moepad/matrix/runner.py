@@ -8,17 +8,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from typing import Any
 
+from moepad.harness.compat import A4W4_VARIABLE
+from moepad.harness.lanes import Lane
+from moepad.harness.process.groups import Group, RankResult
+from moepad.harness.process.host import STOCK, Host
+from moepad.harness.results import FAILED, CaseResult, Outcome
+from moepad.harness.spec import Case
 from moepad.matrix import compare, verdict
-from moepad.matrix.compat import A4W4_VARIABLE
 from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
-from moepad.matrix.lanes import Lane
-from moepad.matrix.process.groups import Group, RankResult
-from moepad.matrix.process.host import Host
-from moepad.matrix.results import FAILED, CaseResult, Outcome
-from moepad.matrix.spec import Case
-from moepad.shared.settings import AITER_SCOPE, DISABLE, GUARD
+from moepad.shared.settings import AITER_SCOPE, DISABLE
 
-STOCK = {DISABLE: "all", GUARD: "off"}
 OBSERVE = "moepad.matrix.worker.observe:observe"
 AITER_ON = {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_MOE": "1"}
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from moepad.matrix.aiter_tuning import COMMIT
-from moepad.matrix.results import FAILED, CaseResult, Outcome
-from moepad.matrix.spec import Case
+from moepad.harness.aiter_tuning import COMMIT
+from moepad.harness.results import FAILED, CaseResult, Outcome
+from moepad.harness.spec import Case
 from moepad.shared.settings import AITER_SCOPE
 
 _AITER = (

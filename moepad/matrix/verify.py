@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from moepad.matrix import cases, environment, runner
-from moepad.matrix.lanes import Lane, find_lane
-from moepad.matrix.process.host import Host
-from moepad.matrix.results import CaseResult, LaneReport
+from moepad.harness import environment
+from moepad.harness.lanes import Lane, find_lane
+from moepad.harness.process.host import Host
+from moepad.harness.results import CaseResult, LaneReport
+from moepad.harness.spec import Case
+from moepad.matrix import cases, runner
 from moepad.matrix.serving import server_case
-from moepad.matrix.spec import Case
 from moepad.shared.errors import BadInputError
 from moepad.shared.settings import Settings
 
@@ -25,7 +26,7 @@ def _for_a_real_model(selected: list[Case]) -> list[Case]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaneRun:
     lane: Lane
     cases: list[Case]
     versions: dict[str, str | None]
@@ -44,7 +45,7 @@ class Plan:
         servers: bool = False,
         model: str | None = None,
         serve_args: tuple[str, ...] = (),
-    ) -> "Plan":
+    ) -> "LaneRun":
         """Checks everything that can be checked before vLLM is loaded."""
         Settings.from_env()
         selected = cases.select(names, servers)
@@ -62,7 +63,7 @@ class Plan:
 
 
 def report_so_far(
-    plan: Plan,
+    plan: LaneRun,
     versions: dict[str, str | None],
     results: Sequence[CaseResult],
     why: str = "the run had not got to it",
@@ -84,7 +85,7 @@ def report_so_far(
 
 
 def verify(
-    plan: Plan,
+    plan: LaneRun,
     on_result: Callable[[int, CaseResult], None] = lambda *_: None,
     on_start: Callable[[dict[str, str | None]], None] = lambda _: None,
 ) -> LaneReport:

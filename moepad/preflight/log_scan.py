@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 from moepad.preflight.inputs import server_log
 from moepad.preflight.inputs.log_lines import Line, lines_with
 from moepad.shared.errors import BadInputError
-from moepad.shared.signs import REFUSAL, Layer, Sign, first_shown
+from moepad.shared.signs import REFUSAL, ModelPart, Sign, first_shown
 
 MOST_PODS = 1000
 _MOST_PROCESSES, _MOST_FRAMES = 256, 200
@@ -22,7 +22,7 @@ Signs = Sequence[tuple[str, Sign]]
 
 class Seen(NamedTuple):
     line: str
-    layer: Layer | None
+    layer: ModelPart | None
     """None where the finding itself says which."""
 
 

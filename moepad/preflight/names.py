@@ -204,7 +204,7 @@ class Backend(Name):
     VLLM_CUTLASS = "VLLM_CUTLASS"
 
 
-class Kind(Name):
+class CallStyle(Name):
     """How a backend's kernel is called."""
 
     MODULAR = "modular"

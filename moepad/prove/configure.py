@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moepad.matrix.worker import configure
-from moepad.prove.request import Request
+from moepad.harness import configure
+from moepad.prove.request import ProofRequest
 
 _TOKENS = 4096
 
 
-def _model_folder(request: Request, folder: Path) -> Path:
+def _model_folder(request: ProofRequest, folder: Path) -> Path:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(request.config))
     for file in request.folder.iterdir() if request.folder else ():
@@ -19,7 +19,7 @@ def _model_folder(request: Request, folder: Path) -> Path:
     return folder
 
 
-def vllm_config(request: Request, folder: Path) -> Any:
+def vllm_config(request: ProofRequest, folder: Path) -> Any:
     from vllm.config import SchedulerConfig, SpeculativeConfig
 
     serve, layout = request.serve, request.serve.layout

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 
 from moepad.guard.verdict import judge_built
-from moepad.matrix.oracle import spotlight, weights
-from moepad.matrix.poison import poison_gpu_allocator
-from moepad.matrix.process.groups import describe_error
-from moepad.matrix.worker import modes
-from moepad.matrix.worker.turns import Turns
+from moepad.harness import modes
+from moepad.harness.oracle import spotlight, weights
+from moepad.harness.poison import poison_gpu_allocator
+from moepad.harness.process.groups import describe_error
+from moepad.harness.turns import Turns
 from moepad.preflight.inputs.layout import Layout
 from moepad.prove.results import UNKNOWN, Measurement
-from moepad.prove.routed import RoutedExperts
-from moepad.prove.shared_expert import SharedExpert
+from moepad.prove.routed import RoutedSubject
+from moepad.prove.shared_expert import MlpSubject
 from moepad.prove.survey import Block
 from moepad.shared import fix_log
 from moepad.shared.errors import UndeterminedError
 
-Subject = RoutedExperts | SharedExpert
+Subject = RoutedSubject | MlpSubject
 # Limits on the relative error, by the bits that the kernel keeps of its activations.
 LIMITS = {16: 0.03, 8: 0.15, 4: 0.35}
 _DECODE, _PREFILL = (1, 7), 512
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     logits: torch.Tensor
 
 
-class Trial:
+class LayerRun:
     """One layer in one layout. `stage` says how far it got."""
 
     def __init__(
@@ -145,7 +145,7 @@ def _worst(output: torch.Tensor, expected: torch.Tensor) -> tuple[float, str]:
     return max(found)
 
 
-def _compare(trial: Trial, predict: Callable[[Batch], torch.Tensor], found: Measurement) -> None:
+def _compare(trial: LayerRun, predict: Callable[[Batch], torch.Tensor], found: Measurement) -> None:
     found.limit, worst, where = LIMITS[_activation_bits(trial.subject)], 0.0, ""
     for batch in trial.batches():
         output, place = trial.run(batch), f"{batch.mode}, batch of {len(batch.states)}"
@@ -170,7 +170,7 @@ def _needs_peers(error: Exception) -> bool:
     return "torch/distributed" in traceback.extract_tb(error.__traceback__)[-1].filename
 
 
-def _unsharded(start: Callable[[Layout], Trial]) -> Trial:
+def _unsharded(start: Callable[[Layout], LayerRun]) -> LayerRun:
     try:
         trial = start(Layout())
         trial.build()
@@ -191,7 +191,7 @@ def measure(
     began, found, start = (
         time.monotonic(),
         Measurement("error", ""),
-        partial(Trial, block, kind, config, device),
+        partial(LayerRun, block, kind, config, device),
     )
     gc.collect()
     workspace.reset_workspace_manager()

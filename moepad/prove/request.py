@@ -20,7 +20,7 @@ _READ_HERE = ("--trust-remote-code",)
 
 
 @dataclass(frozen=True)
-class Request:
+class ProofRequest:
     config: Json
     serve: Serve
     folder: Path | None = None
@@ -63,9 +63,9 @@ def _with_fewer_experts(config: Json, serve: Serve) -> Json:
     return config
 
 
-def make_request(command: Command) -> Request:
+def make_request(command: Command) -> ProofRequest:
     folder, others = Path(os.path.expanduser(command.source())), command.line.others
-    return Request(
+    return ProofRequest(
         _with_fewer_experts(command.config(), command.serve),
         command.serve,
         folder.resolve() if os.path.isdir(folder) else None,

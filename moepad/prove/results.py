@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from moepad.matrix.results import FAILED, SCHEMA, CaseResult, LaneReport, Outcome
+from moepad.harness.results import FAILED, SCHEMA, CaseResult, LaneReport, Outcome
 from moepad.shared.errors import Exit, worst
 
 UNKNOWN = "unknown"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from moepad.matrix.oracle import activations, checkpoint, reference, spotlight, weights
-from moepad.matrix.oracle.tensors import stored
-from moepad.matrix.worker import modes
-from moepad.matrix.worker.layer import kernel_name, load_tensor
-from moepad.matrix.worker.turns import Turns
+from moepad.harness import modes
+from moepad.harness.experts import kernel_name, load_tensor
+from moepad.harness.oracle import activations, checkpoint, reference, spotlight, weights
+from moepad.harness.oracle.tensors import stored
+from moepad.harness.turns import Turns
 from moepad.prove.survey import Block
 from moepad.prove.writable import require_all, writable
 from moepad.shared.errors import UndeterminedError
@@ -48,7 +48,7 @@ def _plain_runner(block: Module, config: Any) -> Any:
     return MoERunner(own.layer_name, moe, own.router, own.routed_experts)
 
 
-def _activation(moe: Any) -> activations.Activation:
+def _activation(moe: Any) -> activations.ReferenceActivation:
     if is_gpt_oss(moe):
         return activations.GPT_OSS
     limit, alpha, beta, *situ = (
@@ -61,12 +61,12 @@ def _activation(moe: Any) -> activations.Activation:
             "activation_situ_linear_beta",
         )
     )
-    return activations.Activation(
+    return activations.ReferenceActivation(
         moe.activation.value, limit or math.inf, alpha or 1.0, beta or 0.0, (situ[0], situ[1])
     )
 
 
-class RoutedExperts:
+class RoutedSubject:
     def __init__(
         self, block: Block, built: list[Module], turns: Turns, config: Any, device: torch.device
     ) -> None:

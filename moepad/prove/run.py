@@ -9,14 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from moepad.matrix.lanes import find_lane
-from moepad.matrix.process.groups import Group
-from moepad.matrix.process.host import Host
-from moepad.matrix.runner import STOCK
+from moepad.harness.lanes import find_lane
+from moepad.harness.process.groups import Group
+from moepad.harness.process.host import STOCK, Host
 from moepad.preflight.api import judge
 from moepad.preflight.inputs.command import Command
 from moepad.preflight.text import plain
-from moepad.prove.request import Request, left_out, make_request
+from moepad.prove.request import ProofRequest, left_out, make_request
 from moepad.prove.results import UNKNOWN, Contents, Measurement, Proof, Side
 from moepad.shared.errors import CommandError, UndeterminedError
 from moepad.shared.plan import WHOLE_MODEL
@@ -41,7 +40,7 @@ def _follow(journal: Path, running: "Future[Any]") -> Iterator[tuple[int, Conten
 
 def measure_all(
     host: Host,
-    requests: Sequence[Request],
+    requests: Sequence[ProofRequest],
     env: Mapping[str, str],
     deadline: float = DEADLINE,
     on_change: Callable[[int, Side], None] = lambda *_: None,

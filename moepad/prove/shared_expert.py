@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from moepad.matrix.oracle import reference, spotlight, weights
-from moepad.matrix.oracle.activations import Activation
-from moepad.matrix.oracle.tensors import stored
-from moepad.matrix.worker.turns import Turns
+from moepad.harness.oracle import reference, spotlight, weights
+from moepad.harness.oracle.activations import ReferenceActivation
+from moepad.harness.oracle.tensors import stored
+from moepad.harness.turns import Turns
 from moepad.prove.routed import Rank
 from moepad.prove.survey import Block, shared_linears
 from moepad.prove.writable import require_all, writable
@@ -30,7 +30,7 @@ def _load(linear: Any, matrix: weights.Projection, *shard_id: int) -> None:
             parameter.weight_loader(parameter, tensor, *shard_id)
 
 
-class SharedExpert:
+class MlpSubject:
     choices, logits_dtype, splits_tokens = 1, torch.float32, False
 
     def __init__(
@@ -43,7 +43,7 @@ class SharedExpert:
         gated = up.output_size == 2 * down.input_size
         self.hidden, self.activation = (
             up.input_size,
-            Activation("silu" if gated else "relu2_no_mul"),
+            ReferenceActivation("silu" if gated else "relu2_no_mul"),
         )
         self.method = method_of(up)
         tensors = dict(up.named_parameters())

@@ -13,8 +13,9 @@ from unittest import mock
 import torch
 from torch.nn import Module
 
-from moepad.matrix.process.groups import describe_error
-from moepad.matrix.worker.turns import Turns
+from moepad.harness.meta_build import build_model
+from moepad.harness.process.groups import describe_error
+from moepad.harness.turns import Turns
 from moepad.shared.errors import UndeterminedError
 
 _MOST_LEFT_OUT = 20
@@ -67,7 +68,7 @@ def _constructors(frames: Iterator[FrameType]) -> Iterator[tuple[Module, FrameTy
 
 def _with_data(value: Any) -> Any:
     """A tensor that the block was handed by its layer, such as a scale for each expert."""
-    if isinstance(value, torch.Tensor) and value.is_meta:
+    if isinstance(value, torch.Tensor) and not value.is_cuda:
         return torch.ones_like(value, device=torch.get_default_device())
     return value
 
@@ -104,13 +105,10 @@ def _is_mlp(module: Module) -> bool:
 
 
 def _build(config: Any, model_config: Any, seen: list[_Found], downs: list[_Found]) -> Module:
-    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.layers.linear import RowParallelLinear
-    from vllm.model_executor.model_loader.utils import initialize_model
 
-    original, make_map = RoutedExperts.__init__, ExpertMapManager.__init__
-    make_down = RowParallelLinear.__init__
+    original, make_down = RoutedExperts.__init__, RowParallelLinear.__init__
 
     def watched_down(down: Any, *args: Any, **kwargs: Any) -> None:
         make_down(down, *args, **kwargs)
@@ -124,23 +122,17 @@ def _build(config: Any, model_config: Any, seen: list[_Found], downs: list[_Foun
         seen.append(_Found(experts, *block, layer_name, moe.hidden_dim, moe.intermediate_size))
         original(experts, layer_name, dtype, moe, *args, **kwargs)
 
-    def with_data(*args: Any, **kwargs: Any) -> None:
-        with torch.device("cpu"):
-            make_map(*args, **kwargs)
-
     seen.clear()
     downs.clear()
     meta, parallel = torch.device("meta"), config.parallel_config
     # Sequence parallelism needs its ranks, but it comes with EP, which cuts no expert.
     sizes = (parallel.tensor_parallel_size, 2) if parallel.use_sequence_parallel_moe else (1, 1)
     with (
-        mock.patch.object(ExpertMapManager, "__init__", with_data),
         mock.patch.object(RoutedExperts, "__init__", watched),
         mock.patch.object(RowParallelLinear, "__init__", watched_down),
-        meta,
         Turns(config, meta, *sizes).rank(0),
     ):
-        model: Module = initialize_model(config, model_config=model_config)
+        model: Module = build_model(config, model_config, may_use_gpu=True)
     return model
 
 

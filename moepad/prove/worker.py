@@ -9,28 +9,28 @@ from pathlib import Path
 
 import torch
 
-from moepad.matrix.lanes import Lane
-from moepad.matrix.process.groups import describe_error
-from moepad.matrix.worker.engine import lane_device
+from moepad.harness.configure import lane_device
+from moepad.harness.lanes import Lane
+from moepad.harness.process.groups import describe_error
 from moepad.prove.configure import vllm_config
 from moepad.prove.measure import Subject, measure
-from moepad.prove.request import Request
+from moepad.prove.request import ProofRequest
 from moepad.prove.results import Contents, Measurement
-from moepad.prove.routed import RoutedExperts
-from moepad.prove.shared_expert import SharedExpert
+from moepad.prove.routed import RoutedSubject
+from moepad.prove.shared_expert import MlpSubject
 from moepad.prove.survey import Block, survey
 from moepad.shared.errors import UndeterminedError
 
 
 def _layers(blocks: list[Block]) -> Iterator[tuple[str, Block, type[Subject]]]:
     for block in blocks:
-        yield block.name, block, SharedExpert if block.dense else RoutedExperts
+        yield block.name, block, MlpSubject if block.dense else RoutedSubject
         if block.has_shared_expert:
-            yield f"{block.name} (shared)", block, SharedExpert
+            yield f"{block.name} (shared)", block, MlpSubject
 
 
 def _results(
-    request: Request, skip: int, folder: Path, device: torch.device
+    request: ProofRequest, skip: int, folder: Path, device: torch.device
 ) -> Iterator[Contents | Measurement]:
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
@@ -39,7 +39,7 @@ def _results(
         config = vllm_config(request, folder)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             blocks, incomplete = survey(config)
-        layers = [each for each in _layers(blocks) if request.routed or each[2] is SharedExpert]
+        layers = [each for each in _layers(blocks) if request.routed or each[2] is MlpSubject]
         if not layers and request.has_experts:
             raise UndeterminedError("this model builds its experts without vLLM's common MoE layer")
     except Exception as error:
@@ -70,7 +70,7 @@ def _gpu_is_lost(device: torch.device) -> bool:
 def work(
     rank: int,
     folder: Path,
-    tasks: Sequence[tuple[Request, int]],
+    tasks: Sequence[tuple[ProofRequest, int]],
     journal: Path,
     lane: Lane,
     deadline: float,

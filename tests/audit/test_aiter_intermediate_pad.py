@@ -10,10 +10,10 @@ from moepad.audit.aiter_intermediate_pad import questions as aiter_revert
 from moepad.audit.aiter_intermediate_pad import trials
 from moepad.audit.checklist import Checklist, Item, Question
 from moepad.audit.status import FixStatus
-from moepad.bench import plan, tables
-from moepad.matrix import aiter_tuning, environment
+from moepad.harness import aiter_tuning, environment
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41
 from moepad.shared.errors import BadInputError
+from tools.bench import plan, tables
 
 FIX = aiter_revert.FIX_ID
 TILE_64, SWIZZLE = aiter_tuning.FAULTY

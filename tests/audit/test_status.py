@@ -4,7 +4,7 @@ from importlib.metadata import version
 import pytest
 
 from moepad.audit.status import Status, fix_status
-from moepad.matrix.results import FAILED, CaseResult, Outcome
+from moepad.harness.results import FAILED, CaseResult, Outcome
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import DISABLE, Settings
 

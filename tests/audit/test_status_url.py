@@ -8,13 +8,14 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from moepad.audit import servers
+from moepad.audit.http import MOST_BYTES
 from moepad.cli.main import main
-from moepad.matrix import live
-from moepad.matrix.http import MOST_BYTES
 from moepad.shared import gauges
 from moepad.shared.registry import FIX_IDS
 
@@ -64,7 +65,7 @@ def judged(verdict="clean", proof="not-run"):
 def worker(rank, zero_fill="clean", hook="installed", ids=FIX_IDS, **more):
     fixes = [{"id": name, "hook": hook, "problem": "", "layers": 36, "effects": []} for name in ids]
     own = {"rank": rank, "workers": 2, "fixes": fixes, "zero_fill": {"layers.0": zero_fill}}
-    return own | {"guard": judged()} | more
+    return own | {"engine": 0, "padding_bytes": 7, "dummy_weights": False, "guard": judged()} | more
 
 
 def answer(*peers, **changes):
@@ -73,7 +74,7 @@ def answer(*peers, **changes):
 
 def exposed(*workers, verdict="clean", proof="not-run", **server):
     guard = judged(verdict, proof)
-    whole = [each | {"engine": 0, "padding_bytes": 7, "guard": guard} for each in workers]
+    whole = [each | {"guard": guard} for each in workers]
     lines = []
     for name, labels, value in gauges.samples(whole, 2):
         pairs = ",".join(f'{key}="{text}"' for key, text in (server | labels).items())
@@ -92,7 +93,8 @@ def exposed(*workers, verdict="clean", proof="not-run", **server):
     ],
 )
 def test_metrics_and_dev_mode_say_the_same(status, peers, code, words):
-    for found in (status(rpc=answer(*peers)), status(metrics=exposed(worker(0), *peers))):
+    metrics = exposed(worker(0), *peers)
+    for found in (status(rpc=answer(*peers), metrics=metrics), status(metrics=metrics)):
         assert found[0] == code and words in found[1]
 
 
@@ -117,9 +119,10 @@ def test_a_server_that_nothing_judged_is_not_called_protected(status, verdict, p
     assert (found, "Protected." in text) == (code, code == 0)
 
 
-def test_a_server_with_neither_names_the_cure(status):
-    code, text = status()
-    assert code == 3 and "VLLM_SERVER_DEV_MODE=1" in text
+def test_a_server_without_our_metrics_is_asked_nothing_else(status):
+    code, text = status(rpc=answer(worker(1)))
+    assert code == 3 and "the plugin is not loaded" in text
+    assert [path for path, _ in status.seen] == ["/metrics"]
 
 
 @pytest.mark.parametrize(
@@ -138,8 +141,8 @@ def test_a_server_with_neither_names_the_cure(status):
     ],
     ids=lambda _: "",
 )
-def test_a_malformed_reply_is_never_protected(status, reply):
-    code, text = status(rpc=reply)
+def test_a_malformed_reply_does_not_stand_for_a_silent_worker(status, reply):
+    code, text = status(rpc=reply, metrics=exposed(worker(0)))
     assert code == 3 and "Protected." not in text
 
 
@@ -163,13 +166,30 @@ def test_a_slow_drip_ends_at_the_deadline(status):
     assert left  # it did not wait for the end
 
 
+def test_the_deadline_holds_for_reading_the_metrics_too(status, monkeypatch):
+    """Each look at the clock takes a second."""
+    monkeypatch.setattr(servers, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    code, text = status("--timeout", "30", metrics=(200, whole() + [RUNNING] * 1000))
+    assert code == 3 and "could not be read within 30 s" in text
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:s3cret@127.0.0.1:1", "me:s3cret@127.0.0.1:1", "ftp://me:s3cret@127.0.0.1"]
+)
+def test_a_password_in_the_address_is_not_shown(url, capsys):
+    assert main(["status", "--url", url]) == 2
+    assert "s3cret" not in "".join(capsys.readouterr())
+
+
 def test_escape_codes_stay_out_of_the_terminal(status):
-    text = status(rpc=answer(worker(1, "dirty: \x1b]0;x\x07\x9b2J\u202e\nProtected.")))[1]
+    reply = answer(worker(1, "dirty: \x1b]0;x\x07\x9b2J\u202e\nProtected."))
+    text = status(rpc=reply, metrics=(200, whole()))[1]
+    assert "layers.0: dirty" in text
     assert all(line.isprintable() and line != "Protected." for line in text.split("\n"))
 
 
 def test_a_v1_suffix_and_a_newline_after_the_key_are_forgiven(status):
-    assert status(rpc=answer(worker(1)), suffix="/v1/", key="secret\n")[0] == 0
+    assert status(metrics=(200, whole()), suffix="/v1/", key="secret\n")[0] == 0
     assert {key for _, key in status.seen} == {"Bearer secret"}
     code, text = status(key="sec\nret")
     assert code == 2 and "sec" not in text.replace("second", "")
@@ -199,7 +219,7 @@ def test_every_server_in_the_answer_counts(status, bad, good, named, order):
     assert [status(metrics=both(verdict))[0] for verdict in ("unknown", "mended")] == [3, 0]
     said = json.loads(status("--json", metrics=both("broken"))[1])
     assert [each["protected"] for each in said["servers"]] == [False, True][::order]
-    assert (said["protected"], live.live_exit_code(said["workers"])) == (False, 1)
+    assert not said["protected"]
 
 
 @pytest.mark.parametrize(
@@ -244,14 +264,11 @@ def test_dev_mode_and_the_metrics_are_both_heard(status):
         assert code == 1 and "layers.0: dirty: w2_weight" in text
 
 
-def test_an_older_wheel_is_not_called_protected(status):
+def test_a_wheel_that_lacks_a_fix_is_not_called_protected(status):
     few = [worker(rank, ids=FIX_IDS[:-1]) for rank in range(2)]
     code, text = status(metrics=exposed(*few))
     assert code == 3 and f"lacks {FIX_IDS[-1]}" in text
     assert status(metrics=exposed(*few, verdict="no-moe-layers"))[0] == 0
-    unguarded = {key: value for key, value in worker(1).items() if key != "guard"}
-    code, text = status(rpc=answer(unguarded))
-    assert code == 3 and "verdict is missing" in text
 
 
 @pytest.mark.parametrize("said", ["401 Unauthorized", "403 Forbidden", "500 Internal", "503 Serv"])
@@ -260,7 +277,6 @@ def test_an_http_error_is_reported_as_itself(status, said):
     for path, (code, text) in (
         ("/metrics", status(metrics=failure)),
         ("/metrics", status(metrics=failure, rpc=answer(worker(1)))),
-        ("/collective_rpc", status(rpc=failure)),
     ):
         assert code == 3 and f"{path} answered {said}" in text and "plugin" not in text
 

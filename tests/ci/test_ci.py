@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -142,30 +141,6 @@ def test_the_lane_script_and_the_summary_on_the_cpu_lane(checkout):
     assert run(checkout / "ci/summary.sh").returncode == 3
 
 
-def test_the_reference_is_current():
-    parts = (run(sys.executable, ROOT / "ci" / name) for name in ("fix_index.py", "rule_tables.py"))
-    assert "".join(part.stdout for part in parts) == (ROOT / "docs/reference.md").read_text()
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / name if name else page).read_text().lower()
-            headings = (re.sub(r"[^\w -]", "", each) for each in re.findall(r"\n#+ (.*)", text))
-            assert anchor in ("", *(each.replace(" ", "-") for each in headings)), (page, anchor)
-
-
-@pytest.mark.parametrize("below", ["", "\n## Next\n\nProse.\n"])
-def test_a_script_rewrites_only_its_own_section(tmp_path, monkeypatch, below):
-    monkeypatch.syspath_prepend(ROOT / "ci")
-    from pages import rewrite_section
-
-    page = tmp_path / "page.md"
-    page.write_text("# Title\n\nProse.\n\n## Table\n\nold\n\n### More\n" + below)
-    rewrite_section(page, ["## Table\n", "new"])
-    assert page.read_text() == "# Title\n\nProse.\n\n## Table\n\nnew\n" + below
-
-
 @pytest.mark.parametrize(
     ("test", "code"),
     [
@@ -203,21 +178,3 @@ def test_the_kernel_cache_keeps_each_aiters_own_kernels(tmp_path):
     assert folders() == first
     (jit / "core.py").write_text("another AITER")
     assert folders()["AITER_JIT_DIR"] != first["AITER_JIT_DIR"]
-
-
-@pytest.mark.needs_vllm
-@pytest.mark.parametrize(("lane", "proves"), [("cpu", False), ("native", True)])
-def test_the_commands_are_timed_on_the_lane_of_the_run(tmp_path, monkeypatch, lane, proves):
-    monkeypatch.syspath_prepend(ROOT / "ci")
-    import bench_commands
-
-    monkeypatch.setattr("moepad.matrix.lanes.list_gpus", lambda: [("NVIDIA H200", "sm_90")])
-    monkeypatch.setattr(bench_commands, "TARGETS", {})
-    monkeypatch.setattr(bench_commands, "_wall", lambda *_, **__: 1.0)
-    monkeypatch.setattr("compileall.compile_dir", lambda *_, **__: None)
-    file = tmp_path / "bench.json"
-    file.write_text(json.dumps({"lane": lane}))
-    bench_commands.main([str(file)])
-    run = json.loads(file.read_text())
-    assert run["lane"] == lane
-    assert any("moepad prove" in what for what in run["commands"]["wall"]) == proves

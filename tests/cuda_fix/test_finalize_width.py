@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from moepad.bench import plan
+from moepad.harness.process.host import STOCK
 from moepad.matrix.cases import BY_ID, SMALL
-from moepad.matrix.runner import STOCK
+from tools.bench import plan
 
 pytestmark = pytest.mark.fault("modular-without-dp")
 DP2 = replace(BY_ID["gpt-oss-dp2-ep-inductor"], experts=replace(SMALL, hidden=2880))

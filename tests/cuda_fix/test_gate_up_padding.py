@@ -1,6 +1,6 @@
 import pytest
 
-from moepad.matrix import runner
+from moepad.harness.process.host import STOCK
 from moepad.shared.settings import DISABLE
 
 
@@ -9,7 +9,7 @@ def test_gate_up_padding_restores_upstreams_bytes(in_ranks, stock_fails, name):
     """On a vLLM with upstream's fix, the fault is put back. `make sweep` runs the old releases."""
     if stock_fails(name):
         pytest.skip("this vLLM has no fix of its own to compare with")
-    upstream = in_ranks("moepad.matrix.worker.observe:observe", name, env=runner.STOCK)[
+    upstream = in_ranks("moepad.matrix.worker.observe:observe", name, env=STOCK)[
         0
     ].value.weights_digest
     program = "rank_loading:padded_at_the_end"

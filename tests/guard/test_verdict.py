@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from moepad.guard.proof import read_result
+from moepad.harness.spec import Experts
 from moepad.matrix.cases import BY_ID
-from moepad.matrix.spec import Experts
 from moepad.shared.settings import ALIGN, DISABLE, STRICT
 
 BUILD = "rank_guard:build_model"

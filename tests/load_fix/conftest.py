@@ -5,10 +5,10 @@ from statistics import mean
 
 import pytest
 
-from moepad.matrix import compat
-from moepad.matrix.lanes import CPU, find_lane
-from moepad.matrix.process.groups import Group
-from moepad.matrix.process.host import Host
+from moepad.harness import compat
+from moepad.harness.lanes import CPU, find_lane
+from moepad.harness.process.groups import Group
+from moepad.harness.process.host import Host
 from moepad.matrix.serving.launch import free_port
 from moepad.shared.settings import GUARD
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy
 import pytest
 
+from moepad.harness.process.host import STOCK
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID, INT4
 from moepad.shared.settings import ALIGN, DISABLE, WIDTHS
@@ -58,9 +59,7 @@ def test_the_first_attempts_weights_are_gone_before_the_second_has_any(in_ranks)
 
 def test_an_error_that_is_not_about_the_size_stays_vllms_own(in_ranks):
     case = replace(CUT, backend="deep_gemm")
-    stock, fixed = (
-        in_ranks(BUILD, case, env=env, may_fail=True)[0].error for env in (runner.STOCK, {})
-    )
+    stock, fixed = (in_ranks(BUILD, case, env=env, may_fail=True)[0].error for env in (STOCK, {}))
     assert stock == fixed != ""
 
 
@@ -78,7 +77,7 @@ def test_a_model_that_slices_for_itself_is_refused_with_the_layouts_that_work(in
 def test_inklings_loader_takes_no_padding_so_its_shards_are_not_aligned(in_ranks):
     if not Path(find_spec("vllm").origin).with_name("models").joinpath("inkling").is_dir():
         pytest.skip("this vLLM has no Inkling")
-    program, stock = "rank_align_shards:as_inkling", {"env": runner.STOCK, "may_fail": True}
+    program, stock = "rank_align_shards:as_inkling", {"env": STOCK, "may_fail": True}
     whole, padded = (in_ranks(program, layout("mxfp4", size, 2), **stock) for size in (512, 320))
     assert not any(result.error for result in whole)
     assert any("exceeds dimension size" in result.error for result in padded)
@@ -95,17 +94,13 @@ def test_activation_ordering_is_never_aligned(in_ranks):
 def test_awqs_fallback_under_ep_is_refused_before_it_crashes(in_ranks):
     case = layout("awq-int4", 512, 2, ep=True, vendor="amd", backend="triton")
     assert "Drop --enable-expert-parallel" in in_ranks(BUILD, case, may_fail=True)[0].error
-    crash = in_ranks(
-        "rank_align_shards:effects_by_step", case, True, env=runner.STOCK, may_fail=True
-    )
+    crash = in_ranks("rank_align_shards:effects_by_step", case, True, env=STOCK, may_fail=True)
     assert any("IndexError" in result.error for result in crash)
 
 
 def test_a_format_that_vllm_cannot_convert_is_refused_only_while_it_cannot(in_ranks):
     arguments = ("rank_align_shards:without_a_gate", layout("ct-mxfp4", 512, 1, "marlin"))
-    [stock], [fixed] = (
-        in_ranks(*arguments, False, env=env, may_fail=True) for env in (runner.STOCK, {})
-    )
+    [stock], [fixed] = (in_ranks(*arguments, False, env=env, may_fail=True) for env in (STOCK, {}))
     assert "AssertionError" in stock.error and "built\n" in stock.log
     assert "without a gate" in fixed.error and "built\n" not in fixed.log
     assert in_ranks(*arguments, True)[0].value == 512
@@ -113,14 +108,14 @@ def test_a_format_that_vllm_cannot_convert_is_refused_only_while_it_cannot(in_ra
 
 def test_a_layer_that_was_converted_on_trial_is_split_as_stock_built_it(in_ranks):
     arguments = ("rank_align_shards:shapes_without_a_gate", layout("mxfp4", 608, 2, "marlin"))
-    stock, fixed = (in_ranks(*arguments, env=env)[0].value for env in (runner.STOCK, {}))
+    stock, fixed = (in_ranks(*arguments, env=env)[0].value for env in (STOCK, {}))
     assert fixed == (stock[0], "split-quant-group")
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["gate and up apart", "fused"])
 def test_a_shared_experts_fp8_blocks(in_ranks, fused):
     arguments = ("rank_align_shards:shared_expert", layout("fp8-block", 512, 2), 384, fused)
-    assert "not divisible by" in in_ranks(*arguments, env=runner.STOCK, may_fail=True)[0].error
+    assert "not divisible by" in in_ranks(*arguments, env=STOCK, may_fail=True)[0].error
     parts, wholes = zip(*(result.value for result in in_ranks(*arguments)), strict=True)
     numpy.testing.assert_allclose(sum(parts), wholes[0], atol=1e-3)
 

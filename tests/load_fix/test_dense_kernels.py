@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
+from moepad.harness.spec import Experts
 from moepad.matrix.cases import BY_ID
-from moepad.matrix.spec import Experts
 from moepad.shared.settings import DISABLE
 
 PROGRAM = "rank_dense_kernels:converted_width"

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import pytest
 
-from moepad.matrix.process.groups import Group
-from moepad.matrix.process.host import lane_environment
+from moepad.harness.process.groups import Group
+from moepad.harness.process.host import lane_environment
 from moepad.matrix.standins import cpu_server
 from moepad.shared.settings import ALIGN, DISABLE, DRY_RUN, GUARD
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import runner
+from moepad.harness.process.host import STOCK
+from moepad.harness.spec import Experts
 from moepad.matrix.cases import BY_ID
-from moepad.matrix.spec import Experts
 from moepad.shared.settings import ALIGN, DISABLE
 
 pytestmark = pytest.mark.fault("align-ct-int4-384-tp2")
@@ -35,8 +35,7 @@ def test_only_fast_touches_a_layout_that_stock_runs_and_only_where_it_pays(
     in_ranks, case, stock, fast, on_marlin
 ):
     plain, needed, chosen = (
-        in_ranks("rank_align_shards:build", case, env=env)[0].value
-        for env in (runner.STOCK, {}, FAST)
+        in_ranks("rank_align_shards:build", case, env=env)[0].value for env in (STOCK, {}, FAST)
     )
     assert plain == needed and needed[1] == stock
     assert (chosen[1], "WNA16" not in chosen[0]) == (fast, on_marlin)
@@ -68,7 +67,7 @@ def test_each_gemm_gets_its_own_tiles_and_only_then_is_that_logged(in_turn):
 )
 def test_otherwise_triton_keeps_vllms_tiles(in_turn, env, hopper):
     case = layout("fp8-block", 384, count=8)
-    stock = in_turn("rank_fast:launches", case, env=runner.STOCK)
+    stock = in_turn("rank_fast:launches", case, env=STOCK)
     assert in_turn("rank_fast:launches", case, hopper, env=env) == stock
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from moepad.harness.process.host import STOCK
+from moepad.harness.spec import Experts
 from moepad.matrix.cases import BY_ID
-from moepad.matrix.runner import STOCK
-from moepad.matrix.spec import Experts
 from moepad.shared.settings import ALIGN
 
 pytestmark = pytest.mark.fault("align-ct-int4-384-tp2")

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from moepad.matrix.process.groups import Group
+from moepad.harness.process.groups import Group
 from moepad.shared.settings import ALIGN, DISABLE
 
 pytestmark = pytest.mark.gpu

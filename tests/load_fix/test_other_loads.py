@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import runner
+from moepad.harness.process.host import STOCK
+from moepad.harness.spec import Experts
 from moepad.matrix.cases import BY_ID
-from moepad.matrix.spec import Experts
 from moepad.shared.patching import module_exists
 from moepad.shared.settings import STRICT, WIDTHS
 
@@ -64,7 +64,7 @@ def test_shards_of_equal_widths_load_where_the_kernel_now_takes_own_ones(shards)
 
 @pytest.mark.parametrize(
     ("case", "saved_with", "words"),
-    [(SPLIT, runner.STOCK, "has 176 columns"), (CUT, {}, "its shape is")],
+    [(SPLIT, STOCK, "has 176 columns"), (CUT, {}, "its shape is")],
     ids=["by stock vLLM", "own widths, without their record"],
 )
 def test_shards_with_other_columns_are_refused(shards, case, saved_with, words):

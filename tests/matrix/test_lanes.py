@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import compare, environment, lanes, runner, verdict, verify
+from moepad.harness import environment, lanes
+from moepad.harness.lanes import Lane
+from moepad.harness.results import FAILED, CaseResult, LaneReport, Outcome
+from moepad.matrix import compare, runner, verdict, verify
 from moepad.matrix.cases import BY_ID, CASES
-from moepad.matrix.lanes import Lane
-from moepad.matrix.results import FAILED, CaseResult, LaneReport, Outcome
 from moepad.shared.errors import UndeterminedError
 
 B200, MI355X, H100 = ("B200", "sm_100"), ("MI355X", "gfx950"), ("H100", "sm_90")
@@ -139,6 +140,6 @@ def test_dropping_a_harmless_pad_must_keep_the_output():
 
 def test_a_real_model_is_served_once_on_aiter_and_may_show_the_nan(monkeypatch):
     monkeypatch.setattr(verify, "find_lane", lambda _: Lane("mi355x", gpus=4))
-    plan = verify.Plan.make([NAN_CASE.fix], servers=True, model="a/model")
+    plan = verify.LaneRun.make([NAN_CASE.fix], servers=True, model="a/model")
     [case] = [case for case in plan.cases if case.server]
     assert verdict.decide(case, Outcome("nan", ""), MENDED, same=True)[0] == "mended"

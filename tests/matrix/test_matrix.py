@@ -2,9 +2,10 @@
 
 import pytest
 
-from moepad.matrix import environment, runner
+from moepad.harness import environment
+from moepad.harness.results import FAILED, Outcome
+from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID, CASES, select
-from moepad.matrix.results import FAILED, Outcome
 from moepad.matrix.serving import server_case, trained
 from moepad.matrix.serving.completions import Completion
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS

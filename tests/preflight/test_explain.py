@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from moepad.cli.main import main
+from moepad.harness.process.host import STOCK
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID
 from moepad.preflight import log_scan
@@ -47,7 +48,7 @@ def as_two_workers(log, other):
 )
 def test_logs_of_the_matrix(cpu_host, case_id, finding):
     job = runner.make_job(BY_ID[case_id], cpu_host.lane)
-    log = cpu_host.run(runner.job_group(job, runner.STOCK))[0].log
+    log = cpu_host.run(runner.job_group(job, STOCK))[0].log
     assert ids(log) == ids(as_two_workers(log, "Traceback (most recent call last):")) == [finding]
 
 

@@ -6,16 +6,16 @@ import sys
 from contextlib import nullcontext, redirect_stdout
 
 from moepad.audit import revert, status
-from moepad.bench import __main__ as bench
-from moepad.bench import plan
 from moepad.cli.main import main
-from moepad.matrix.lanes import CPU
-from moepad.matrix.process.host import Host
+from moepad.harness.lanes import CPU
+from moepad.harness.process.host import Host
+from tools.bench import __main__ as bench
+from tools.bench import plan
 
 if __name__ == "__main__":
     printed = []
     with Host(CPU) as host:
-        status.Host = revert.Host = plan.Host = lambda *_: nullcontext(host)
+        status.Host = revert.Host = plan.host_for = lambda *_: nullcontext(host)
         for command in sys.argv[1:]:
             sys.argv = command.split()
             with redirect_stdout(io.StringIO()) as text:

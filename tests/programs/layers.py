@@ -1,10 +1,10 @@
 """What the programs that run inside ranks share."""
 
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 
 
 def loaded_layer(job, config, device):
-    layer = Layer(job.case.experts, config, device)
+    layer = CaseLayer(job.case.experts, config, device)
     layer.load()
     layer.process()
     return layer

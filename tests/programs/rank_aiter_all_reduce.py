@@ -4,10 +4,10 @@ from unittest import mock
 
 import torch
 
+from moepad.harness.turns import Turns
 from moepad.matrix.standins import aiter_collectives
 from moepad.matrix.worker import blocks
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 
 
 def asked_by_minimax(rank, folder, job):

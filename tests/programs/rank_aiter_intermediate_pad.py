@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.declared import declared_pad
 from moepad.shared import fix_log
@@ -14,7 +14,7 @@ def call_during_a_measurement(rank, folder, job):
     from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.process()
         experts, answers = layer.experts.quant_method.moe_kernel.fused_experts, []
         op = rocm_aiter_ops.fused_moe = staticmethod(lambda intermediate_pad=0: "the op's answer")
@@ -37,5 +37,5 @@ def load_without_module(rank, folder, job, name):
 
     with started(job, rank, folder) as (config, device):
         rocm_aiter_moe.rocm_aiter_fused_experts = fail
-        Layer(job.case.experts, config, device).process()
+        CaseLayer(job.case.experts, config, device).process()
         return fix_log.engine.fixes["aiter-intermediate-pad"].hook

@@ -8,11 +8,11 @@ from unittest import mock
 
 import torch
 
-from moepad.matrix import compat
-from moepad.matrix.encodings import CHECKPOINTS
-from moepad.matrix.oracle import tensors, weights
+from moepad.harness import compat
+from moepad.harness.encodings import CHECKPOINTS
+from moepad.harness.oracle import tensors, weights
 from moepad.matrix.standins import marlin
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log
 from moepad.shared.formats import FP8_BLOCK
@@ -26,7 +26,7 @@ def build(rank, folder, job, load_format="auto", settings=None):
     CHECKPOINTS[job.case.experts.quant].quantization_config.update(settings or {})
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = load_format
-        experts = Layer(job.case.experts, config, device).experts
+        experts = CaseLayer(job.case.experts, config, device).experts
         moe, method = experts.moe_config, type(experts.quant_method).__name__
         return method, moe.intermediate_size_per_partition, live_columns(moe)
 
@@ -46,7 +46,10 @@ def effects_by_step(rank, folder, job, load, load_format="auto"):
     """How many layers count as mended once built, and once processed."""
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = load_format
-        layer, entry = Layer(job.case.experts, config, device), fix_log.engine.fixes["align-shards"]
+        layer, entry = (
+            CaseLayer(job.case.experts, config, device),
+            fix_log.engine.fixes["align-shards"],
+        )
         built = len(entry.layers)
         if load:
             layer.load()
@@ -67,7 +70,7 @@ def weights_alive_at_each_creation(rank, folder, job):
     with started(job, rank, folder) as (config, device):
         gc.disable()
         torch.nn.Module.register_parameter = watched
-        Layer(job.case.experts, config, device)
+        CaseLayer(job.case.experts, config, device)
         return alive
 
 
@@ -80,7 +83,7 @@ def _drop_the_gate():
 def shapes_without_a_gate(rank, folder, job):
     _drop_the_gate()
     with started(job, rank, folder) as (config, device):
-        experts = Layer(job.case.experts, config, device).experts
+        experts = CaseLayer(job.case.experts, config, device).experts
         shapes = {name: tuple(each.shape) for name, each in experts.named_parameters()}
         return shapes, state_of(experts.moe_config).resharded_by
 
@@ -94,7 +97,7 @@ def without_a_gate(rank, folder, job, mended):
         if not mended:
             real = runpy.run_path(marlin_utils_fp4.__file__)["prepare_moe_fp4_layer_for_marlin"]
             rebind(real.__name__, marlin.keep_fp4_layer, real)
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         print("built")
         layer.process()
         return layer.experts.moe_config.intermediate_size_per_partition
@@ -120,7 +123,7 @@ def as_inkling(rank, folder, job):
         config.model_config.hf_config.model_type = "inkling_mm_model"
         block = InklingMoE.__new__(InklingMoE)
         torch.nn.Module.__init__(block)
-        block.experts = Layer(spec, config, device).runner
+        block.experts = CaseLayer(spec, config, device).runner
         stored = torch.zeros(spec.count, spec.hidden, spec.intermediate // 2, dtype=torch.uint8)
         return block.load_expert_weight("experts.w2_weight", stored)
 

@@ -9,11 +9,10 @@ from vllm.model_executor.model_loader import utils
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from moepad.matrix import parts
-from moepad.matrix.oracle import checkpoint
-from moepad.matrix.worker import configure
+from moepad.harness import configure, parts
+from moepad.harness.oracle import checkpoint
+from moepad.harness.turns import Turns
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 
 QUERY_HEADS, HEAD_SIZE = 16, 64
 _ATTENTION = "model.layers.0.self_attn"

@@ -4,8 +4,8 @@ from unittest import mock
 
 import torch
 
-from moepad.bench import align_shards, cold, layouts
-from moepad.matrix.lanes import CPU
+from moepad.harness.lanes import CPU
+from tools.bench import align_shards, cold, layouts
 
 
 def with_a_counting_clock(rank, folder, layout):

@@ -1,6 +1,6 @@
 """Run inside ranks by the tests of a vLLM that the fixes do not recognise."""
 
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
 from moepad.rocm_fix.declared import declared_pad
 from moepad.shared import fix_log
@@ -11,7 +11,7 @@ def load_everything(rank, folder, job):
     from moepad.matrix.worker.read_back import read_back
 
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.load()
         layer.process()
         read_back(job.case, layer)
@@ -21,7 +21,7 @@ def load_everything(rank, folder, job):
 def pad_of_a_nameless_layer(rank, folder, job):
     """Only the zero-fill check reads `layer_name`, so only that check fails."""
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.load()
         del layer.experts.layer_name
         layer.process()
@@ -45,7 +45,7 @@ def register_on_changed_vllm(rank, folder, job, change):
             patches=(*finalize_width.FIX.patches, gone)
         )
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.process()
         return fix_log.engine.snapshot()["fixes"][0], "apply" in vars(
             layer.experts.quant_method.moe_kernel.impl

@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 
-from moepad.matrix.encodings import CHECKPOINTS
+from moepad.harness.encodings import CHECKPOINTS
+from moepad.harness.turns import Turns
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 
 
 def converted_width(rank, folder, job, size, mended=False):

@@ -56,12 +56,13 @@ def what_only_a_device_can_do(rank, scratch):
     """The verdict on a constructor that reads a weight back, and on one with a plain mistake."""
     import torch
 
-    from moepad.guard.dry_run import on_meta, outcome
+    from moepad.guard.dry_run import outcome
+    from moepad.harness import meta_build
 
     found = []
     for step in (lambda: torch.empty(8, device="cuda").sum().item(), lambda: torch.zeros(-1)):
         try:
-            with on_meta.without_weights():
+            with meta_build.without_weights():
                 step()
         except RuntimeError as error:
             found.append(outcome.of_build(error, rank, is_draft=False).verdict)
@@ -71,10 +72,10 @@ def what_only_a_device_can_do(rank, scratch):
 def move_a_module(rank, scratch):
     import torch
 
-    from moepad.guard.dry_run import on_meta
+    from moepad.harness import meta_build
 
-    with on_meta.without_a_context(), on_meta.without_weights():
+    with meta_build.without_a_context(), meta_build.without_weights():
         torch.cuda.set_stream(torch.cuda.Stream())
         torch.Stream(device="cuda").synchronize()
         moved = torch.nn.Linear(512, 512).to(device=torch.device("cuda"), dtype=torch.bfloat16)
-    return moved.weight.is_meta, str(moved.weight.dtype), on_meta.holds_a_context()
+    return moved.weight.is_meta, str(moved.weight.dtype), meta_build.holds_a_context()

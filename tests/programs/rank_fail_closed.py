@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from layers import loaded_layer
 
+from moepad.harness import compat
+from moepad.harness.experts import load_tensor
+from moepad.harness.oracle import checkpoint
 from moepad.load_fix.reshard import ranks
-from moepad.matrix import compat
-from moepad.matrix.oracle import checkpoint
-from moepad.matrix.worker.layer import Layer, load_tensor
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
 
 
@@ -35,7 +36,7 @@ def unreadable(rank, folder, job):
 
     UnquantizedFusedMoEMethod.create_weights = renamed
     with started(job, rank, folder) as (config, device):
-        Layer(job.case.experts, config, device)
+        CaseLayer(job.case.experts, config, device)
 
 
 def with_subclass(rank, folder, job, overridden):
@@ -50,7 +51,7 @@ def with_subclass(rank, folder, job, overridden):
 
 def with_scales_written_directly(rank, folder, job):
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         for name, shard_id, index, tensor in checkpoint.separate_experts(job.case.experts):
             if "scale" not in name:
                 load_tensor(layer.experts, name, shard_id, index, tensor)
@@ -59,7 +60,7 @@ def with_scales_written_directly(rank, folder, job):
 
 def with_a_tensor_of_another_shape(rank, folder, job):
     with started(job, rank, folder) as (config, device):
-        experts, spec = Layer(job.case.experts, config, device).experts, job.case.experts
+        experts, spec = CaseLayer(job.case.experts, config, device).experts, job.case.experts
         experts.w2_weight.data.fill_(7)
         try:
             load_tensor(experts, "w2_weight", "w2", 0, torch.zeros(spec.hidden, 171))
@@ -72,9 +73,9 @@ def with_a_router_bias_that_has_a_loader(rank, folder, job):
     own = bias.weight_loader = lambda param, loaded_weight: None
     compat.layer_factory = lambda: partial(factory, e_score_correction_bias=bias)
     with started(job, rank, folder) as (config, device):
-        return Layer(job.case.experts, config, device).experts.e_score_correction_bias is bias and (
-            bias.weight_loader is own
-        )
+        return CaseLayer(
+            job.case.experts, config, device
+        ).experts.e_score_correction_bias is bias and (bias.weight_loader is own)
 
 
 def with_kernel(rank, folder, job, known):
@@ -91,7 +92,7 @@ def with_kernel(rank, folder, job, known):
 
     UnquantizedFusedMoEMethod.__init__ = with_another
     with started(job, rank, folder) as (config, device):
-        experts = Layer(job.case.experts, config, device).experts
+        experts = CaseLayer(job.case.experts, config, device).experts
         return experts.moe_config.intermediate_size_per_partition
 
 
@@ -101,5 +102,5 @@ def with_transfer_backend(rank, folder, job, backend):
     with started(job, rank, folder) as (config, device):
         config.weight_transfer_config = WeightTransferConfig()
         config.weight_transfer_config.backend = backend
-        experts = Layer(job.case.experts, config, device).experts
+        experts = CaseLayer(job.case.experts, config, device).experts
         return experts.moe_config.intermediate_size_per_partition

@@ -4,22 +4,22 @@ from unittest import mock
 
 import torch
 
-from moepad.bench.align_shards import FullestRank
-from moepad.bench.layouts import TOKENS, Layout
+from moepad.harness.oracle import weights
+from moepad.harness.turns import Turns
 from moepad.matrix.job import Job
-from moepad.matrix.oracle import weights
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 from moepad.shared import fix_log
+from tools.bench.align_shards import FullestRank
+from tools.bench.layouts import TOKENS, TimedLayer
 
 
 def distances(rank, folder, lane):
     """Of one rank's output with `fast` from that without: the mean token's, and the worst."""
     found = []
     for layout in (
-        Layout("Qwen3-30B", 4, "fp8-block", False),
-        Layout("Qwen3-Next", 8, "fp8-block", False),
+        TimedLayer("Qwen3-30B", 4, "fp8-block", False),
+        TimedLayer("Qwen3-Next", 8, "fp8-block", False),
     ):
         own, cases = folder / layout.model, layout.variants()
         with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
@@ -54,7 +54,7 @@ def launches(rank, folder, job, hopper=True):
         Turns(config, device, job.case.tp).rank(0),
         mock.patch("moepad.load_fix.reshard.tiles.on_hopper", return_value=hopper),
     ):
-        layer = Layer(spec, config, device)
+        layer = CaseLayer(spec, config, device)
         layer.load()
         layer.process()
         experts, before = layer.experts, list(fix_log.engine.fixes["align-shards"].effects)

@@ -7,8 +7,8 @@ import weakref
 import torch
 from layers import loaded_layer
 
-from moepad.matrix.oracle import weights
-from moepad.matrix.worker import modes
+from moepad.harness import modes
+from moepad.harness.oracle import weights
 from moepad.matrix.worker.observe import run_batches, started
 
 

@@ -3,7 +3,7 @@
 import torch
 from rank_load_paths import NEW, OLD, walk
 
-from moepad.matrix.oracle import checkpoint, weights
+from moepad.harness.oracle import checkpoint, weights
 from moepad.matrix.worker.observe import started
 
 

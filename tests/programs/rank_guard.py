@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from unittest import mock
 
-from moepad.matrix.oracle import checkpoint
-from moepad.matrix.worker.layer import Layer
+from moepad.harness.oracle import checkpoint
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log, worker_rpc
 from moepad.shared.layers import routed_layers
@@ -98,7 +98,7 @@ def hazards_of(rank, folder, job, changes):
     from moepad.guard.verdict import judge_built
 
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         holders = {"layer": layer.experts, "moe": layer.experts.moe_config}
         holders["text"] = config.model_config.hf_config
         for path, value in changes.items():

@@ -13,14 +13,14 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from moepad.matrix import compat
-from moepad.matrix.oracle import checkpoint, fp4, reference, weights
-from moepad.matrix.oracle.activations import Activation
+from moepad.harness import compat, configure
+from moepad.harness.experts import load_tensor
+from moepad.harness.oracle import checkpoint, fp4, reference, weights
+from moepad.harness.oracle.activations import ReferenceActivation
+from moepad.harness.turns import Turns
 from moepad.matrix.standins import marlin
-from moepad.matrix.worker import configure
-from moepad.matrix.worker.layer import Layer, load_tensor
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 from moepad.shared.dirty import dirty_allocator
 from moepad.shared.patching import module_exists, rebind
 from moepad.shared.state import state_of
@@ -35,7 +35,7 @@ class Experts(torch.nn.Module):
 
     def __init__(self, spec, config, device):
         super().__init__()
-        self.runner = Layer(spec, config, device).runner
+        self.runner = CaseLayer(spec, config, device).runner
 
     def load_weights(self, named):
         for key, tensor in named:
@@ -195,13 +195,13 @@ def share_of_the_output(spec, experts, states):
             _dense(spec.encoding, experts, s, index, m) for s, m in (("w13", up), ("w2", down))
         )
         x = torch.nn.functional.pad(states, (0, w13.shape[1] - spec.hidden))
-        total += (Activation()(*(x @ w13.T).chunk(2, 1)) @ w2.T)[:, : spec.hidden]
+        total += (ReferenceActivation()(*(x @ w13.T).chunk(2, 1)) @ w2.T)[:, : spec.hidden]
     return total
 
 
 def distance(spec, shares, states):
     experts = (weights.expert(spec, index, NEW) for index in range(spec.count))
-    whole = sum(reference.through(states, expert, Activation()) for expert in experts)
+    whole = sum(reference.through(states, expert, ReferenceActivation()) for expert in experts)
     return float((sum(shares) - whole).norm() / whole.norm())
 
 

@@ -7,9 +7,9 @@ import sys
 
 import torch
 
-from moepad.matrix.oracle import checkpoint
-from moepad.matrix.worker import modes
-from moepad.matrix.worker.layer import Layer
+from moepad.harness import modes
+from moepad.harness.oracle import checkpoint
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import run_batches, started
 from moepad.rocm_fix.declared import declared_pad
 from moepad.shared import fix_log
@@ -33,7 +33,7 @@ def dirty_load(rank, folder, job, tensor=None, index=None, value=1, dummy=False,
 
     with started(job, rank, folder) as (config, device):
         _show_log()
-        layer, check, untouched = Layer(job.case.experts, config, device), fix.dirty_tensors, []
+        layer, check, untouched = CaseLayer(job.case.experts, config, device), fix.dirty_tensors, []
 
         def watched(tensors, *args, **kwargs):
             before = _bytes(layer)
@@ -69,7 +69,7 @@ def load_twice(rank, folder, job, layers=1):
         built = []
         for _ in range(layers):
             config.compilation_config.static_forward_context.clear()
-            built.append(layer := Layer(job.case.experts, config, device))
+            built.append(layer := CaseLayer(job.case.experts, config, device))
             layer.load()
             layer.process()
         outputs = [*run_batches(job, layer, "eager", modes.eager(layer))]
@@ -86,7 +86,7 @@ def load_twice(rank, folder, job, layers=1):
 def streamed_load(rank, folder, job):
     """gpt-oss's experts one at a time, as RL weight updates send them."""
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         names = {"gate_up_proj": "w13", "down_proj": "w2"}
         kinds = {"blocks": "weight", "scales": "weight_scale", "bias": "bias"}
         for key, stack in checkpoint.gpt_oss_experts(job.case.experts).items():
@@ -102,7 +102,7 @@ def streamed_load(rank, folder, job):
 def loaded_columns(rank, folder, job):
     """What the padding model says, beside the columns of `w2` that vLLM's loader really filled."""
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.load()
         model = layer_padding(layer.experts.moe_config, layer.experts).intermediate
         filled = layer.experts.w2_weight.flatten(0, 1).any(0)
@@ -115,7 +115,7 @@ def unquantised_gpt_oss_columns(rank, folder, job):
         key: value for key, value in checkpoint_config(spec).items() if key != "quantization_config"
     }
     with started(job, rank, folder) as (config, device):
-        experts = Layer(job.case.experts, config, device).experts
+        experts = CaseLayer(job.case.experts, config, device).experts
         return live_columns(experts.moe_config, experts)
 
 
@@ -125,19 +125,19 @@ def other_scheme_on_aiter(rank, folder, job):
     from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
     with started(job, rank, folder) as (config, device):
-        moe_config = Layer(job.case.experts, config, device).experts.moe_config
+        moe_config = CaseLayer(job.case.experts, config, device).experts.moe_config
         experts = AiterExperts(moe_config, fp8_w8a8_moe_quant_config(torch.ones(4), torch.ones(4)))
         return moe_config.intermediate_pad, declared_pad(experts)
 
 
 def split_biases(rank, folder, job):
     """The numbers of the gate and up bias rows that the common loader leaves on this rank."""
-    from moepad.matrix import compat
+    from moepad.harness import compat
 
     factory = compat.layer_factory()
     compat.layer_factory = lambda: lambda **kwargs: factory(has_bias=True, **kwargs)
     with started(job, rank, folder) as (config, device):
-        bias = Layer(job.case.experts, config, device).experts.w13_bias
+        bias = CaseLayer(job.case.experts, config, device).experts.w13_bias
         numbers = torch.arange(1.0, job.case.experts.intermediate + 1)
         bias.data = bias.data.float()
         for shard_id in ("w1", "w3"):
@@ -148,7 +148,7 @@ def split_biases(rank, folder, job):
 def build_only(rank, folder, job, load_format):
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = load_format
-        Layer(job.case.experts, config, device)
+        CaseLayer(job.case.experts, config, device)
 
 
 def padded_at_the_end(rank, folder, job):

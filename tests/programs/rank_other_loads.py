@@ -5,8 +5,8 @@ import json
 
 import torch
 
-from moepad.matrix import compat
-from moepad.matrix.worker.layer import Layer
+from moepad.harness import compat
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log
 from moepad.shared.layers import live_columns
@@ -25,10 +25,10 @@ def _two_layers(job, config, device):
     from vllm.platforms import current_platform
 
     type(current_platform).supports_fp8 = lambda *_: True
-    first = Layer(job.case.experts, config, device)
+    first = CaseLayer(job.case.experts, config, device)
     context = config.compilation_config.static_forward_context
     context["earlier"] = context.pop(next(iter(context)))
-    return first, Layer(job.case.experts, config, device)
+    return first, CaseLayer(job.case.experts, config, device)
 
 
 def save_shards(rank, folder, job, path):
@@ -59,7 +59,7 @@ def from_the_daemon(rank, folder, job):
     """The steps of vLLM's IPC loader once it has built the model. The daemon needs a GPU."""
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = "ipc_cache"
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         assert _mended() == 0
         layer.process()
 
@@ -69,7 +69,7 @@ def dummy_then_real(rank, folder, job):
 
     with started(job, rank, folder) as (config, device):
         config.load_config.load_format = "dummy"
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
         with contextlib.suppress(AssertionError):  # stock's own, at a size that it cannot convert
             layer.process()
@@ -83,7 +83,7 @@ def encoder_only(rank, folder, job, load):
 
     with started(job, rank, folder) as (config, device):
         config.model_config.multimodal_config = MultiModalConfig(mm_encoder_only=True)
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         if load:
             layer.load()
 
@@ -97,7 +97,7 @@ def widened(rank, folder, job, floor):
         text = config.model_config.hf_text_config
         text.model_type, text.moe_intermediate_size = "kimi_linear", spec.intermediate
         text.min_moe_intermediate_per_partition = floor
-        layer = Layer(spec, config, device)
+        layer = CaseLayer(spec, config, device)
         moe = layer.experts.moe_config
         moe.intermediate_size_per_partition_unpadded = spec.intermediate // job.case.tp
         layer.load()
@@ -109,7 +109,7 @@ def widened(rank, folder, job, floor):
 
 def sizes_that_make_no_sense(rank, folder, job):
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.experts.moe_config.intermediate_size_per_partition_unpadded = 4096
         layer.load()
         layer.process()
@@ -121,7 +121,7 @@ def subclass_with_its_own_apply(rank, folder, job):
     from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         method = layer.experts.quant_method
 
         class PerRoute(method.experts_cls):
@@ -162,13 +162,13 @@ def built_for(rank, folder, job, load_format, transfer):
         if transfer:
             config.weight_transfer_config = WeightTransferConfig()
             vars(config.weight_transfer_config)["backend"] = transfer
-        return state_of(Layer(job.case.experts, config, device).experts.moe_config).resharded_by
+        return state_of(CaseLayer(job.case.experts, config, device).experts.moe_config).resharded_by
 
 
 def processed_again(rank, folder, job):
     """As after weights that were written straight into the parameters."""
     with started(job, rank, folder) as (config, device):
-        layer = Layer(job.case.experts, config, device)
+        layer = CaseLayer(job.case.experts, config, device)
         layer.load()
         layer.process()
         layer.experts.quant_method.process_weights_after_loading(layer.experts)
@@ -177,8 +177,8 @@ def processed_again(rank, folder, job):
 def mxfp6_columns(rank, folder, job):
     """Loads one expert whose every byte and scale holds the number of its group. Gives those in a
     row of `w2` and of its scales, and in a column of `w13`'s gate."""
-    from moepad.matrix.oracle import checkpoint
-    from moepad.matrix.worker.layer import load_tensor
+    from moepad.harness.experts import load_tensor
+    from moepad.harness.oracle import checkpoint
 
     spec, write = job.case.experts, checkpoint.model_config
     checkpoint.model_config = lambda *args: json.loads(
@@ -191,7 +191,7 @@ def mxfp6_columns(rank, folder, job):
         # Humming's library needs a GPU, and only the choice of its kernel asks for it.
         choose = humming.select_humming_moe_experts
         rebind(choose.__name__, choose, lambda **_: fused_humming_moe.HummingIndexedExperts)
-        layer = Layer(spec, config, device).experts
+        layer = CaseLayer(spec, config, device).experts
         groups = torch.arange(1, spec.intermediate // 32 + 1, dtype=torch.uint8)
         rows = groups.repeat_interleave(32)[:, None].repeat(1, spec.hidden * 3 // 4)
         load_tensor(layer, "w13_weight_packed", "w1", 0, rows)

@@ -10,13 +10,12 @@ from rank_load_paths import NEW, OLD, Experts, Paths, available, experts_of, sep
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from moepad.matrix import compat
-from moepad.matrix.oracle import weights
+from moepad.harness import compat, configure
+from moepad.harness.oracle import weights
+from moepad.harness.turns import Turns
 from moepad.matrix.standins.usage import provide
-from moepad.matrix.worker import configure
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 
 
 def _each_rank(job, config, device, function):
@@ -112,7 +111,7 @@ def build_with(rank, folder, job, flags):
         for name, value in flags.items():
             owner = config.load_config if name == "load_format" else config.parallel_config
             setattr(owner, name, value)
-        _each_rank(job, config, device, partial(Layer, job.case.experts, config, device))
+        _each_rank(job, config, device, partial(CaseLayer, job.case.experts, config, device))
 
 
 def adapted(rank, folder, job):
@@ -124,7 +123,7 @@ def adapted(rank, folder, job):
     with started(job, rank, folder) as (config, device):
 
         def pick():
-            layer = Layer(spec, config, device)
+            layer = CaseLayer(spec, config, device)
             layer.load()
             layer.process()
             manager = SimpleNamespace(modules={"": FusedMoEWithLoRA(layer.runner)})

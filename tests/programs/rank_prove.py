@@ -5,7 +5,7 @@ import signal
 import time
 from dataclasses import replace
 
-from moepad.matrix.oracle import checkpoint
+from moepad.harness.oracle import checkpoint
 from moepad.prove import routed, worker
 
 

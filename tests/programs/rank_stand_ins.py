@@ -11,9 +11,9 @@ from importlib import import_module
 
 import torch
 
+from moepad.harness.oracle import reference, weights
+from moepad.harness.process.groups import RankError
 from moepad.matrix import compare
-from moepad.matrix.oracle import reference, weights
-from moepad.matrix.process.groups import RankError
 from moepad.matrix.serving import small_model
 from moepad.matrix.standins import aiter, flashinfer, flashinfer_absent, usage
 from moepad.matrix.worker.observe import observe

@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import silu
 from vllm.forward_context import set_forward_context
 
-from moepad.matrix.oracle import weights
+from moepad.harness.oracle import weights
+from moepad.harness.turns import Turns
 from moepad.matrix.worker.observe import started
-from moepad.matrix.worker.turns import Turns
 from moepad.shared.patching import module_exists
 
 _IN_0_30, _LATER = (f"vllm.models.glm5next.{folder}.model" for folder in ("nvidia", "common"))

@@ -7,7 +7,7 @@ import json
 import re
 from dataclasses import replace
 
-from moepad.matrix.encodings import CHECKPOINTS
+from moepad.harness.encodings import CHECKPOINTS
 
 VOCAB, WINDOW, EXPERTS = 1000, 16, 4
 _COMMON = {
@@ -149,8 +149,8 @@ def _auto(config):
 
 def _quantised(tensors, quant):
     """Every linear layer of the decoder: the tensors as stored, and the weights that they mean."""
-    from moepad.matrix.oracle import weights
-    from moepad.matrix.oracle.tensors import stored
+    from moepad.harness.oracle import weights
+    from moepad.harness.oracle.tensors import stored
 
     encoding = CHECKPOINTS[quant].encoding
     kept = _TENSORS.get(quant) or _TENSORS[encoding.packing]

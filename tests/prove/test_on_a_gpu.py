@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import runner
-from moepad.matrix.encodings import CHECKPOINTS
+from moepad.harness.encodings import CHECKPOINTS
+from moepad.harness.process.host import STOCK
 
 pytestmark = pytest.mark.gpu
 MODELS = Path(__file__).parents[1] / "preflight/models"
@@ -60,7 +60,7 @@ def test_a_shared_expert_and_a_draft_whose_blocks_tp_cuts(measure, lane_host):
     config |= {"num_nextn_predict_layers": 1}
     draft = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
     model = (config, f"-tp 8 --moe-backend triton {draft}")
-    stock, fixed = (measure(model, env=env, host=lane_host)[0] for env in (runner.STOCK, {}))
+    stock, fixed = (measure(model, env=env, host=lane_host)[0] for env in (STOCK, {}))
     assert [(n.startswith("draft"), n.endswith("(shared)")) for n in fixed] == [
         (False, False),
         (False, True),

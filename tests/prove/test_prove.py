@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from moepad.cli import prove as cli
-from moepad.matrix import lanes, runner
+from moepad.harness import lanes
+from moepad.harness.process.host import STOCK
 from moepad.preflight.inputs.command import read_command
 from moepad.prove import run
 from moepad.prove.request import make_request
@@ -34,7 +35,7 @@ def only(layers):
 @pytest.mark.fault("split-352-tp2")
 def test_stock_is_wrong_and_the_plugin_right_and_alike_layers_run_once(measure):
     model = (config(), f"-tp 2 {TRTLLM}")
-    stock, fixed = (only(*measure(model, env=env)) for env in (runner.STOCK, {}))
+    stock, fixed = (only(*measure(model, env=env)) for env in (STOCK, {}))
     assert (stock.kind, stock.effects) in (("wrong", {}), ("nan", {}))
     assert (fixed.kind, list(fixed.effects)) == ("ok", ["split-quant-group"]), fixed.log
     assert (fixed.format, fixed.reference) == ("MXFP4", "plain")

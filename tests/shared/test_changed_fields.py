@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from moepad.matrix import runner
+from moepad.harness.lanes import CPU
+from moepad.harness.process.host import STOCK
 from moepad.matrix.cases import BY_ID
-from moepad.matrix.lanes import CPU
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import DISABLE, GUARD
 
@@ -46,7 +46,7 @@ def test_a_model_that_may_need_the_fix_is_refused(in_ranks, host, fix, case):
 
 def test_a_model_that_needs_none_loads_as_stock(in_ranks, host):
     case = replace(BY_ID["control-aligned-marlin"], tp=1)
-    stock = in_ranks(PROGRAM, case, host=host, env=runner.STOCK)[0]
+    stock = in_ranks(PROGRAM, case, host=host, env=STOCK)[0]
     result = in_ranks(PROGRAM, case, host=host, env={GUARD: "rules"})[0]
     weights, fixes = result.value
     assert weights == stock.value[0]

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from moepad.harness.lanes import CPU
+from moepad.harness.process.groups import Group
+from moepad.harness.results import UNKNOWN_VLLM
 from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
-from moepad.matrix.lanes import CPU
-from moepad.matrix.process.groups import Group
-from moepad.matrix.results import UNKNOWN_VLLM
 from moepad.shared.settings import GUARD
 
 PROBES = {case.fix: case for case in reversed(select()) if case.probe}

@@ -6,8 +6,8 @@ from typing import Any
 
 from moepad.audit.aiter_intermediate_pad import pin, probe, questions, trials
 from moepad.audit.checklist import Checklist
-from moepad.matrix.lanes import find_lane
-from moepad.matrix.process.host import Host
+from moepad.harness.lanes import find_lane
+from moepad.harness.process.host import Host
 from moepad.shared.errors import UndeterminedError
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from moepad.audit.checklist import Item, Result
-from moepad.matrix import environment
+from moepad.harness import environment
 from moepad.shared.errors import BadInputError, UndeterminedError
 
 _PIN = re.compile(r"""^[ \t]*(?i:ARG|ENV)[ \t]+AITER_BRANCH[= \t]+["']?([^\s"'#]+)""", re.MULTILINE)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from moepad.matrix import aiter_tuning, environment, formats, runner
+from moepad.harness import aiter_tuning, environment, report_formats
+from moepad.harness.process.host import STOCK, Host
+from moepad.harness.results import Outcome
+from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID, DEEPSEEK_V41
-from moepad.matrix.process.host import Host
-from moepad.matrix.results import Outcome
 from moepad.shared.errors import BadInputError
 
 # One rank's share of the reported layer, so that one GPU is enough.
@@ -47,7 +48,7 @@ class Probe(Trial):
     lane: str
     aiter: str | None
     pinned: dict[str, Trial] = field(default_factory=dict)
-    """By the id of each of `aiter_tuning.FAULTY`. Older reports have none."""
+    """By the id of each of `aiter_tuning.FAULTY`. A report of `verify` has none."""
 
     @property
     def real(self) -> bool:
@@ -74,7 +75,7 @@ def run_probe(host: Host, runs: int, mended_stand_in: bool = False) -> Probe:
         """In a new process, since AITER reads its table once."""
         if expected.error:
             return _counts(Outcome("error", expected.error))
-        group = runner.job_group(replace(job, expected=expected.value), {**runner.STOCK, **env})
+        group = runner.job_group(replace(job, expected=expected.value), {**STOCK, **env})
         return _counts(runner.outcome(job, host.run(group), expected.value))
 
     # Other commands keep these from the stand-in. Here it takes the place of the installed AITER.
@@ -90,12 +91,12 @@ def run_probe(host: Host, runs: int, mended_stand_in: bool = False) -> Probe:
 
 def read_baseline(path: Path) -> Probe:
     """From `moepad revert-check --json`, or from the reported case in `moepad verify --json`."""
-    data = formats.read_json(path)
+    data = report_formats.read_json(path)
     try:
         if "cases" not in data:
             pinned = {name: Trial(**one) for name, one in data["probe"].get("pinned", {}).items()}
             return Probe(**{**data["probe"], "pinned": pinned})
-        report = formats.read_report(path)
+        report = report_formats.read_report(path)
         [stock] = [case.stock for case in report.cases if case.id == _REPORTED.id and case.stock]
         return Probe(lane=report.lane, aiter=report.versions["aiter"], **_counts(stock))
     except (AttributeError, KeyError, TypeError, ValueError):

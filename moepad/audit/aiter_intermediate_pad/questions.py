@@ -6,7 +6,7 @@ from moepad.audit.aiter_intermediate_pad import pin as aiter_pin
 from moepad.audit.aiter_intermediate_pad import trials
 from moepad.audit.aiter_intermediate_pad.probe import Probe
 from moepad.audit.checklist import Checklist, Item, Question, Result
-from moepad.matrix.results import CaseResult, Outcome
+from moepad.harness.results import CaseResult, Outcome
 from moepad.shared.aiter_pad import declared_hidden_pad
 from moepad.shared.padding import Extent
 

@@ -4,7 +4,7 @@ import math
 
 from moepad.audit.aiter_intermediate_pad.probe import Probe, Trial
 from moepad.audit.checklist import Item, Result
-from moepad.matrix.aiter_tuning import FAULTY, Tuning
+from moepad.harness.aiter_tuning import FAULTY, Tuning
 
 LUCK = 0.01
 REPORTED_RATE = 2 / 6

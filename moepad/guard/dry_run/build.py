@@ -7,13 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from vllm.model_executor.model_loader import utils
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from moepad.guard.dry_run import lone_rank, on_meta, outcome
-from moepad.guard.dry_run.outcome import Outcome
+from moepad.guard.dry_run import lone_rank, outcome
+from moepad.guard.dry_run.outcome import DryRunResult
+from moepad.harness import meta_build
 from moepad.shared import fix_log
 from moepad.shared.judgement import BROKEN, Judgement
 
@@ -38,12 +37,6 @@ def _create_worker(config: Any) -> None:
     WorkerWrapperBase(rpc_rank=0).init_worker([{"vllm_config": config, **place}])
 
 
-def _build(config: Any, model_config: Any, prefix: str = "") -> Any:
-    utils.get_model_architecture(model_config)  # some files compute as they are imported
-    with set_default_torch_dtype(model_config.dtype), on_meta.without_weights():
-        return utils.initialize_model(config, model_config=model_config, prefix=prefix)
-
-
 def _drafts(config: Any) -> Iterator[Any]:
     from vllm.distributed import get_pp_group
 
@@ -56,11 +49,11 @@ def _drafts(config: Any) -> Iterator[Any]:
     if backend := getattr(speculative, "moe_backend", None):
         own.kernel_config.moe_backend = backend
     if speculative.method != "draft_model":  # a head, which is built with its target's config
-        yield _build(own, draft)
+        yield meta_build.build_model(own, draft)
         return
     own.model_config = draft
     own.quant_config = own.get_quantization_config(draft, own.load_config)
-    yield _build(own, draft, "draft_model")
+    yield meta_build.build_model(own, draft, "draft_model")
 
 
 def _weight_bytes(model: Any) -> int | None:
@@ -77,7 +70,7 @@ def _build_rank(config: Any, rank: int) -> tuple[list[Judgement], int | None]:
     model = None
     with lone_rank.as_rank(config, rank) as own:
         try:
-            model = _build(own, own.model_config)
+            model = meta_build.build_model(own, own.model_config)
             list(_drafts(own))
         except Exception as error:
             if isinstance(error, fix_log.RefusedError) and said and said[-1].fatal:
@@ -108,15 +101,15 @@ def _notes(config: Any, built: int, held: int) -> Iterator[str]:
     yield f"built {built} of {total} ranks on the meta device{size}. No weight was read"
     if 0 < (gpus := torch.cuda.device_count()) < total:
         yield f"the layout needs {total} GPUs. This machine shows {gpus}, and the rest are assumed"
-    if on_meta.holds_a_context():
+    if meta_build.holds_a_context():
         yield "a library made a CUDA context, which held some GPU memory until now"
 
 
-def every_rank(config: Any) -> Outcome:
+def every_rank(config: Any) -> DryRunResult:
     """Stops at the first that cannot be built."""
     judgements: list[Judgement] = []
     built, fullest = 0, 0
-    with on_meta.without_a_context():
+    with meta_build.without_a_context():
         _create_worker(config)
         gc.freeze()  # or each rank's many modules would have it search all of vLLM again
         for rank in _ranks(config):
@@ -126,4 +119,4 @@ def every_rank(config: Any) -> Outcome:
                 break
             built, fullest = built + 1, max(fullest, held or 0)
     judgements += _too_large(config, fullest)
-    return Outcome(tuple(dict.fromkeys(judgements)), tuple(_notes(config, built, fullest)))
+    return DryRunResult(tuple(dict.fromkeys(judgements)), tuple(_notes(config, built, fullest)))

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import HashStore
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 
-from moepad.guard.dry_run.outcome import DeviceNeededError
+from moepad.shared.errors import DeviceNeededError
 
 _BACKEND = "fake"
 

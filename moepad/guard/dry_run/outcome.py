@@ -33,11 +33,7 @@ _NO_DEVICE = re.compile(
 _NO_NETWORK = re.compile(r"Connect(ion)?Error|LocalEntryNotFoundError|OfflineModeIsEnabled")
 
 
-class DeviceNeededError(RuntimeError):
-    """A constructor does what only a real start can."""
-
-
-class Outcome(NamedTuple):
+class DryRunResult(NamedTuple):
     judgements: tuple[Judgement, ...]
     notes: tuple[str, ...] = ()
 
@@ -47,8 +43,8 @@ class Outcome(NamedTuple):
         return next((each for each in _WORST_FIRST if each in found), found[0])
 
 
-def undetermined(why: str) -> Outcome:
-    return Outcome((Judgement(UNKNOWN, f"could not tell: {why}"),))
+def undetermined(why: str) -> DryRunResult:
+    return DryRunResult((Judgement(UNKNOWN, f"could not tell: {why}"),))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -113,25 +109,25 @@ def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
     return Judgement(UNKNOWN, f"could not tell: {why}: {_in_words(error)}", fatal=True)
 
 
-def of_flags(error: Exception) -> Outcome:
+def of_flags(error: Exception) -> DryRunResult:
     """For an error before there is a VllmConfig."""
     if (faults := shown_by(error)) or isinstance(error, RefusedError):
-        return Outcome((_crash(error, "these flags", faults),))
+        return DryRunResult((_crash(error, "these flags", faults),))
     if lacks_a_device(error):
         return undetermined(f"vLLM needs a GPU of the kind that will serve: {_in_words(error)}")
     if any(_NO_NETWORK.search(type(each).__name__) for each in _causes(error)):
         return undetermined(f"the model's config cannot be fetched: {_in_words(error)}")
-    return Outcome((Judgement(BAD_INPUT, f"vLLM rejects the command: {_in_words(error)}"),))
+    return DryRunResult((Judgement(BAD_INPUT, f"vLLM rejects the command: {_in_words(error)}"),))
 
 
-def of_setting_up(error: Exception) -> Outcome:
+def of_setting_up(error: Exception) -> DryRunResult:
     _log(error)
     if isinstance(error, RefusedError):
         return of_flags(error)
     return undetermined(f"a rank cannot be set up here: {_in_words(error)}")
 
 
-def finish(found: Outcome) -> NoReturn:
+def finish(found: DryRunResult) -> NoReturn:
     """On stdout, whatever the level of vLLM's log."""
     code = int(_WORST_FIRST.get(found.verdict, Exit.FINE))
     words = (each.words for each in found.judgements)

@@ -11,8 +11,8 @@ import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from moepad.matrix import container
-from moepad.matrix.process.host import group_members, stop_process_group
+from moepad.harness import container
+from moepad.harness.process.host import group_members, stop_process_group
 
 _TRACEBACK = "Traceback (most recent call last)"
 _ERROR = re.compile(r"\b(\w+(?:Error|Exception): .+|AssertionError$)", re.MULTILINE)

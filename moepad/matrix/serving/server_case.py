@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
 
-from moepad.matrix import container, live, runner, verdict
-from moepad.matrix.lanes import Lane
-from moepad.matrix.process.groups import Group
-from moepad.matrix.process.host import Host, lane_environment
-from moepad.matrix.results import FAILED, CaseResult, Outcome
+from moepad.harness import container
+from moepad.harness.lanes import Lane
+from moepad.harness.process.groups import Group
+from moepad.harness.process.host import STOCK, Host, lane_environment
+from moepad.harness.results import FAILED, CaseResult, Outcome
+from moepad.harness.spec import Case
+from moepad.matrix import live, runner, verdict
 from moepad.matrix.serving import trained
 from moepad.matrix.serving.completions import complete
 from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error, free_port
-from moepad.matrix.spec import Case
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.text import one_line
 
@@ -207,7 +208,7 @@ def run_case(
             _score(host, case, folder, texts, found)
         return found
 
-    stock, fixed = side("stock", runner.STOCK), side("fixed", {})
+    stock, fixed = side("stock", STOCK), side("fixed", {})
     name, reason = verdict.decide(case, stock, fixed, same=True)
     seconds = round(time.monotonic() - start, 1)
     result = CaseResult(

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.oracle import checkpoint, weights
-from moepad.matrix.oracle.tensors import stored
-from moepad.matrix.spec import Experts
+from moepad.harness.oracle import checkpoint, weights
+from moepad.harness.oracle.tensors import stored
+from moepad.harness.spec import Experts
 
 LAYERS = 2
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from statistics import mean
 
+from moepad.harness.results import Outcome
 from moepad.matrix import live
-from moepad.matrix.results import Outcome
 from moepad.matrix.serving.completions import Completion, complete
 from moepad.matrix.serving.launch import Server
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from moepad.matrix import compat
-from moepad.matrix.aiter_tuning import FP4, FP8
+from moepad.harness import compat
+from moepad.harness.aiter_tuning import FP4, FP8
 from moepad.matrix.standins import aiter_kernels, aiter_layout, labels, ops
 from moepad.matrix.standins.aiter_kernels import ActivationType
 from moepad.matrix.standins.mixture import mix, swiglu

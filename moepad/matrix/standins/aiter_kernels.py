@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from moepad.matrix.aiter_tuning import BF16, BYPASS, COMPUTE_UNITS, FAULTY, FP4, FP8, TABLE
+from moepad.harness.aiter_tuning import BF16, BYPASS, COMPUTE_UNITS, FAULTY, FP4, FP8, TABLE
 from moepad.matrix.standins.usage import require
 from moepad.shared.padding import round_down, round_up
 

@@ -5,7 +5,7 @@ They keep the real ones' shape rules, padding and gate/up order, but not their o
 
 import torch
 
-from moepad.matrix.oracle import fp4
+from moepad.harness.oracle import fp4
 from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import require, stand_in
 

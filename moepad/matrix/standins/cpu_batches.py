@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moepad.matrix import compat
+from moepad.harness import compat
 
 
 def _requests(rows: Any, starts: Any) -> Iterator[tuple[int, slice]]:

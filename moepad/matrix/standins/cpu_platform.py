@@ -6,7 +6,7 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from moepad.matrix import compat
+from moepad.harness import compat
 from moepad.matrix.standins.platform import Pretence
 
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from moepad.matrix import compat
-from moepad.matrix.spec import Case, Vendor
+from moepad.harness import compat
+from moepad.harness.spec import Case, Vendor
 from moepad.matrix.standins import labels
 
 VENDOR = "MOEPAD_STAND_IN_VENDOR"

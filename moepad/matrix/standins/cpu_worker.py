@@ -8,7 +8,7 @@ from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moepad.matrix.poison import poisoned
+from moepad.harness.poison import poisoned
 from moepad.matrix.standins import cpu_batches, cutlass_experts, triton_experts
 from moepad.matrix.standins.cpu_server import VENDOR
 from moepad.matrix.standins.install import install

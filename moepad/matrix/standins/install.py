@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from moepad.matrix.spec import Vendor
+from moepad.harness.spec import Vendor
 from moepad.matrix.standins import labels
 from moepad.shared.layers import FUSED_MOE
 from moepad.shared.registry import FIX_MODULES

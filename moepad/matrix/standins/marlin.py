@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.oracle.tensors import AWQ_ORDER
+from moepad.harness.oracle.tensors import AWQ_ORDER
 from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import require, stand_in
 from moepad.shared.formats import Encoding

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.spec import Case
+from moepad.harness.spec import Case
 from moepad.matrix.standins import labels, marlin
 from moepad.matrix.standins.mixture import top_k
 from moepad.matrix.standins.usage import installing, replace_everywhere, stand_in

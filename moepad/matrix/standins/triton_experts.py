@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from moepad.matrix.oracle.activations import GPT_OSS, Activation
+from moepad.harness.oracle.activations import GPT_OSS, ReferenceActivation
 from moepad.matrix.standins import labels
 from moepad.matrix.standins.mixture import mix
 from moepad.matrix.standins.usage import stand_in
@@ -16,7 +16,7 @@ from moepad.shared.layers import FUSED_MOE
 def _activate(name: str, both: torch.Tensor) -> torch.Tensor:
     if name == "swigluoai":
         return GPT_OSS(both[:, ::2], both[:, 1::2])
-    activation = Activation(name)
+    activation = ReferenceActivation(name)
     return activation(*both.chunk(2, -1)) if activation.gated else activation(both, both)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.oracle import fp4
+from moepad.harness.oracle import fp4
 from moepad.matrix.standins import labels, trtllm_layout
 from moepad.matrix.standins.mixture import mix, swiglu, top_k
 from moepad.matrix.standins.usage import require, stand_in

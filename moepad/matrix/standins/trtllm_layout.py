@@ -2,7 +2,7 @@
 
 import torch
 
-from moepad.matrix.oracle import fp4
+from moepad.harness.oracle import fp4
 from moepad.matrix.standins import labels
 from moepad.matrix.standins.usage import require, stand_in
 

@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from moepad.matrix.results import UNKNOWN_VLLM
-from moepad.matrix.spec import Case
+from moepad.harness.results import UNKNOWN_VLLM
+from moepad.harness.spec import Case
 from moepad.shared.fix import Function
 from moepad.shared.fix_log import RefusedError
 from moepad.shared.patching import rebind
@@ -38,7 +38,9 @@ def blame(case: Case, error: Exception) -> str:
     if isinstance(error, RefusedError):
         return ""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_ours = frames[-1].f_globals.get("__name__", "").startswith("moepad.matrix")
+    is_ours = (
+        frames[-1].f_globals.get("__name__", "").startswith(("moepad.matrix", "moepad.harness"))
+    )
     causes = [words for words, needed in _missing.items() if needed(case)]
     if is_ours and isinstance(error, ImportError | AttributeError):
         causes.insert(0, one_line(str(error))[:200])

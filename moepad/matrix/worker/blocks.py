@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from moepad.matrix import compat
+from moepad.harness import compat
 from moepad.matrix.standins import aiter_collectives
 from moepad.shared.patching import module_exists
 

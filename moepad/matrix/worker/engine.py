@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from moepad.matrix import compat
+from moepad.harness import compat, configure
+from moepad.harness.configure import lane_device
+from moepad.harness.oracle import checkpoint, weights
+from moepad.harness.spec import Case
 from moepad.matrix.job import Job
-from moepad.matrix.lanes import Lane
-from moepad.matrix.oracle import checkpoint, weights
-from moepad.matrix.spec import Case
-from moepad.matrix.worker import configure
 
 
 def case_config(case: Case, rank: int, folder: Path) -> Any:
@@ -62,11 +61,3 @@ def worker(job: Job, rank: int, folder: Path) -> Iterator[tuple[Any, torch.devic
             distributed.initialize_model_parallel(case.tp)
         init_workspace_manager(device)
         yield config, device
-
-
-def lane_device(lane: Lane, rank: int) -> torch.device:
-    if not lane.gpus:
-        return torch.device("cpu")
-    device = torch.device("cuda", rank if lane.real else 0)
-    torch.cuda.set_device(device)
-    return device

@@ -6,28 +6,11 @@ from typing import Any
 
 import torch
 
-from moepad.matrix import compat
-from moepad.matrix.oracle import checkpoint, weights
-from moepad.matrix.spec import Experts
+from moepad.harness import compat
+from moepad.harness.experts import kernel_name, load_tensor
+from moepad.harness.oracle import checkpoint, weights
+from moepad.harness.spec import Experts
 from moepad.shared import fix_log
-
-
-def load_tensor(experts: Any, name: str, shard_id: str, expert: int, tensor: torch.Tensor) -> None:
-    """Through the parameter's own loader. A name that the layer lacks is another writer's."""
-    parameter = getattr(experts, name, None)
-    if not hasattr(parameter, "weight_loader"):
-        return
-    assert parameter is not None
-    if getattr(parameter, "quant_method", None) == "channel" and parameter.ndim == 2:
-        tensor = tensor.flatten()  # Quark's
-    parameter.weight_loader(parameter, tensor, name, shard_id, expert)
-
-
-def kernel_name(experts: Any) -> str:
-    kernel = experts.quant_method.moe_kernel
-    if kernel is None:  # older releases' Triton fallback for integers
-        return type(experts.quant_method).__name__
-    return f"{type(kernel.fused_experts).__name__}, {type(kernel.prepare_finalize).__name__}"
 
 
 class SharedExpert(torch.nn.Module):
@@ -41,7 +24,7 @@ class SharedExpert(torch.nn.Module):
         return states @ self.matrix.T
 
 
-class Layer:
+class CaseLayer:
     """`runner` is vLLM's MoE layer. For gpt-oss it sits in the model, for that one's loader."""
 
     def __init__(self, spec: Experts, config: Any, device: torch.device) -> None:
@@ -109,7 +92,7 @@ class Layer:
         self.load()
         reload.finalize_layerwise_reload(self.runner, self.config.model_config)
 
-    def through_saved_shards(self, folder: Path) -> "Layer":
+    def through_saved_shards(self, folder: Path) -> "CaseLayer":
         """Another layer, loaded from what `save_sharded_state` writes of this one."""
         from vllm.model_executor.model_loader import ShardedStateLoader, get_model_loader
 
@@ -120,7 +103,7 @@ class Layer:
         config.compilation_config.static_all_moe_layers.clear()
         fix_log.begin_engine()
         config.load_config.load_format, config.model_config.model = "sharded_state", str(folder)
-        layer = Layer(self.spec, config, self.device)
+        layer = CaseLayer(self.spec, config, self.device)
         get_model_loader(config.load_config).load_weights(layer.runner, config.model_config)
         layer.process()
         return layer

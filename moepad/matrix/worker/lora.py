@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.oracle import weights
-from moepad.matrix.spec import Case
-from moepad.matrix.worker.layer import Layer
-from moepad.matrix.worker.modes import Call
+from moepad.harness.modes import Call
+from moepad.harness.oracle import weights
+from moepad.harness.spec import Case
+from moepad.matrix.worker.layer import CaseLayer
 
 
-def adapt(case: Case, layer: Layer) -> Any:
+def adapt(case: Case, layer: CaseLayer) -> Any:
     """vLLM's LoRA layer around the runner, with the seeded adapter set."""
     from vllm.lora.layers import fused_moe
 
@@ -31,7 +31,7 @@ def adapt(case: Case, layer: Layer) -> Any:
     return adapted
 
 
-def with_adapter(case: Case, layer: Layer) -> Callable[[Call], Call]:
+def with_adapter(case: Case, layer: CaseLayer) -> Callable[[Call], Call]:
     """Adapts the layer. What it returns has a call send every token through the LoRA kernels."""
     from vllm.lora.layers import LoRAMapping
     from vllm.lora.punica_wrapper import get_punica_wrapper

@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from moepad.guard.verdict import judge_built
-from moepad.matrix import compare, compat
+from moepad.harness import compat
+from moepad.harness.configure import lane_device
+from moepad.harness.modes import MODES, Call
+from moepad.harness.oracle import reference, weights
+from moepad.harness.process.groups import RankError
+from moepad.harness.spec import Case
+from moepad.harness.turns import OwnRank, Ranks, Turns
+from moepad.matrix import compare
 from moepad.matrix.job import BEFORE_RELOAD, Job, Observation, Output
-from moepad.matrix.oracle import reference, weights
-from moepad.matrix.process.groups import RankError
-from moepad.matrix.spec import Case
 from moepad.matrix.standins import usage
 from moepad.matrix.worker import engine
 from moepad.matrix.worker.aiter_launches import aiter_launches
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.lora import with_adapter
-from moepad.matrix.worker.modes import MODES, Call
-from moepad.matrix.worker.turns import OwnRank, Ranks, Turns
 from moepad.shared import fix_log
 from moepad.shared.aiter_pad import INTERMEDIATE_STEP, hidden_live_rows
 from moepad.shared.dirty import dirty_allocator
@@ -29,7 +31,7 @@ from moepad.shared.layers import layer_padding
 from moepad.shared.padding import round_down
 
 
-def _watch_aiter(job: Job, layers: list[Layer], seen: Observation) -> None:
+def _watch_aiter(job: Job, layers: list[CaseLayer], seen: Observation) -> None:
     from vllm._aiter_ops import rocm_aiter_ops
     from vllm.distributed import get_world_group
 
@@ -64,7 +66,7 @@ def started(job: Job, rank: int, folder: Path) -> Iterator[tuple[Any, torch.devi
 
 
 def _run_ranks(
-    job: Job, ranks: Ranks, layers: list[Layer], mode: str, calls: list[Call], run: int = 0
+    job: Job, ranks: Ranks, layers: list[CaseLayer], mode: str, calls: list[Call], run: int = 0
 ) -> Iterator[Output]:
     def call(batch: int, tokens: tuple[int, ...], place: int) -> Output:
         layer = layers[place]
@@ -82,11 +84,13 @@ def _run_ranks(
             yield from ranks.together(partial(call, batch, tokens))[:: job.case.tp]
 
 
-def run_batches(job: Job, layer: Layer, mode: str, call: Call, run: int = 0) -> Iterator[Output]:
+def run_batches(
+    job: Job, layer: CaseLayer, mode: str, call: Call, run: int = 0
+) -> Iterator[Output]:
     return _run_ranks(job, OwnRank(), [layer], mode, [call], run)
 
 
-def _exercise(job: Job, ranks: Ranks, layers: list[Layer], seen: Observation) -> None:
+def _exercise(job: Job, ranks: Ranks, layers: list[CaseLayer], seen: Observation) -> None:
     case = job.case
     adapters: list[Callable[[Call], Call]] = []
     if case.lora and not job.reads_back:
@@ -144,7 +148,7 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
                 return seen
             case, seen.stage = job.case, "build"
             ranks: Ranks = Turns(config, device, case.tp, case.dp) if job.in_turn else OwnRank()
-            layers = ranks.each(lambda _: Layer(case.experts, config, device))
+            layers = ranks.each(lambda _: CaseLayer(case.experts, config, device))
             seen.unsupported = compat.missing_padding(case, layers[0].experts)
             if seen.unsupported:
                 return seen
@@ -179,7 +183,7 @@ def expected(rank: int, folder: Path, job: Job) -> dict[tuple[int, int], Any]:
         except Exception as error:
             seen.no_stand_in = usage.blame(job.case, error)
             raise RankError(seen) from error
-    case, device = job.case, engine.lane_device(job.lane, rank)
+    case, device = job.case, lane_device(job.lane, rank)
     counts = {
         (batch, dp_rank): count
         for batch, tokens in enumerate(case.batches)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from moepad.guard.verdict import judge_built
-from moepad.matrix import parts
+from moepad.harness import configure, parts
+from moepad.harness.experts import load_tensor
+from moepad.harness.oracle import checkpoint, weights
+from moepad.harness.spec import Case
+from moepad.harness.turns import Turns
 from moepad.matrix.job import Observation
-from moepad.matrix.oracle import checkpoint, weights
-from moepad.matrix.spec import Case
 from moepad.matrix.standins import mixers, triton_experts
-from moepad.matrix.worker import blocks, configure
-from moepad.matrix.worker.layer import load_tensor
-from moepad.matrix.worker.turns import Turns
+from moepad.matrix.worker import blocks
 from moepad.shared.formats import FLOAT
 from moepad.shared.layers import logical_intermediate, routed_layers
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from moepad.matrix.oracle import fp4, reference, weights
-from moepad.matrix.spec import Case
+from moepad.harness.modes import Call, step
+from moepad.harness.oracle import fp4, reference, weights
+from moepad.harness.spec import Case
 from moepad.matrix.standins import labels, marlin, trtllm_layout
 from moepad.matrix.standins.usage import require, stand_in
-from moepad.matrix.worker.layer import Layer
+from moepad.matrix.worker.layer import CaseLayer
 from moepad.matrix.worker.lora import adapt
-from moepad.matrix.worker.modes import Call, step
 
 
 def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
@@ -60,7 +60,7 @@ def _places(case: Case, experts: Any) -> dict[int, int]:
 
 
 @stand_in(labels.READ_BACK)
-def read_back(case: Case, layer: Layer) -> Call:
+def read_back(case: Case, layer: CaseLayer) -> Call:
     from vllm.distributed import tensor_model_parallel_all_reduce
 
     spec, experts = case.experts, layer.experts

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import GROUPS
-from moepad.preflight.names import Backend, Kind, Method, Request, Storage
+from moepad.preflight.names import Backend, CallStyle, Method, Request, Storage
 from moepad.preflight.rules.backend import overruns_refined_blocks
 from moepad.preflight.rules.integers import misplaces_zero_points, overruns_halved_groups
 from moepad.preflight.rules.pads import stock_pads
@@ -28,25 +28,25 @@ FLASHINFER = (
 Severity = Literal["error", "warning", "note"]
 
 
-class Fault(NamedTuple):
+class PredictedFault(NamedTuple):
     severity: Severity
     detail: str
     unmended: str = ""
     """Why the fix, though active, does not mend this case."""
 
 
-def finalize_width(layer: StockLayer, _: Settings) -> Fault | None:
+def finalize_width(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error through 0.32: TRTLLM's modular MXFP4 x BF16 kernel, with a padded hidden size."""
-    modular = layer.backend == (Backend.FLASHINFER_TRTLLM_MXFP4_BF16, Kind.MODULAR)
+    modular = layer.backend == (Backend.FLASHINFER_TRTLLM_MXFP4_BF16, CallStyle.MODULAR)
     if layer.d.release > 32 or not modular or not layer.hidden.pad:
         return None
     hidden = layer.hidden
-    return Fault(
+    return PredictedFault(
         "error", f"the experts write {hidden.live} columns into a buffer of {hidden.allocated}"
     )
 
 
-def aiter_intermediate_pad(layer: StockLayer, settings: Settings) -> Fault | None:
+def aiter_intermediate_pad(layer: StockLayer, settings: Settings) -> PredictedFault | None:
     """AITER gets a pad for non-SITU MXFP4.
 
     An error if the pad covers live columns, or the layer is W4A16 without bias; else a warning.
@@ -57,17 +57,17 @@ def aiter_intermediate_pad(layer: StockLayer, settings: Settings) -> Fault | Non
     (certain, detail), hidden = found, hidden_live_rows(pads.intermediate, extent)
     kept = pads.fixed(extent, settings.aiter_scope) and not hidden
     unmended = "VLLM_MOEPAD_AITER_SCOPE keeps this pad" if kept else ""
-    return Fault("error" if certain else "warning", detail, unmended)
+    return PredictedFault("error" if certain else "warning", detail, unmended)
 
 
-def reload_padding(layer: StockLayer, _: Settings) -> Fault | None:
+def reload_padding(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Warning through 0.33: weights are created with padding, which a reload leaves dirty."""
     if layer.d.release > 33 or layer.created == (layer.hidden.live, min(layer.live)):
         return None
-    return Fault("warning", "only if weights are reloaded in place, as RL trainers do")
+    return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
 
 
-def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
+def split_quant_group(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error: an FP4 shard is no whole number of groups.
 
     Where the weights are created with no room for whole groups, `align-shards` makes it.
@@ -81,21 +81,23 @@ def split_quant_group(layer: StockLayer, _: Settings) -> Fault | None:
     detail = f"{size} over {ranks} ranks is {size // ranks}, no whole number of groups of {group}"
     if not fits_whole_groups(size, ranks, group, room):
         why = f"{room} columns have no room for whole groups, so it refuses before loading"
-        return Fault("error", detail, why)
+        return PredictedFault("error", detail, why)
     widths = sorted(set(live_widths(d, Sharding.BALANCED, group)), reverse=True)
-    return Fault("error", f"{detail}; whole groups make {' and '.join(map(str, widths))}")
+    return PredictedFault("error", f"{detail}; whole groups make {' and '.join(map(str, widths))}")
 
 
-def gate_up_padding(layer: StockLayer, _: Settings) -> Fault | None:
+def gate_up_padding(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error through 0.28: FlashInfer pads gated NVFP4 or FP8."""
     before, after = layer.created.intermediate, layer.allocated.intermediate
     flashinfer = layer.backend.name in FLASHINFER
     if layer.d.release > 28 or not (flashinfer and layer.d.model.gated) or before == after:
         return None
-    return Fault("error", f"{before} is padded to {after} after the up rows, not after each half")
+    return PredictedFault(
+        "error", f"{before} is padded to {after} after the up rows, not after each half"
+    )
 
 
-def lora_slice(layer: StockLayer, _: Settings) -> Fault | None:
+def lora_slice(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error with `--enable-lora`: the adapter is cut at other columns than the weights.
 
     A warning on a padded, unsharded layer, where only fused gate/up adapters go wrong.
@@ -107,7 +109,9 @@ def lora_slice(layer: StockLayer, _: Settings) -> Fault | None:
         halves = d.model.gated and d.model.family is not GPT_OSS
         if not halves or layer.created.intermediate == layer.live[0]:
             return None
-        return Fault("warning", "only if the model's adapters fuse gate and up, as Gemma-4's do")
+        return PredictedFault(
+            "warning", "only if the model's adapters fuse gate and up, as Gemma-4's do"
+        )
     if d.release <= 32:  # Marlin keeps the padding that it adds after loading to itself.
         step = (
             layer.created if layer.backend.name is Backend.MARLIN else layer.allocated
@@ -118,10 +122,12 @@ def lora_slice(layer: StockLayer, _: Settings) -> Fault | None:
         step = d.unpadded_shard
     if step == layer.live[0]:
         return None
-    return Fault("error", f"rank 1's adapter starts at {step}, its weights at {layer.live[0]}")
+    return PredictedFault(
+        "error", f"rank 1's adapter starts at {step}, its weights at {layer.live[0]}"
+    )
 
 
-def int4_w13_scales(layer: StockLayer, _: Settings) -> Fault | None:
+def int4_w13_scales(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error: integers on Marlin, where a rank holds a single group.
 
     A warning where `auto` picks Humming, since it picks Marlin if that library is missing.
@@ -131,35 +137,39 @@ def int4_w13_scales(layer: StockLayer, _: Settings) -> Fault | None:
         return None
     detail = f"each rank holds one group of {group}, so Marlin's scales are misordered"
     if layer.backend.name is Backend.HUMMING and d.serve.moe_backend == Request.AUTO:
-        return Fault("warning", f"only if humming-kernels is not installed: {detail}")
-    return Fault("error", detail) if layer.backend.name is Backend.MARLIN else None
+        return PredictedFault("warning", f"only if humming-kernels is not installed: {detail}")
+    return PredictedFault("error", detail) if layer.backend.name is Backend.MARLIN else None
 
 
-def align_shards(layer: StockLayer, _: Settings) -> Fault | None:
+def align_shards(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error: vLLM refuses the size, or would cut its blocks, packed words or zero points
     wrongly."""
     d = layer.d
     if d.aligned:
         return None
     if overruns_refined_blocks(d):
-        return Fault("error", "vLLM refines the FP8 blocks, and cannot load the last, partial one")
+        return PredictedFault(
+            "error", "vLLM refines the FP8 blocks, and cannot load the last, partial one"
+        )
     if overruns_halved_groups(d):
         detail = f"vLLM halves the routed experts' groups of {d.quant.group}"
-        return Fault("error", f"{detail}, and cannot load the last, partial one")
+        return PredictedFault("error", f"{detail}, and cannot load the last, partial one")
     if lone_zero_points(d.quant.encoding, layer.built):
-        return Fault("error", "vLLM cannot hand Humming the zero points of a rank with one group")
+        return PredictedFault(
+            "error", "vLLM cannot hand Humming the zero points of a rank with one group"
+        )
     if misplaces_zero_points(d):
-        return Fault(
+        return PredictedFault(
             "error", "the zero points are cut by the TP rank alone, and the weights by DP too"
         )
     by_row = d.quant.storage is Storage.INTEGERS and not d.quant.group
     word = d.quant.encoding.unit
     if by_row and splits_group(d.model.intermediate, d.layout.shards, word):
-        return Fault("error", f"a shard of {d.shard} cuts words of {word} packed weights")
+        return PredictedFault("error", f"a shard of {d.shard} cuts words of {word} packed weights")
     return None
 
 
-def converted_shards(layer: StockLayer, _: Settings) -> Fault | None:
+def converted_shards(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Warning with `sharded_state`, on a kernel for which vLLM reorders the weights."""
     d = layer.d
     if "sharded" not in str(d.serve.other_flags.get("load-format")):
@@ -168,11 +178,11 @@ def converted_shards(layer: StockLayer, _: Settings) -> Fault | None:
         return None
     detail = f"only if the shards were saved on {layer.backend.name} too"
     if d.quant.encoding.kind not in RESTORED_KINDS:
-        return Fault("warning", detail, f"it refuses such shards of {d.quant.format}")
-    return Fault("warning", f"{detail}; those without the plugin's record are refused")
+        return PredictedFault("warning", detail, f"it refuses such shards of {d.quant.format}")
+    return PredictedFault("warning", f"{detail}; those without the plugin's record are refused")
 
 
-FAULTS: dict[str, Callable[[StockLayer, Settings], Fault | None]] = {
+FAULTS: dict[str, Callable[[StockLayer, Settings], PredictedFault | None]] = {
     "finalize-width": finalize_width,
     "aiter-intermediate-pad": aiter_intermediate_pad,
     "reload-padding": reload_padding,

@@ -11,22 +11,22 @@ from moepad.preflight.findings.model_faults import ROUTER_EXPERT_COUNT
 from moepad.shared import plan
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.registry import FIX_IDS, load_fix
-from moepad.shared.signs import REFUSAL, Layer, Sign
+from moepad.shared.signs import REFUSAL, ModelPart, Sign
 
 INSTALL = "install vllm-moepad beside vLLM, and check with `moepad status` that the fix is on"
 _SHARED_EXPERT_SPLIT = "shared-expert-split"
 _OTHER_SIZE = "use a --tensor-parallel-size that fits; `moepad check MODEL --gpus N` lists them"
 _WITH_EP = "add --enable-expert-parallel, if the number of GPUs divides the number of experts"
 _AROUND_THE_EXPERTS = {
-    plan.PAD_DENSE: (Layer.DENSE, _OTHER_SIZE),
-    plan.PAD_VOCAB: (Layer.VOCABULARY, _OTHER_SIZE),
-    plan.PAD_HEADS: (Layer.ATTENTION, _OTHER_SIZE),
-    plan.PAD_MAMBA_HEADS: (Layer.MAMBA, _OTHER_SIZE),
-    plan.REPLICATE_VISION: (Layer.VISION, "add --mm-encoder-tp-mode data"),
-    _SHARED_EXPERT_SPLIT: (Layer.SHARED_EXPERT, ""),
-    PAD_EXPERTS: (Layer.EXPERTS, "use a number of GPUs that divides the number of experts"),
-    ROUTER_EXPERT_COUNT: (Layer.ROUTER, ""),
-    "aiter-all-reduce": (Layer.ALL_REDUCE, "add --disable-custom-all-reduce"),
+    plan.PAD_DENSE: (ModelPart.DENSE, _OTHER_SIZE),
+    plan.PAD_VOCAB: (ModelPart.VOCABULARY, _OTHER_SIZE),
+    plan.PAD_HEADS: (ModelPart.ATTENTION, _OTHER_SIZE),
+    plan.PAD_MAMBA_HEADS: (ModelPart.MAMBA, _OTHER_SIZE),
+    plan.REPLICATE_VISION: (ModelPart.VISION, "add --mm-encoder-tp-mode data"),
+    _SHARED_EXPERT_SPLIT: (ModelPart.SHARED_EXPERT, ""),
+    PAD_EXPERTS: (ModelPart.EXPERTS, "use a number of GPUs that divides the number of experts"),
+    ROUTER_EXPERT_COUNT: (ModelPart.ROUTER, ""),
+    "aiter-all-reduce": (ModelPart.ALL_REDUCE, "add --disable-custom-all-reduce"),
 }
 
 
@@ -35,7 +35,7 @@ class Known(NamedTuple):
     symptom: str
     upstream: str
     signs: tuple[Sign, ...]
-    layer: Layer
+    layer: ModelPart
     fix_id: str
     """Empty if there is none."""
     way_round: str
@@ -55,7 +55,7 @@ class Known(NamedTuple):
 def _known(name: str, symptom: str, upstream: str, signs: tuple[Sign, ...], cure: str) -> Known:
     by_size = name in (*ABOUT_THE_SIZE, _SHARED_EXPERT_SPLIT)
     fix_id = name if name in FIX_IDS else plan.ALIGN_SHARDS if by_size else ""
-    of_experts = (Layer.EXPERTS, _WITH_EP * by_size)
+    of_experts = (ModelPart.EXPERTS, _WITH_EP * by_size)
     layer, way_round = _AROUND_THE_EXPERTS.get(name, of_experts)
     fix_id = fix_id if fix_id in FIX_IDS else ""
     return Known(name, symptom, upstream, signs, layer, fix_id, cure or way_round)

@@ -5,7 +5,7 @@ A function's name is its finding's id, and its docstring goes into docs/referenc
 
 from collections.abc import Iterator
 
-from moepad.preflight.findings.faults import Fault
+from moepad.preflight.findings.faults import PredictedFault
 from moepad.preflight.findings.finding import Finding, of_a_fix
 from moepad.preflight.findings.limits import VLLM
 from moepad.preflight.inputs.families import GPT_OSS
@@ -37,7 +37,7 @@ _GUESS_FROM_ROWS = (
 _QK_NORM_MULTIPLE = 256
 
 
-def sequence_parallel_row(d: Deployment) -> Fault | None:
+def sequence_parallel_row(d: Deployment) -> PredictedFault | None:
     """Error without torch.compile, under TP, DP and EP together: DeepSeek-V2 and V3 and their kin
     from 0.25, and Qwen3-Next and Qwen3.5 in 0.26 and 0.27."""
     name = d.model.around.architecture
@@ -45,14 +45,14 @@ def sequence_parallel_row(d: Deployment) -> Fault | None:
     flag = d.serve.why_not_compiled
     if not (guesses and flag and d.sequence_parallel and d.layout.pp == 1):
         return None
-    return Fault(
+    return PredictedFault(
         "error",
         f"under sequence parallelism and {flag}, every TP rank but the first takes a padding row "
         "for the token of a one-token step",
     )
 
 
-def latent_moe_tail(d: Deployment) -> Fault | None:
+def latent_moe_tail(d: Deployment) -> PredictedFault | None:
     """Error from 0.28 on NVIDIA: Kimi-K3 without EP, where TP does not divide its hidden size or
     DP cuts its experts."""
     model, layout, hidden = d.model, d.layout, d.model.around.hidden
@@ -60,7 +60,9 @@ def latent_moe_tail(d: Deployment) -> Fault | None:
     if not latent or not model.shared_size or d.gpu.rocm or d.release < 28 or layout.shards == 1:
         return None
     if lost := lost_channels(hidden, layout.tp, layout.shards):
-        return Fault("error", f"{lost} of the {hidden} hidden channels get no routed output")
+        return PredictedFault(
+            "error", f"{lost} of the {hidden} hidden channels get no routed output"
+        )
     return None
 
 
@@ -73,7 +75,7 @@ def _fuses_minimax_norm(d: Deployment) -> bool:
     return groups * heads.group_rows % _QK_NORM_MULTIPLE == 0
 
 
-def aiter_all_reduce(d: Deployment) -> Fault | None:
+def aiter_all_reduce(d: Deployment) -> PredictedFault | None:
     """Error with AITER at a TP size other than 2, 4, 6 or 8, or across nodes, if vLLM fuses a norm
     with its all-reduce."""
     serve, ranks = d.serve, d.layout.tp
@@ -84,23 +86,27 @@ def aiter_all_reduce(d: Deployment) -> Fault | None:
         return None
     detail = f"AITER's all-reduce disables itself on these {ranks} TP ranks"
     if _fuses_minimax_norm(d):
-        return Fault("error", f"{detail}, and the attention's norm gets uninitialised memory")
+        return PredictedFault(
+            "error", f"{detail}, and the attention's norm gets uninitialised memory"
+        )
     if d.model.around.hidden in ALWAYS_FUSED_HIDDEN and not serve.why_not_compiled:
-        return Fault("error", f"{detail}, and vLLM still fuses the norms with it")
+        return PredictedFault("error", f"{detail}, and vLLM still fuses the norms with it")
     return None
 
 
-def gpt_oss_reload(d: Deployment) -> Fault | None:
+def gpt_oss_reload(d: Deployment) -> PredictedFault | None:
     """Error: gpt-oss quantised at load. A warning through 0.32, or if its experts are not MXFP4 as
     published: a reload leaves some weights as they were."""
     if d.model.family is not GPT_OSS:
         return None
     if d.quant.method is Method.AT_LOAD:
-        return Fault("error", "the experts are quantised before their weights have been written")
+        return PredictedFault(
+            "error", "the experts are quantised before their weights have been written"
+        )
     published = (d.quant.storage, d.quant.method) == (Storage.MXFP4, Method.NATIVE)
     if published and d.release > 32:
         return None
-    return Fault("warning", "only if weights are reloaded in place, as RL trainers do")
+    return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
 
 
 def router_expert_count(d: Deployment) -> Finding | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from moepad.preflight.findings.finding import Finding, of_a_fix
 from moepad.preflight.inputs.families import GPT_OSS
-from moepad.preflight.names import All2All, Kind
+from moepad.preflight.names import All2All, CallStyle
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.sizes import StockLayer
 from moepad.preflight.text import plain
@@ -34,7 +34,7 @@ def share_findings(layer: StockLayer) -> Iterator[Finding]:
         d.model.experts + serve.redundant_experts,
         d.layout.ep,
         layer.built.kernel,
-        layer.backend.kind is Kind.MONOLITHIC,
+        layer.backend.kind is CallStyle.MONOLITHIC,
         # Both of the backends that `auto` may mean take any shares.
         "allgather_reducescatter" if all2all in ("auto", "pplx") else all2all,
         _is_round_robin(d),

@@ -6,9 +6,8 @@ from dataclasses import replace
 from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.findings.finding import Finding, find
 from moepad.preflight.findings.limits import VLLM
-from moepad.preflight.findings.measured import CARD, WINS
 from moepad.preflight.findings.shares import share_findings
-from moepad.preflight.findings.win import Win
+from moepad.preflight.findings.wins import Win, measured
 from moepad.preflight.names import Chip, Format, Request
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.sizes import StockLayer, build_layer, to_plan
@@ -21,8 +20,11 @@ WHEN = {
 }
 _FORMATS = {Format.INT4: "int4", Format.FP8_BLOCK: "block FP8"}
 _BY_NAME = {"TRITON": Request.TRITON, "DEEPGEMM": Request.DEEP_GEMM}
-_MEASURED = f"measured on an {CARD}, on layers like this one; see docs/speed.md"
 _LINK = f"{VLLM}/blob/main/vllm/model_executor/layers/fused_moe/fused_moe.py"
+
+
+def _basis() -> str:
+    return f"measured on an {measured()[0]}, on layers like this one; see docs/speed.md"
 
 
 def _wins(d: Deployment, layer: StockLayer, state: str, change: str) -> list[Win]:
@@ -31,7 +33,7 @@ def _wins(d: Deployment, layer: StockLayer, state: str, change: str) -> list[Win
     if d.gpu.rocm or d.serve.lora or encoding.unit != 128 or not cut:
         return []
     now = (_FORMATS.get(d.quant.format), layer.backend.name.value, state, change)
-    return [win for win in WINS if win[:4] == now]
+    return [win for win in measured()[1] if win[:4] == now]
 
 
 def _is_retiled(d: Deployment, layer: StockLayer, settings: Settings) -> bool:
@@ -64,7 +66,7 @@ def _ep_flags(d: Deployment, kernel: str) -> str:
 def _fast_note(changes: list[str], won: list[Win], chosen: bool) -> Finding:
     detail = f"with {ALIGN}=fast, {'; '.join(changes)}"
     detail += "".join(f". That was {win.words}" for win in won)
-    basis = _MEASURED if won else "its speed has not been measured here"
+    basis = _basis() if won else "its speed has not been measured here"
     words = f"the plugin does so, since {ALIGN}=fast" if chosen else f"set {ALIGN}=fast"
     return Finding("slow-fallback", "note", detail, basis, _LINK, chosen, words)
 
@@ -76,7 +78,7 @@ def _ep_notes(d: Deployment, layer: StockLayer, state: str) -> Iterator[Finding]
     ways = [f"`{flags}` was {w.words}" for w in wins if (flags := _ep_flags(d, w.new_kernel))]
     if ways:
         words = "the plugin leaves the layout as it is"
-        yield Finding("faster-with-ep", "note", "; ".join(ways), _MEASURED, _LINK, False, words)
+        yield Finding("faster-with-ep", "note", "; ".join(ways), _basis(), _LINK, False, words)
 
 
 def speed_notes(

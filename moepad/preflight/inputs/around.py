@@ -9,7 +9,13 @@ from moepad.preflight.text import plain
 from moepad.shared.architectures import OUTPUTS, PADDED, SIZES, Architecture, read_heads
 from moepad.shared.errors import BadInputError
 from moepad.shared.head_plan import Heads, Mixer
-from moepad.shared.linear_formats import UNQUANTISED, LinearFormat, Part, linear_format, mean_bits
+from moepad.shared.linear_formats import (
+    UNQUANTISED,
+    LinearFormat,
+    LinearPart,
+    linear_format,
+    mean_bits,
+)
 
 _HEAD_SIZES = (
     (("qwen3_next", "qwen3_5", "gemma4"), 256),
@@ -48,7 +54,7 @@ class Around(NamedTuple):
 
     def quantised_at_load(self, quantization: str) -> "Around":
         """With the groups that the heads' projections then have. They weigh what they did."""
-        format = linear_format({}, {}, Part(""), quantization)._replace(bits=UNQUANTISED.bits)
+        format = linear_format({}, {}, LinearPart(""), quantization)._replace(bits=UNQUANTISED.bits)
         heads = tuple((kind._replace(format=format), layers) for kind, layers in self.heads)
         return self._replace(heads=heads)
 
@@ -99,7 +105,7 @@ def _heads(
     return tuple(found)
 
 
-def _mlp(outer: Json, text: Json, part: Part, size: int, layers: int) -> Mlp:
+def _mlp(outer: Json, text: Json, part: LinearPart, size: int, layers: int) -> Mlp:
     format = linear_format(outer, text, part)._replace(bits=mean_bits(outer, text, part, layers))
     return Mlp(size * bool(layers), layers, format)
 
@@ -111,8 +117,8 @@ def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: i
         dense_layers = layers
     sizes = (*_DENSE_SIZES, "intermediate_size")
     size = 0 if isinstance(text.get(sizes[-1]), list) else number(text, *sizes, default=0, least=0)
-    dense = Part("mlp mixer feed_forward down_proj", range(dense_layers))
-    expert = Part("mlp mixer moe block_sparse_moe feed_forward shared_experts down_proj")
+    dense = LinearPart("mlp mixer feed_forward down_proj", range(dense_layers))
+    expert = LinearPart("mlp mixer moe block_sparse_moe feed_forward shared_experts down_proj")
     tower = tuple((k, v) for k, v in section(outer, "vision_config").items() if type(v) is int)
     latent = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim")
     queries, keys, rotary = (number(text, key, default=0, least=0) for key in latent)

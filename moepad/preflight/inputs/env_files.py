@@ -12,7 +12,7 @@ from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
 _REFERENCE = r"\$(\w+)|\$\{(\w+)(?:(:?)([-+?])((?:[^{}$]|\$(?!\{)|\$?\{[^{}]*\})*))?\}"
-Reader = Literal["compose", "docker", "systemd"]
+Dialect = Literal["compose", "docker", "systemd"]
 
 
 def interpolated(value: object, host: Place) -> str:
@@ -26,7 +26,7 @@ def interpolated(value: object, host: Place) -> str:
     return host.substitute(_REFERENCE, scalar(value), expand)
 
 
-def with_env_file(place: Place, given: str, host: Place, reader: Reader = "compose") -> Place:
+def with_env_file(place: Place, given: str, host: Place, reader: Dialect = "compose") -> Place:
     """Docker takes each value as it stands, systemd unquotes it, and Compose also interpolates."""
     from dotenv.parser import parse_stream
 

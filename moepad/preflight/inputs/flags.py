@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moepad.preflight.inputs.files import Json, read_bytes, read_yaml
-from moepad.preflight.inputs.spelling import SHORT as SHORT
 from moepad.preflight.inputs.spelling import SWITCHES, VALUED, canonical, is_vllms, takes_no_value
 from moepad.preflight.text import describe, plain
 from moepad.shared.errors import BadInputError

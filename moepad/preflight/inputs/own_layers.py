@@ -5,9 +5,9 @@ from typing import NamedTuple
 from moepad.preflight.inputs.fields import items, number, section, word
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.quant import quant_config
-from moepad.shared.linear_formats import Part, linear_format
+from moepad.shared.linear_formats import LinearPart, linear_format
 
-_ATTENTION = Part("self_attn attn o_proj")
+_ATTENTION = LinearPart("self_attn attn o_proj")
 _STATE_COUNTS = {
     "linear_num_key_heads": "Gated DeltaNet heads for the keys",
     "linear_num_value_heads": "Gated DeltaNet heads for the values",
@@ -102,7 +102,7 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
     named = quant_config(outer, text)
     table = section(named, "quantized_layers")
     quantised = "lm_head" in table if table else named.get("lm_head") or named.get("quant_algo")
-    head = linear_format(outer, text, Part("lm_head")).bits if quantised else 16
+    head = linear_format(outer, text, LinearPart("lm_head")).bits if quantised else 16
     tower, merger = _tower(sizes, word(outer, "model_type"))
     if word(outer, "model_type").startswith("kimi"):  # whose projector TP does not cut
         return own._replace(tower=tower, whole_tower=merger, head_bits=head)

@@ -14,7 +14,7 @@ from moepad.preflight.text import plain
 from moepad.shared import formats
 from moepad.shared.errors import BadInputError
 from moepad.shared.formats import Encoding
-from moepad.shared.linear_formats import Part, picks_out
+from moepad.shared.linear_formats import LinearPart, picks_out
 from moepad.shared.padding import MXFP4_GROUP, NVFP4_GROUP
 
 FP8_BLOCK = 128
@@ -47,7 +47,9 @@ _ENCODINGS: dict[Format | Storage, Encoding] = {
     Storage.MXFP8: formats.MXFP8,
     Storage.W8A8: Encoding("int", bits=8),
 }
-_EXPERTS = Part("mlp ffn moe block_sparse_moe feed_forward gate_proj up_proj down_proj w1 w2 w3")
+_EXPERTS = LinearPart(
+    "mlp ffn moe block_sparse_moe feed_forward gate_proj up_proj down_proj w1 w2 w3"
+)
 LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
 
 

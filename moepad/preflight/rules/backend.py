@@ -9,9 +9,9 @@ from moepad.preflight.names import (
     Activation,
     All2All,
     Backend,
+    CallStyle,
     Chip,
     Format,
-    Kind,
     Method,
     Oracle,
     Request,
@@ -42,7 +42,7 @@ def choose_backend(d: Deployment) -> Choice:
     if chosen := _without_oracle(d):
         return chosen
     if d.quant.storage is Storage.INTEGERS:
-        return Choice(integers.choose(d), Kind.MODULAR)
+        return Choice(integers.choose(d), CallStyle.MODULAR)
     storage = d.quant.storage
     format = Format.FP8_REFINED if refines_blocks(d) else d.quant.format
     format = Format.MXFP4 if storage is Storage.MXFP4 else format
@@ -84,21 +84,21 @@ def _without_oracle(d: Deployment) -> Choice | None:
     if d.quant.storage is Storage.BF16 and d.serve.lora:
         unasked = replace(d, serve=d.serve._replace(moe_backend=Request.AUTO))
         if TRTLLM_BF16_LORA.objection(unasked, Format.BF16) is None:
-            return Choice(Backend.FLASHINFER_TRTLLM, Kind.MODULAR)
+            return Choice(Backend.FLASHINFER_TRTLLM, CallStyle.MODULAR)
         triton = KERNELS[Storage.BF16][Backend.TRITON][0].objection(d, Format.BF16)
         if d.release >= 34 and (triton or d.all2all is All2All.DEEPEP_V2):
             raise NoBackendError("LoRA does not work with this all2all backend")
-        return Choice(Backend.TRITON, Kind.MODULAR)
+        return Choice(Backend.TRITON, CallStyle.MODULAR)
     if d.quant.storage is not Storage.MXFP4:
         return None
     if d.mxfp4_oracle is Oracle.FIXED:
         return Choice(
             Backend.CUTLASS_MXFP4_MXFP4 if d.gpu.chip in BLACKWELL else Backend.MARLIN,
-            Kind.MODULAR,
+            CallStyle.MODULAR,
         )
     situ = d.mxfp4_oracle is Oracle.DEEPSEEK and d.model.activation is Activation.SITU
     if situ and d.aiter_moe and d.gpu.chip is Chip.GFX950 and (d.release == 27 or d.release >= 32):
-        return Choice(Backend.AITER_MXFP4_BF16, Kind.AITER)
+        return Choice(Backend.AITER_MXFP4_BF16, CallStyle.AITER)
     return None
 
 

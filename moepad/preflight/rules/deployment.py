@@ -15,9 +15,9 @@ from moepad.preflight.inputs.serve import Serve
 from moepad.preflight.names import (
     All2All,
     Backend,
+    CallStyle,
     Chip,
     Format,
-    Kind,
     Method,
     N,
     Names,
@@ -60,7 +60,7 @@ GPUS_IN_A_NODE = 8
 
 class Choice(NamedTuple):
     name: Backend
-    kind: Kind
+    kind: CallStyle
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from moepad.preflight.names import (
     Activation,
     All2All,
     Backend,
+    CallStyle,
     Chip,
     Format,
-    Kind,
     Method,
     Names,
     Routing,
@@ -45,7 +45,7 @@ NVLINK = (All2All.ONE_SIDED, All2All.TWO_SIDED)
 V2 = (All2All.DEEPEP_V2.since(34),)
 
 
-class Kernel(NamedTuple):
+class KernelRule(NamedTuple):
     chips: Names[Chip]
     activations: Names[Activation]
     formats: Names[Format] = ()
@@ -55,7 +55,7 @@ class Kernel(NamedTuple):
     not_all2all: Names[All2All] = V2
     lora: bool = False
     batched: bool = False
-    kind: Kind = Kind.MODULAR
+    kind: CallStyle = CallStyle.MODULAR
     needs: Callable[[Deployment], bool] = lambda _: True
 
     def objection(self, d: Deployment, format: Format) -> str | None:
@@ -113,7 +113,7 @@ def _trtllm_fp8_clamps(d: Deployment) -> bool:
     return not d.clamped or d.release <= 28 or (d.release >= 30 and block)
 
 
-TRITON = Kernel(
+TRITON = KernelRule(
     (*NVIDIA, *AMD),
     EVERY,
     (Format.BF16, *FP8, Format.FP8_REFINED.since(29)),
@@ -121,7 +121,7 @@ TRITON = Kernel(
     lora=True,
     needs=_few_experts,
 )
-BATCHED_TRITON = Kernel(
+BATCHED_TRITON = KernelRule(
     (*NVIDIA, *AMD),
     (
         *GATED,
@@ -134,14 +134,14 @@ BATCHED_TRITON = Kernel(
     not_all2all=(),
     batched=True,
 )
-MARLIN = Kernel(
+MARLIN = KernelRule(
     NVIDIA,
     EVERY,
     (Format.MXFP4, Format.NVFP4, Format.NVFP4_A16, *FP8),
     not_all2all=(All2All.TWO_SIDED, All2All.ONE_SIDED.through(26), *V2),
     lora=True,
 )
-HUMMING = Kernel(
+HUMMING = KernelRule(
     NVIDIA,
     EVERY_FROM_28,
     (
@@ -155,7 +155,7 @@ HUMMING = Kernel(
     ),
     not_all2all=(),
 )
-AITER = Kernel(
+AITER = KernelRule(
     AMD,
     (
         Activation.SILU,
@@ -166,13 +166,13 @@ AITER = Kernel(
     ),
     (Format.BF16, Format.MXFP4, *FP8),
     not_all2all=(*NVLINK, *V2),
-    kind=Kind.AITER,
+    kind=CallStyle.AITER,
     needs=lambda d: d.aiter_moe,
 )
 AITER_MXFP4 = AITER._replace(
     chips=(Chip.GFX950,), activations=(*AITER.activations, Activation.RELU2.since(36))
 )
-AITER_TRITON = Kernel(
+AITER_TRITON = KernelRule(
     (Chip.GFX950.since(27), Chip.GFX942.since(30)),
     (Activation.SILU, Activation.SWIGLUOAI, Activation.SWIGLUOAI_UNINTERLEAVE.since(36)),
     routings=(
@@ -181,10 +181,10 @@ AITER_TRITON = Kernel(
         Routing.GROUPED.since(32),
         Routing.SIGMOID_BIAS.since(36),
     ),
-    kind=Kind.MONOLITHIC,
+    kind=CallStyle.MONOLITHIC,
     needs=_aiter_w4a16_fits,
 )
-FI_CUTLASS = Kernel(
+FI_CUTLASS = KernelRule(
     FROM_HOPPER,
     (
         Activation.SILU,
@@ -194,14 +194,14 @@ FI_CUTLASS = Kernel(
         Activation.SWIGLUOAI_UNINTERLEAVE.since(28),
     ),
 )
-CUTLASS_FP4 = Kernel(
+CUTLASS_FP4 = KernelRule(
     BLACKWELL,
     EVERY_FROM_28,
     (Format.MXFP4, Format.NVFP4),
     not_all2all=(*NVLINK, All2All.DEEPEP_HT, *V2),
     needs=lambda d: d.release >= 32 or d.layout.ep == 1,
 )
-CUTLASS_FP8 = Kernel(
+CUTLASS_FP8 = KernelRule(
     (Chip.SM90, Chip.SM100),
     (
         *GATED,
@@ -212,7 +212,7 @@ CUTLASS_FP8 = Kernel(
     (Format.FP8_CHANNEL, *PER_TENSOR),
     not_all2all=(*NVLINK, All2All.DEEPEP_HT, *V2),
 )
-TRTLLM_MXFP4 = Kernel(
+TRTLLM_MXFP4 = KernelRule(
     (Chip.SM100,),
     (Activation.SILU, Activation.SWIGLUOAI, Activation.SITU.since(27), Activation.RELU2.since(36)),
     not_all2all=(),
@@ -220,30 +220,30 @@ TRTLLM_MXFP4 = Kernel(
 TRTLLM_MXFP4S = (
     TRTLLM_MXFP4._replace(
         routings=(Routing.SOFTMAX, Routing.GROUPED.since(27)),
-        kind=Kind.MONOLITHIC,
+        kind=CallStyle.MONOLITHIC,
         needs=_one_replica,
     ),
     TRTLLM_MXFP4,
 )
-TRTLLM_FP8 = Kernel(
+TRTLLM_FP8 = KernelRule(
     (Chip.SM100,),
     (Activation.SILU, Activation.RELU2, Activation.SWIGLUOAI_UNINTERLEAVE.since(25)),
     not_all2all=(),
 )
 TRTLLM_FP8_MONOLITHIC = TRTLLM_FP8._replace(
     all2all=(All2All.NONE, All2All.AG_RS),
-    kind=Kind.MONOLITHIC,
+    kind=CallStyle.MONOLITHIC,
     needs=lambda d: (
         _no_eplb(d) and _trtllm_fp8_clamps(d) and not (d.release >= 26 and d.sequence_parallel)
     ),
 )
-TRTLLM_BF16 = Kernel(
+TRTLLM_BF16 = KernelRule(
     (Chip.SM100,),
     (Activation.SILU, Activation.RELU2, Activation.SWIGLUSTEP.since(34)),
     not_all2all=(),
     needs=_no_eplb,
 )
-TRTLLM_BF16_LORA = Kernel(
+TRTLLM_BF16_LORA = KernelRule(
     (Chip.SM100.since(26),),
     (Activation.SILU, Activation.RELU2.between(26, 27), Activation.SITU.between(27, 27)),
     routings=(Routing.SOFTMAX, Routing.GROUPED, Routing.LLAMA4),
@@ -251,7 +251,7 @@ TRTLLM_BF16_LORA = Kernel(
     lora=True,
     needs=lambda d: _no_eplb(d) and d.shard % 128 == 0,
 )
-TRTLLM_MXFP4_LORA = Kernel(
+TRTLLM_MXFP4_LORA = KernelRule(
     (Chip.SM100.since(33),), (Activation.SILU, Activation.SWIGLUOAI), lora=True, needs=_one_replica
 )
 TRTLLM_BLOCKS = TRTLLM_FP8._replace(
@@ -265,7 +265,7 @@ TRTLLM_BLOCKS = TRTLLM_FP8._replace(
     ),
     needs=lambda d: (d.release >= 35 or _no_eplb(d)) and _trtllm_fp8_clamps(d),
 )
-DEEP_GEMM = Kernel(
+DEEP_GEMM = KernelRule(
     FROM_HOPPER,
     (
         Activation.SILU,
@@ -277,10 +277,12 @@ DEEP_GEMM = Kernel(
     not_all2all=TRITON.not_all2all,
     needs=lambda d: d.deep_gemm,
 )
-OAI_TRITON = Kernel((Chip.SM90, Chip.SM100, Chip.SM120.since(32), *AMD), (Activation.SWIGLUOAI,))
+OAI_TRITON = KernelRule(
+    (Chip.SM90, Chip.SM100, Chip.SM120.since(32), *AMD), (Activation.SWIGLUOAI,)
+)
 
 # For each storage and backend, its kernels in the order that vLLM tries them.
-KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
+KERNELS: dict[Storage, dict[Backend, tuple[KernelRule, ...]]] = {
     Storage.MXFP4: {
         Backend.FLASHINFER_TRTLLM_MXFP4_BF16: TRTLLM_MXFP4S,
         Backend.FLASHINFER_TRTLLM_MXFP4_MXFP8: TRTLLM_MXFP4S,
@@ -288,7 +290,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.FLASHINFER_CUTLASS_MXFP4_MXFP8: (FI_CUTLASS._replace(chips=BLACKWELL),),
         Backend.CUTLASS_MXFP4_MXFP4: (CUTLASS_FP4,),
         Backend.DEEPGEMM_MXFP4: (
-            Kernel(
+            KernelRule(
                 BLACKWELL,
                 (Activation.SILU, Activation.SWIGLUSTEP, Activation.SITU.since(27)),
                 not_all2all=NVLINK,
@@ -297,7 +299,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         ),
         Backend.TRITON: (
             OAI_TRITON._replace(
-                routings=(Routing.SOFTMAX,), kind=Kind.MONOLITHIC, needs=_one_replica
+                routings=(Routing.SOFTMAX,), kind=CallStyle.MONOLITHIC, needs=_one_replica
             ),
             OAI_TRITON,
         ),
@@ -325,12 +327,12 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         ),
         Backend.AITER_TRITON_MXFP4_BF16: (AITER_TRITON,),
         Backend.AITER_MXFP4_FP8: (
-            Kernel(
+            KernelRule(
                 (Chip.GFX950,),
                 (Activation.SWIGLUOAI,),
                 (),
                 (Routing.SOFTMAX,),
-                kind=Kind.MONOLITHIC,
+                kind=CallStyle.MONOLITHIC,
                 needs=_aiter_w4a8_fits,
             ),
         ),
@@ -341,7 +343,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
     },
     Storage.NVFP4: {
         Backend.FLASHINFER_TRTLLM: (
-            Kernel(
+            KernelRule(
                 (Chip.SM100,),
                 (
                     Activation.SILU,
@@ -360,7 +362,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
             ),
         ),
         Backend.FLASHINFER_CUTEDSL: (
-            Kernel(
+            KernelRule(
                 (Chip.SM100,),
                 (
                     Activation.SILU,
@@ -373,7 +375,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
             ),
         ),
         Backend.FLASHINFER_CUTEDSL_BATCHED: (
-            Kernel((Chip.SM100,), (Activation.SILU,), (Format.NVFP4,), batched=True),
+            KernelRule((Chip.SM100,), (Activation.SILU,), (Format.NVFP4,), batched=True),
         ),
         Backend.FLASHINFER_CUTLASS: (
             FI_CUTLASS._replace(chips=BLACKWELL, formats=(Format.NVFP4,)),
@@ -407,7 +409,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         ),
         Backend.DEEPGEMM: (DEEP_GEMM,),
         Backend.BATCHED_DEEPGEMM: (
-            Kernel(
+            KernelRule(
                 FROM_HOPPER,
                 (Activation.SILU,),
                 (Format.FP8_BLOCK,),
@@ -426,7 +428,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
         Backend.FLASHINFER_TRTLLM: (TRTLLM_BLOCKS,),
         Backend.DEEPGEMM: (DEEP_GEMM._replace(chips=(Chip.SM100,)),),
         Backend.AITER_MXFP8: (
-            Kernel(
+            KernelRule(
                 (Chip.GFX950,),
                 (Activation.SWIGLUOAI_UNINTERLEAVE, Activation.SILU.since(33)),
                 lora=True,
@@ -456,7 +458,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
                     Routing.SIGMOID,
                 ),
                 all2all=(All2All.NONE, All2All.AG_RS),
-                kind=Kind.MONOLITHIC,
+                kind=CallStyle.MONOLITHIC,
             ),
             TRTLLM_BF16._replace(
                 chips=(Chip.SM100.since(26),),
@@ -464,7 +466,7 @@ KERNELS: dict[Storage, dict[Backend, tuple[Kernel, ...]]] = {
             ),
         ),
         Backend.FLASHINFER_CUTEDSL: (
-            Kernel(
+            KernelRule(
                 (Chip.SM90,),
                 (
                     Activation.SILU,

@@ -2,7 +2,7 @@
 
 from moepad.preflight.errors import NoBackendError, NotModelledError
 from moepad.preflight.inputs.families import DEEPSEEK_V4, DEEPSEEK_V41
-from moepad.preflight.names import Backend, Chip, Format, Kind, Method
+from moepad.preflight.names import Backend, CallStyle, Chip, Format, Method
 from moepad.preflight.rules.deployment import Choice, Deployment
 
 MULTIPLE = 128
@@ -25,4 +25,4 @@ def choose(d: Deployment) -> Choice:
     for what, met in needs.items():
         if not met:
             raise NoBackendError(f"MegaMoE needs {what}")
-    return Choice(Backend.DEEPGEMM_MEGA_MOE, Kind.MODULAR)
+    return Choice(Backend.DEEPGEMM_MEGA_MOE, CallStyle.MODULAR)

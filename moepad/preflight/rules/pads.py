@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from moepad.preflight.inputs.families import DEEPSEEK_V41, MINIMAX_M3
-from moepad.preflight.names import Activation, Backend, Kind
+from moepad.preflight.names import Activation, Backend, CallStyle
 from moepad.preflight.rules.sizes import StockLayer
 from moepad.shared.aiter_pad import (
     LayerKind,
@@ -39,7 +39,7 @@ class StockPads(NamedTuple):
 
 def stock_pads(layer: StockLayer) -> StockPads | None:
     """None unless the layer runs on AITER's `fused_moe`."""
-    if layer.backend.kind is not Kind.AITER:
+    if layer.backend.kind is not CallStyle.AITER:
         return None
     d, model = layer.d, layer.d.model
     scheme = SCHEMES.get(layer.backend.name, Scheme.OTHER)

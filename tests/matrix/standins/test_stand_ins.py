@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from moepad.matrix import aiter_tuning, compare, runner
+from moepad.harness import aiter_tuning
+from moepad.matrix import compare, runner
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.serving import server_case
 from moepad.matrix.standins import aiter_kernels, labels

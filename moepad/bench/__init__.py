@@ -1,1 +1,0 @@
-"""What the fixes cost: `python -m moepad.bench`."""

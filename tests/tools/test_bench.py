@@ -1,0 +1,94 @@
+"""The benchmark of the slowest rank, and what is written from its stored run."""
+
+import copy
+import json
+import re
+
+import pytest
+
+from moepad.harness.lanes import Lane
+from moepad.harness.process.groups import Group
+from tools import RESULTS, ROOT
+from tools.bench import commands, plan, speed, store
+from tools.bench.layouts import LAYOUTS, TOKENS, TimedLayer
+from tools.pages import benchmark, speed_chart
+
+
+@pytest.fixture
+def run():
+    return json.loads((ROOT / "tests/stored/speed.json").read_text())
+
+
+@pytest.mark.fault("align-ct-int4-384-tp2")
+def test_ep_is_timed_on_its_slowest_rank(cpu_host):
+    layout = TimedLayer("Qwen3-30B", 2, "gptq-int4", True)
+    [result] = cpu_host.run(Group("rank_bench:with_a_counting_clock", (layout,)))
+    assert not result.error, result.log
+    found, one = result.value, result.value["us"]["1"]
+    assert one["stock"] == one["default"] == one["fast"] == 8
+    assert 4.5 < one["ep"] < 8  # the fuller of two ranks, where the mean is 4
+    for tokens, floors in found["floor_us"].items():
+        experts = floors["ep"] / (found["bytes"]["ep"] / 16)
+        assert experts == pytest.approx(found["us"][tokens]["ep"], abs=0.05)
+    assert found["acts"] and found["kernels"]["fast"] == "MarlinExperts"
+    assert found["layer"] == ["gptq-int4", 256, 384, 2]
+    assert (one["tuned"], one["widened"], found["widths"]["widened"]) == (0, 8, 256)
+
+
+def test_a_smaller_card_times_its_own_kernels_a_few_at_a_time(run):
+    assert plan.batches_for(Lane("native", chip="sm_90")) == [LAYOUTS]
+    batches = plan.batches_for(Lane("native", chip="sm_86"))
+    assert [sum(layout.marlin for layout in batch) for batch in batches] == [5, 5]
+    page = "\n".join(speed.tables([each for each in run["alignment"] if each["marlin"]]))
+    assert "Qwen3-Next int4, 8 GPUs, Marlin" in page and "Humming" not in page
+
+
+def test_the_readme_has_the_figures_of_the_stored_run(run):
+    assert len(run["alignment"]) == len(LAYOUTS)
+    assert "\n".join(speed_chart.headline(run)) in (ROOT / "README.md").read_text()
+
+
+def test_a_run_is_compared_with_the_stored_one_layer_by_layer(run):
+    later = copy.deepcopy(run)
+    later["alignment"][0]["us"]["64"]["ep"] *= 1.25
+    later["alignment"].reverse()
+    assert store.drift(run, later).endswith("95% within 0.0%, and all within 25.0%.")
+
+
+def test_the_chart_is_that_of_the_stored_run(run, tmp_path):
+    def lines(file):
+        """How each line rises, whatever room the fonts here leave it."""
+        paths = re.findall(r'<path d="(M[^"]*)" clip-path', file.read_text())
+        heights = ([float(y) for y in path.split()[2::3]] for path in paths)
+        return [(y - ys[0]) / (ys[-1] - ys[0]) for ys in heights for y in ys]
+
+    speed_chart.draw(run, tmp_path / "chart.svg")
+    drawn = lines(tmp_path / "chart.svg")
+    assert len(drawn) == 8 * len(TOKENS)
+    assert drawn == pytest.approx(lines(RESULTS / "speed.svg"), abs=1e-3)
+
+
+def test_a_loss_with_either_routing_ends_the_advice(run):
+    def advised():
+        return [win.wins_at for win in benchmark.wins(run) if win[:4] == key]
+
+    key, entries = ("int4", "TRITON", "slow", "columns"), run["alignment"]
+    assert advised()[0].startswith("1 to")
+    times = next(each for each in entries if each["marlin"] and each["acts"])["uniform_us"]["2"]
+    times["fast"] = 1.04 * times["default"]
+    assert advised()[0].startswith("1 and 4 to")
+
+
+@pytest.mark.needs_vllm
+@pytest.mark.parametrize(("lane", "proves"), [("cpu", False), ("native", True)])
+def test_the_commands_are_timed_on_the_lane_of_the_run(tmp_path, monkeypatch, lane, proves):
+    monkeypatch.setattr("moepad.harness.lanes.list_gpus", lambda: [("NVIDIA H200", "sm_90")])
+    monkeypatch.setattr(commands, "IN_PROCESS", {})
+    monkeypatch.setattr(commands, "_wall", lambda *_, **__: 1.0)
+    monkeypatch.setattr("compileall.compile_dir", lambda *_, **__: None)
+    file = tmp_path / "bench.json"
+    file.write_text(json.dumps({"lane": lane}))
+    commands.main([str(file)])
+    run = json.loads(file.read_text())
+    assert run["lane"] == lane
+    assert any("moepad prove" in what for what in run["commands"]["wall"]) == proves

@@ -1,0 +1,1 @@
+"""What the fixes cost: `python -m tools.bench`."""

@@ -1,0 +1,135 @@
+"""Which measurements make up the benchmark. Each runs in a rank of the matrix."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from moepad.harness import aiter_tuning
+from moepad.harness.lanes import CPU, Lane
+from moepad.harness.process.groups import Group
+from moepad.harness.process.host import STOCK, Host
+from moepad.harness.results import SCHEMA
+from moepad.harness.spec import Case
+from moepad.matrix import runner
+from moepad.matrix.cases import BY_ID, DEEPSEEK_V41, SMALL
+from moepad.matrix.job import Job
+from moepad.shared.errors import UndeterminedError
+from moepad.shared.registry import FIX_IDS
+from tools import ROOT
+from tools.bench.layouts import LAYOUTS, TimedLayer
+from tools.own_ranks import host_for
+
+SIZES = (1, 4, 64, 1439, 16384)
+_NO_DP = replace(
+    BY_ID["modular-without-dp"], experts=replace(SMALL, hidden=2880, renormalize=False)
+)
+_ALIGNED = replace(_NO_DP, experts=replace(_NO_DP.experts, hidden=3072), control=True)
+PAD_SIZES = (1, 4, 16, 64, 1439, 16384)
+PATHS = {"no DP": _NO_DP, "DP2+EP": replace(_NO_DP, dp=2, ep=True)}
+
+
+def _one_rank_of_v41(intermediate: int, count: int) -> Case:
+    experts = replace(DEEPSEEK_V41, intermediate=intermediate, count=count)
+    return replace(BY_ID["w4a16"], experts=experts)
+
+
+def _measure(host: Host, function: str, case: Case, *args: Any, **env: str) -> Any:
+    job = Job(host.lane.sized(case), host.lane)
+    group = runner.job_group(job, STOCK | env, 3600, f"tools.bench.{function}")
+    results = host.run(replace(group, args=(job, *args)))
+    if error := next((result.error for result in results if result.error), ""):
+        raise UndeterminedError(f"{function} failed: {error}")
+    return min(results, key=lambda result: result.rank).value
+
+
+def count_memory(host: Host, sizes: tuple[int, ...] = SIZES) -> dict[str, Any]:
+    return {
+        path: _measure(host, "finalize_width:count_memory", c, sizes) for path, c in PATHS.items()
+    }
+
+
+def time_aiter_pad(
+    host: Host, pairs: int, sizes: tuple[int, ...] = PAD_SIZES, widths: tuple[int, ...] = (576, 288)
+) -> dict[str, Any]:
+    """With the installed table, and with the kernels on which the pad saves work."""
+    found: dict[str, Any] = {"aiter_pad": {}, "aiter_pad_pinned": {}}
+    function = "aiter_intermediate_pad:time_pad"
+    pinned = tuple(n for n in sizes if any(n in each.tokens for each in aiter_tuning.FAULTY))
+    for width in widths:
+        case = _one_rank_of_v41(width, DEEPSEEK_V41.count)
+        layer = host.lane.sized(case).experts
+        table = aiter_tuning.pin(host.folder / "pinned.csv", layer, aiter_tuning.FAULTY)
+        found["aiter_pad"][width] = _measure(host, function, case, sizes, pairs)
+        found["aiter_pad_pinned"][width] = _measure(host, function, case, pinned, pairs, **table)
+    return found
+
+
+def batches_for(lane: Lane) -> list[tuple[TimedLayer, ...]]:
+    """The layouts that share the GPU at a time. All of them take 63 GiB, and half need FP8."""
+    if lane.chip.startswith(("sm_9", "sm_10")):
+        return [LAYOUTS]
+    on_marlin = (layout for layout in LAYOUTS if layout.marlin)
+    return [tuple(own) for _, own in groupby(on_marlin, lambda layout: layout.quant)]
+
+
+def time_alignment(lane: Lane) -> list[dict[str, Any]]:
+    native, found = replace(lane, name="native"), []
+    with host_for(native) as host:
+        for layouts in batches_for(lane):
+            function = "tools.bench.align_shards:time_layer"
+            results = host.run(Group(function, (layouts, native), len(layouts), deadline=3600))
+            if failed := next((result for result in results if result.error), None):
+                raise UndeterminedError(
+                    f"{layouts[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
+                )
+            found += [result.value for result in sorted(results, key=lambda each: each.rank)]
+    return found
+
+
+def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:
+    python = os.path.abspath(shutil.which(python) or python)  # it runs in the checkout
+    command = [python, "-m", "tools.bench", "--counts-only", "--json", "--lane", lane.name]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=ROOT)
+    except OSError as error:
+        raise UndeterminedError(f"cannot run {python}: {error.strerror}") from None
+    if done.returncode:
+        raise UndeterminedError(f"{python} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+    found: dict[str, Any] = json.loads(done.stdout)
+    return found
+
+
+def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -> dict[str, Any]:
+    """The expert kernel is left out on every lane, so b200 and mi355x measure as `gpu` does."""
+    stand_in = replace(lane, name="gpu") if lane.gpus else CPU
+    found: dict[str, Any] = {
+        "schema": SCHEMA,
+        "lane": lane.name,
+        "device": lane.device,
+        "versions": {},
+        "upstream": _upstream_counts(upstream, stand_in) if upstream else None,
+        "aiter_pad": None,
+        "aiter_pad_pinned": None,
+    }
+    finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
+    if "align-shards" in FIX_IDS and lane.vendor == "nvidia" and not counts_only:
+        found["alignment"] = time_alignment(lane)
+    with host_for(stand_in) as host:
+        found["versions"] = host.versions()
+        found["memory"] = count_memory(host) if finalize else {}
+        if counts_only:
+            return found
+        if finalize:
+            for key, case in (("finalize", _NO_DP), ("unaffected", _ALIGNED)):
+                found[key] = _measure(host, "finalize_width:time_kernels", case, SIZES, pairs)
+        if aiter:
+            layer = _one_rank_of_v41(576, 384 if lane.gpus else 96)
+            found["zero_fill"] = _measure(host, "aiter_intermediate_pad:time_zero_fill", layer, 7)
+    if aiter and lane.name == "mi355x":
+        with host_for(lane) as host:
+            found |= time_aiter_pad(host, pairs)
+    return found

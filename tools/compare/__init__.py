@@ -1,0 +1,1 @@
+"""Holds the rules of `moepad check` to what the installed vLLM builds."""

@@ -1,0 +1,1 @@
+"""Proves a seeded grid of layouts on real kernels."""

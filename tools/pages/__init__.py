@@ -1,0 +1,1 @@
+"""Writes the pages of the manual that come from records and measurements."""

@@ -1,0 +1,1 @@
+"""Runs the cpu lane on each vLLM release."""
