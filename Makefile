@@ -17,7 +17,8 @@ test-fast: $(FAST)/.ready
 	$(FAST)/bin/python -m pytest --numprocesses 2 -m "not fault and not needs_vllm" \
 		tests/preflight tests/tools/test_hunt.py \
 		$(addprefix tests/shared/test_,padding.py plan.py settings.py) \
-		tests/audit/test_status_url.py tests/harness/test_reports.py $(ARGS)
+		$(addprefix tests/audit/test_,status_url.py deployment.py) \
+		tests/harness/test_reports.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

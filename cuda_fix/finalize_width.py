@@ -108,8 +108,8 @@ def _wrap_init(original: Function) -> Function:
 
 FIX = Fix(
     id="finalize-width",
-    symptom="gpt-oss on FLASHINFER_TRTLLM_MXFP4_BF16 crashes with `The size of tensor a (3072) "
-    "must match the size of tensor b (2880)`",
+    symptom="FLASHINFER_TRTLLM_MXFP4_BF16 crashes where it pads the hidden size: `The size of "
+    "tensor a ... must match the size of tensor b`",
     upstream="https://github.com/vllm-project/vllm/issues/52051",
     retirement="vLLM sizes the modular kernel's output from the experts (0.33.0 and later)",
     faults=_faults,

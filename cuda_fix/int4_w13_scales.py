@@ -67,7 +67,7 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 FIX = Fix(
     id="int4-w13-scales",
     symptom="GPTQ, AWQ or compressed-tensors integer experts on Marlin write wrong text with no "
-    "error when a rank holds a single quantisation group, as 1024 columns do at TP8",
+    "error when a rank holds a single quantisation group",
     upstream="https://github.com/vllm-project/vllm/issues/50196",
     retirement="vLLM passes each matrix's own input size when it orders Marlin's MoE scales",
     faults=_faults,

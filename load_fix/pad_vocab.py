@@ -49,7 +49,7 @@ def _wrap_init(original: Function) -> Function:
 
 FIX = Fix(
     id=PAD_VOCAB,
-    symptom="TP does not divide a MoE model's vocabulary: `151552 is not divisible by 6`",
+    symptom="TP does not divide a MoE model's vocabulary: `... is not divisible by ...`",
     upstream="https://github.com/vllm-project/vllm/issues/31474",
     retirement="vLLM pads the vocabulary to a multiple of the TP size",
     signs=(

@@ -58,8 +58,8 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 
 FIX = Fix(
     id=REPLICATE_VISION,
-    symptom="TP does not divide the heads of a MoE model's vision tower: `12 is not "
-    "divisible by 8`",
+    symptom="TP does not divide the heads of a MoE model's vision tower: `... is not "
+    "divisible by ...`",
     upstream="https://github.com/vllm-project/vllm/issues/24004",
     retirement="vLLM replicates such a tower by itself, as it does Kimi-K2.5's",
     signs=cut_in(ModelPart.VISION),

@@ -137,7 +137,7 @@ def aiter_all_reduce_is_off(ranks: int, gpus_on_a_node: int) -> bool:
 def tower_misfit(outer: Config, ranks: int, kimi_copes: bool = True) -> str:
     """Why vLLM cannot cut the model's vision tower, if it cannot and can replicate it. From 0.26,
     it replicates Kimi-K2.5's by itself."""
-    known = (*REPLICATED_TOWERS, *["kimi_k25"] * (not kimi_copes))
+    known = (*REPLICATED_TOWERS, *(["kimi_k25"] if not kimi_copes else []))
     tower = outer.get("vision_config") if outer.get("model_type") in known else None
     heads = (("num_heads", "heads"), ("vt_num_attention_heads", "heads"))
     for key, words in (*heads, ("intermediate_size", "MLP columns")):

@@ -65,7 +65,7 @@ class Encoding:
         if self.values == "fp8":
             return f"FP8 {scales}"
         packing = {"gptq": "GPTQ ", "awq": "AWQ ", "quark": "Quark "}.get(self.packing, "")
-        return f"{packing}int{self.bits} {scales}" + ", asymmetric" * self.zeros
+        return f"{packing}int{self.bits} {scales}" + (", asymmetric" if self.zeros else "")
 
 
 FLOAT = Encoding("float")

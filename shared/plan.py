@@ -250,7 +250,7 @@ def _aligned(layer: Layer, build: Build, settings: Settings, reason: str) -> Pla
         return widest.intermediate
 
     obstacle = NO_SIZE
-    hiddens = (given,) * (given % group == 0) + (round_up(given, HIDDEN_TILE),)
+    hiddens = ((given,) if given % group == 0 else ()) + (round_up(given, HIDDEN_TILE),)
     for sizes in (Sizes(hidden, width) for hidden in hiddens for width in widths(columns[0])):
         built = build(sizes)
         if (why := _why_unfit(layer, built)) or built is None:

@@ -57,7 +57,7 @@ def _obstacle(layer: RoutedExperts) -> str:
         return f"{type(method).__name__} loads its weights in a way of its own"
     if obstacle := load_obstacle(server_flags()):
         return obstacle
-    return "its weights have activation ordering" * orders_activations(method)
+    return "its weights have activation ordering" if orders_activations(method) else ""
 
 
 def read_layer(layer: RoutedExperts) -> Layer:

@@ -150,7 +150,7 @@ def _leave_orphans(build: ModelBuild) -> None:
     """A layer whose parent was never taken in by another must not stay wider than was asked."""
     left = (each for each in build.model.modules() if each in _unsettled) if _unsettled else ()
     records = {each: _unsettled.pop(each) for each in left if not state_of(each).share}
-    _leave(records, "it is in no module of its own" * fix_log.is_patched(PAD_DENSE))
+    _leave(records, ("it is in no module of its own" if fix_log.is_patched(PAD_DENSE) else ""))
 
 
 def unmended_faults(build: ModelBuild) -> Iterator[Fault]:

@@ -132,7 +132,9 @@ def _refusal(name: str, spec: Layer, refusal: Refusal, vllm_says: str) -> str:
     if fix_id == ALIGN_SHARDS:
         multiple = plan.padded_width(range(1), multiple)
     sizes = ", ".join(map(str, plan.working_ranks(spec.sizes.intermediate, multiple)))
-    cure = "Add --enable-expert-parallel" + f", or make TP x DP x PCP one of {sizes}" * bool(sizes)
+    cure = "Add --enable-expert-parallel" + (
+        f", or make TP x DP x PCP one of {sizes}" if sizes else ""
+    )
     return (
         f"moepad: {fix_id}: {name}: {reason}{vllm_says}, and the columns cannot be moved, since "
         f"{obstacle}. {cure if spec.ranks > 1 else 'Use another --moe-backend'}. "
@@ -185,9 +187,11 @@ def _apply(builder: _Builder, name: str, spec: Layer, stock: Built | None, chose
     )
     remember(config, state)
     held = f"columns {columns.start} to {columns.stop}" if columns else "none of the columns"
-    zeros = f", padded with zeros to a width of {width}" * (width > len(columns))
-    hidden = f"; the hidden size is padded to {chosen.hidden}" * (chosen.hidden != spec.sizes[0])
-    groups = f", in groups of {spec.encoding.group // chosen.finer}" * (chosen.finer > 1)
+    zeros = f", padded with zeros to a width of {width}" if width > len(columns) else ""
+    hidden = (
+        f"; the hidden size is padded to {chosen.hidden}" if chosen.hidden != spec.sizes[0] else ""
+    )
+    groups = f", in groups of {spec.encoding.group // chosen.finer}" if chosen.finer > 1 else ""
     effect = f"{chosen.reason}, so this rank holds {held}{groups}{zeros}{hidden}"
     loads.widen_loads(builder.layer, spec.encoding, effect)
 

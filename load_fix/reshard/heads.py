@@ -106,9 +106,8 @@ def _settle(module: Any) -> None:
     fix_log.commit(fix_id)
     held, each = plan.held(rank), plan.slot_heads
     own = f"heads {held.start * each} to {held.stop * each}" if held else "none of the heads"
-    effect = (
-        f"{plan.reason}, so this rank holds {own} of each {plan.mixer.value} layer"
-        + f", padded with zeros to {plan.slots * each}" * (plan.slots > len(held))
+    effect = f"{plan.reason}, so this rank holds {own} of each {plan.mixer.value} layer" + (
+        f", padded with zeros to {plan.slots * each}" if plan.slots > len(held) else ""
     )
     note = ranks.when_loaded(fix_id, name, plan.groups * plan.parts, held, effect)
     for key, linear in module.named_children():

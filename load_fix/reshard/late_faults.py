@@ -19,8 +19,10 @@ def _of_columns(linear: Any, kernels: dict[str, Any]) -> str:
         if dim is not None and step and parameter.shape[dim] * step < own:
             return f"{own} columns on a rank are no whole number of groups of {step}"
     on_humming = any(name.startswith("Humming") for name in kernels)
-    return f"Humming cannot take {own} columns on a rank" * bool(
-        on_humming and own % HUMMING_COLUMNS
+    return (
+        f"Humming cannot take {own} columns on a rank"
+        if on_humming and own % HUMMING_COLUMNS
+        else ""
     )
 
 

@@ -148,7 +148,11 @@ def require_match(layer: RoutedExperts, encoding: Encoding, record: dict[str, He
     if name in record:
         saved = record[name]
         if saved._replace(own_width=held.own_width) != held:
-            groups = f" in groups of {encoding.group // saved.finer}" * (saved.finer != held.finer)
+            groups = (
+                f" in groups of {encoding.group // saved.finer}"
+                if saved.finer != held.finer
+                else ""
+            )
             _refuse(fix_id, name, f"this rank saved columns {saved.start} to {saved.stop}{groups}")
     elif live != even and encoding.values == "fp4":
         found = _columns_in_use(layer, encoding.group)

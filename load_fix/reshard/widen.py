@@ -59,7 +59,7 @@ def widened(
         result = result.narrow(dim, axis.columns.start // step, -(-len(axis.columns) // step))
         if (width := -(-axis.width // step)) != result.shape[dim]:
             result = padded(result, dim, width)
-        shards += [(dim, axis, width)] * (axis.ranks > 1)
+        shards += [(dim, axis, width)] if axis.ranks > 1 else []
     for dim, axis, width in shards:
         if every_shard:
             result = torch.cat([result] * axis.ranks, dim)

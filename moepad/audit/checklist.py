@@ -20,7 +20,7 @@ class Item:
 class Question:
     """Yes, which takes a pass on every item, lets the fix go."""
 
-    id: Literal["redundant", "safe-to-revert"]
+    id: Literal["redundant", "safe-to-revert", "not-needed"]
     text: str
     items: list[Item]
 
@@ -39,11 +39,18 @@ class Checklist:
 
     @property
     def verdict(self) -> str:
-        """redundant, safe-to-revert, keep or unknown."""
+        """The id of a question that passes; or keep, or unknown."""
         for question in self.questions:
             if question.result == "pass":
                 return question.id
         return "keep" if all(q.result == "fail" for q in self.questions) else "unknown"
+
+    @property
+    def reason(self) -> Item | None:
+        """The first item that keeps the fix. None if it may go, or if nothing was asked."""
+        items = [item for question in self.questions for item in question.items]
+        wanted = {"keep": "fail", "unknown": "unknown"}.get(self.verdict)
+        return next((item for item in items if item.result == wanted), None)
 
     @property
     def exit_code(self) -> Exit:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from moepad.audit.checklist import Checklist, Item, Question
-from moepad.audit.status import FixStatus, fix_status
+from moepad.audit.status import FixStatus, Progress, fix_status, run_probes
 from moepad.harness import environment
 from moepad.harness.lanes import CPU
 from moepad.harness.process.host import Host
 from moepad.harness.results import SCHEMA, CaseResult
-from moepad.matrix import runner, verdict
+from moepad.matrix import verdict
 from moepad.matrix.cases import BY_ID, select
 from moepad.shared.errors import BadInputError, Exit, worst
 from moepad.shared.registry import FIX_IDS, RETIRED_IDS, file_stem, load_fix
@@ -94,17 +94,22 @@ def steps(checklists: Sequence[Checklist], statuses: Sequence[FixStatus]) -> lis
     ]
 
 
+def fixes_asked(fix_id: str | None) -> list[str]:
+    if fix_id in RETIRED_IDS:
+        raise BadInputError(f"{fix_id} is already gone: this version has retired it")
+    if fix_id is not None and fix_id not in FIX_IDS:
+        raise BadInputError(f"there is no fix {fix_id!r}; valid: {', '.join(FIX_IDS)}")
+    return [fix_id] if fix_id else list(FIX_IDS)
+
+
 def revert_check(
     fix_id: str | None = None,
     dockerfile: Path | None = None,
     baseline: Path | None = None,
     repeat: int | None = None,
+    progress: Progress = lambda *_: None,
 ) -> RevertCheck:
-    if fix_id in RETIRED_IDS:
-        raise BadInputError(f"{fix_id} is already gone: this version has retired it")
-    if fix_id is not None and fix_id not in FIX_IDS:
-        raise BadInputError(f"there is no fix {fix_id!r}; valid: {', '.join(FIX_IDS)}")
-    asked = [fix_id] if fix_id else list(FIX_IDS)
+    asked = fixes_asked(fix_id)
     Settings.from_env()
     aiter = None
     if _AITER in asked:  # imported only now, since it is deleted with its fix
@@ -122,9 +127,10 @@ def revert_check(
         or (case.fix in others and case.faults)
     ]
     probe = None
+    progress(0, len(cases), "")
     with Host(CPU) as host:
         versions = host.versions()
-        results = list(runner.run_cases(host, cases))
+        results = run_probes(host, cases, progress)
         by_fix = {name: _redundancy(name, results) for name in others}
         if aiter:
             by_fix[_AITER], probe = aiter.weigh(host, {result.id: result for result in results})

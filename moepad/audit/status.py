@@ -1,7 +1,7 @@
 """Is this install protected? Runs each fix's smallest cases, stock and with the plugin."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from moepad.harness.container import ContainerError
 from moepad.harness.lanes import CPU
 from moepad.harness.process.host import Host
 from moepad.harness.results import FAILED, SCHEMA, CaseResult
+from moepad.harness.spec import Case
 from moepad.matrix import runner, verdict
 from moepad.matrix.cases import BY_ID, select
 from moepad.shared.aiter_pad import Scope
@@ -18,6 +19,8 @@ from moepad.shared.registry import FIX_IDS, plugin_name
 from moepad.shared.settings import AITER_SCOPE, DISABLE, Settings
 
 PROBES = [case for case in select() if case.probe]
+Progress = Callable[[int, int, str], None]
+"""Gets how many cases have finished, how many there are, and the id of the latest."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Status:
 def _not_loaded(fix_id: str) -> tuple[str, str]:
     name, allowed = plugin_name(fix_id), os.environ.get("VLLM_PLUGINS")
     if allowed is None or name in allowed.split(","):
-        return f"vLLM did not load the plugin {name}", "Reinstall vllm-moepad beside vLLM."
+        return f"vLLM did not load the plugin {name}", "Install this wheel again, beside vLLM."
     ours = dict.fromkeys([*filter(None, allowed.split(",")), *map(plugin_name, FIX_IDS)])
     return f"VLLM_PLUGINS omits {name}", f"Unset it, or set VLLM_PLUGINS={','.join(ours)}"
 
@@ -115,15 +118,24 @@ def _state(fix_id: str, ran: Sequence[CaseResult]) -> FixStatus:
     return FixStatus(fix_id, "active", needed, f"stock fails {', '.join(faulty)}; fixed passes")
 
 
-def status() -> Status:
+def run_probes(host: Host, cases: Sequence[Case], progress: Progress) -> list[CaseResult]:
+    results = []
+    for result in runner.run_cases(host, cases):
+        results.append(result)
+        progress(len(results), len(cases), result.id)
+    return results
+
+
+def status(progress: Progress = lambda *_: None) -> Status:
     """Needs no GPU, and leaves this process's imports alone."""
     settings = Settings.from_env()
     environment.require_vllm()
     versions = environment.versions()  # stands only if no probe could run
+    progress(0, len(PROBES), "")
     try:
         with Host(CPU) as host:
             versions = host.versions()
-            results = list(runner.run_cases(host, PROBES))
+            results = run_probes(host, PROBES, progress)
         fixes = [fix_status(fix_id, results) for fix_id in FIX_IDS]
     except ContainerError:
         raise

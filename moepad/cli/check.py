@@ -8,16 +8,15 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from moepad.cli import output
+from moepad.cli import arguments, output
 from moepad.cli.check_text import render, render_rows
 from moepad.preflight.api import judge
 from moepad.preflight.findings.report import Report
 from moepad.preflight.fleet import Row, check_all, read_launches, with_models, worst_exit
 from moepad.preflight.inputs.command import read_command
 from moepad.preflight.inputs.gpus import NAMES, UnknownGpuError, resolve_gpu
-from moepad.preflight.inputs.pasted import docker_span
 from moepad.preflight.releases import resolve_release
-from moepad.preflight.text import plain
+from moepad.preflight.text import flag_name, plain
 from moepad.shared.errors import BadInputError, UndeterminedError
 
 
@@ -36,16 +35,15 @@ def _model_path(text: str) -> tuple[str, str]:
     return os.path.normpath(inside), here
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
         prog="moepad check",
         usage="%(prog)s (MODEL [vllm serve flags] | COMMAND | --from FILE...) [options]",
         description="Find MoE padding faults from a model's config, before any weights load. "
         "MODEL is a folder, a config.json or a Hub id. Paste your flags or whole command as they "
-        "are, "
-        "and set vLLM's variables as the server has them.",
-        epilog="Exit codes: 0 no error, or the plugin mends them all; 1 an error is left; "
-        "2 bad input; 3 not modelled, or could not be determined here.",
+        "are, and set vLLM's variables as the server has them.",
+        epilog="Exit codes: 0 no fault, or the plugin mends them all; 1 a fault is left; "
+        "2 bad input; 3 not established.",
         allow_abbrev=False,  # vLLM has --gpu-memory-utilization.
     )
     add = parser.add_argument
@@ -69,17 +67,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="IN_CONTAINER=HERE",
         help="where this machine has the config of a model that is only in the container",
     )
-    add("--strict", action="store_true", help="exit 1 on an unmended warning, 3 on an assumption")
+    add("--strict", action="store_true", help="also exit 1 on a warning that the plugin leaves")
+    add("--verbose", action="store_true", help="show mended findings in full, and every layout")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
-
-
-def _split(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """`docker run` has a --gpus and a -h of its own."""
-    dockers = docker_span(argv)
-    hidden = [f"\0{word}" if at in dockers else word for at, word in enumerate(argv)]
-    ours, flags = _parser().parse_known_args(hidden)
-    return ours, [word.removeprefix("\0") for word in flags]
 
 
 def _rows(ours: argparse.Namespace, flags: list[str]) -> list[Row]:
@@ -91,11 +82,16 @@ def _rows(ours: argparse.Namespace, flags: list[str]) -> list[Row]:
     paths = dict(ours.model_path)
     if ours.files:
         if flags:
-            raise BadInputError(f"--from takes the flags from its files: drop {plain(flags[0])}")
+            raise BadInputError(
+                f"--from takes the flags from its files: drop {flag_name(flags[0])}"
+            )
         found = read_launches(ours.files, os.environ)
         launches = (each._replace(place=with_models(each.place, paths)) for each in found)
         return list(check_all(launches, ours.gpu, ours.vllm, ours.gpus))
-    command, rows = read_command(None, flags, None), []
+    try:
+        command, rows = read_command(None, flags, None), []
+    except UndeterminedError as error:
+        return [Row("the command", Report("the command", unreadable=str(error)), error)]
     command = command._replace(place=with_models(command.place, paths))
     for gpu, release in product(ours.gpu or [None], ours.vllm or [None]):
         try:
@@ -110,22 +106,26 @@ def _rows(ours: argparse.Namespace, flags: list[str]) -> list[Row]:
 
 
 def main(argv: list[str]) -> int:
-    ours, flags = _split(argv)
+    ours, flags = arguments.split_ours(_parser(), argv)
     rows = _rows(ours, flags)
     code = worst_exit(rows, ours.strict)
     if len(rows) == 1 and (error := rows[0].error):
-        output.progress(f"moepad check: {f'{rows[0].name}: ' * bool(ours.files)}{error}")
+        where = f"{rows[0].name}: " if ours.files else ""
+        output.progress(f"moepad check: {where}{error}")
         if rows[0].verdict == "bad-input" or not ours.json:
             return code
     if ours.json:
         # The worst row's fields stand at the top. Of repeated flags, as is usual, the last wins.
         judged = [row for row in rows if row.verdict != "no-server"]
-        worst = [row for row in judged if row.exit_code(ours.strict) == code][
-            0 if ours.files else -1
-        ]
+        tied = [row for row in judged if row.exit_code(ours.strict) == code]
+        worst = tied[0] if ours.files else tied[-1]
         top = worst.report.to_json() | {"verdict": worst.verdict}
         many = {"deployments": [row.to_json() for row in rows]} if ours.files or rows[1:] else {}
         print(json.dumps(top | many, indent=2))
     else:
-        print(render(rows[0].report) if len(rows) == 1 else render_rows(rows))
+        print(
+            render(rows[0].report, code, ours.verbose)
+            if len(rows) == 1
+            else render_rows(rows, code)
+        )
     return code

@@ -1,24 +1,23 @@
 """`moepad explain`."""
 
-import argparse
 import gzip
 import io
-import sys
 import zlib
 from contextlib import suppress
 from typing import BinaryIO, cast
 
-from moepad.cli import output
+from moepad.cli import arguments, output
 from moepad.cli.check_text import finding_lines
 from moepad.preflight.explain import Checked, Explanation, explain
+from moepad.preflight.inputs.files import standard_input
 from moepad.preflight.inputs.gpus import UnknownGpuError, resolve_gpu
 from moepad.preflight.releases import resolve_release
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
         prog="moepad explain",
         description="Names the padding fault in a vLLM server's log. Where the log has vLLM's "
         "version and arguments, it also runs `check` on them.",
@@ -50,7 +49,7 @@ class _Unpacked(io.RawIOBase):
 
 
 def _print_start(start: Checked) -> None:
-    of = f" of {start.pod}" * bool(start.pod)
+    of = f" of {start.pod}" if start.pod else ""
     said = start.report.summary if start.report else f"did not run: {start.not_checked}"
     print(output.wrapped(said, f"Check{of}: ", 7))
     if start.report and (price := start.report.price):
@@ -61,8 +60,12 @@ def _print_start(start: Checked) -> None:
 
 
 def _print(found: Explanation) -> None:
+    ids = ", ".join(dict.fromkeys(each.finding.id for each in found.found))
+    where = "the latest start" if any(start.earlier for start in found.starts) else "this log"
+    said = ids or f"nothing in {where} matches a known padding fault"
+    print(output.answer(said, found.exit_code), end="\n\n")
     for each in found.found:
-        print(*finding_lines(each.finding), sep="\n")
+        print(*finding_lines(each.finding, each.finding.severity), sep="\n")
         if each.pods:
             print(output.wrapped(", ".join(each.pods), f"{'':9}In: ", 13))
         evidence = each.evidence or "none, since `check` found it from the log's arguments"
@@ -70,20 +73,17 @@ def _print(found: Explanation) -> None:
         print(output.wrapped(each.cure, f"{'':9}Cure: ", 15), end="\n\n")
     for start in found.starts:
         _print_start(start)
-    ids = ", ".join(dict.fromkeys(each.finding.id for each in found.found))
-    where = "the latest start" if any(start.earlier for start in found.starts) else "this log"
-    print("Result:", ids or f"nothing in {where} matches a known padding fault")
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _parser().parse_all(argv)
     if args.vllm is not None:
         resolve_release(args.vllm)
     if args.gpu is not None:
         with suppress(UnknownGpuError):
             resolve_gpu(args.gpu)
     try:
-        with open(sys.stdin.fileno() if args.log == "-" else args.log, "rb") as file:
+        with open(standard_input().fileno() if args.log == "-" else args.log, "rb") as file:
             packed = file.peek(2)[:2] == b"\x1f\x8b"
             log = cast(BinaryIO, _Unpacked(file)) if packed else file
             found = explain(log, gpu=args.gpu, vllm=args.vllm, model=args.model)

@@ -9,7 +9,6 @@ from importlib import import_module
 
 from moepad.cli import output
 from moepad.shared.errors import CommandError, Exit
-from moepad.shared.keys import without_keys
 
 # Each command's module has `main(argv) -> int` and loads only when it is the one asked for.
 COMMANDS = {
@@ -53,9 +52,19 @@ def _drop_unwritten_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def _stand_in_for_closed_streams() -> None:
+    """After `>&-` the exit code is still the answer. No file of ours may take a stream's number."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+    os.close(number)
+    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w", closefd=False)  # noqa: SIM115
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = without_keys(sys.argv[1:] if argv is None else argv)
-    command = _parser().parse_args(args[:1]).command
+    args = list(sys.argv[1:] if argv is None else argv)
+    _stand_in_for_closed_streams()
+    command = _parser().parse_args([word.partition("=")[0] for word in args[:1]]).command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

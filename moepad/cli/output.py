@@ -1,6 +1,5 @@
-"""What the commands that run vLLM share: arguments and printing."""
+"""What the commands share in their printing."""
 
-import argparse
 import json
 import os
 import signal
@@ -10,20 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from moepad.shared.errors import BadInputError
+from moepad.shared.errors import BadInputError, Exit
 from moepad.shared.text import printable
 
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) < 1e6:
-        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and a million seconds")
-    return float(text)
+_COLOURS = {Exit.FINE: "32", Exit.PROBLEM: "31", Exit.BAD_INPUT: "31", Exit.UNDETERMINED: "33"}
 
 
 def check_writable(path: Path) -> None:
@@ -50,6 +39,22 @@ def wrapped(text: str, first: str = "", indent: int = 4) -> str:
         printable(text), 100, initial_indent=first, subsequent_indent=" " * indent,
         break_on_hyphens=False, break_long_words=False,
     )  # fmt: skip
+
+
+def coloured(text: str, meaning: Exit) -> str:
+    """Green, red or yellow, on a terminal. See https://no-color.org."""
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\x1b[1;{_COLOURS[meaning]}m{text}\x1b[0m"
+
+
+def answer(text: str, meaning: Exit, lead: str = "Result: ") -> str:
+    """What a command's output starts with."""
+    return coloured(wrapped(text, lead, len(lead)), meaning)
+
+
+def case_progress(done: int, total: int, case_id: str) -> None:
+    progress(f"[{done}/{total}] {case_id}" if done else f"Loading vLLM for {total} cases...")
 
 
 def versions_line(versions: dict[str, str | None]) -> str:

@@ -1,11 +1,10 @@
 """`moepad prove`."""
 
-import argparse
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from moepad.cli import output
+from moepad.cli import arguments, output
 from moepad.cli.report_files import ReportFiles
 from moepad.preflight.inputs.command import read_command
 from moepad.prove import run
@@ -22,8 +21,8 @@ _WORDS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
         prog="moepad prove",
         usage="%(prog)s MODEL [--timeout S] [--json] [--junit FILE] [vllm serve flags]",
         description="Measures whether a model's MoE layers compute right in this layout, on this "
@@ -34,7 +33,13 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--timeout", type=output.seconds, default=run.DEADLINE, metavar="S", help="for each layer")
+    add(
+        "--timeout",
+        type=arguments.seconds,
+        default=run.DEADLINE,
+        metavar="S",
+        help="for each layer",
+    )
     add("--json", action="store_true", help="print the result as JSON")
     add("--junit", type=Path, metavar="FILE", help="also write it as JUnit XML")
     return parser
@@ -50,10 +55,11 @@ def _progress(name: str, side: Side) -> None:
         done = len(side.layers)
         output.progress(f"{name} {done}/{len(names)}: {names[done - 1]}: {_word(side.layers[-1])}")
     elif names:
-        output.progress(f"{name}: measuring {len(names)} kind{'s' * (len(names) > 1)} of layer")
+        output.progress(f"{name}: measuring each kind of layer ({len(names)})")
 
 
 def _lines(proof: Proof) -> Iterator[str]:
+    yield output.answer(_result(proof), proof.exit_code) + "\n"
     yield f"Model    {proof.source}"
     yield f"Serving  {proof.layout} on {proof.device}"
     yield f"         {output.versions_line(proof.versions)}"
@@ -74,9 +80,9 @@ def _lines(proof: Proof) -> Iterator[str]:
             )
     if any(layer.reference for layer in proof.plugin.layers):
         notes.append("each token's experts and their shares come from vLLM's own router")
-    yield ""
+    if notes:
+        yield ""
     yield from (output.wrapped(note, "Note: ", 6) for note in notes)
-    yield output.wrapped(printable(_result(proof)), "Result: ", 8)
 
 
 def _result(proof: Proof) -> str:
@@ -91,9 +97,9 @@ def _result(proof: Proof) -> str:
 
 
 def main(argv: list[str]) -> int:
+    files = ReportFiles.begin([] if {"--help", "-h"} & set(argv) else argv, "--junit")
     args, flags = _parser().parse_known_args(argv)
     command = read_command(None, flags, None)
-    files = ReportFiles(args.junit)
     output.clean_up_on_sigterm()
     proof = run.prove(command, args.timeout, _progress)
     code = files.finish("prove", proof.as_report(), proof.exit_code)

@@ -1,14 +1,16 @@
 """Reports on disk, which a reader finds whole at any moment."""
 
+import argparse
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from moepad.cli import output
 from moepad.harness import report_formats
+from moepad.harness.lanes import NO_LANE
 from moepad.harness.results import LaneReport
 from moepad.shared.errors import Exit
 
@@ -41,6 +43,17 @@ class ReportFiles:
         self._files = [(path, render) for path, render in renderers if path]
         for path, _ in self._files:
             output.check_writable(path)
+
+    @classmethod
+    def begin(cls, argv: Sequence[str], *flags: str, abbreviated: bool = False) -> "ReportFiles":
+        """Of the files that those flags name, the JUnit one first. It replaces what an earlier run
+        left in them before anything else can fail, or that could pass for this run's result."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=abbreviated)
+        for flag in flags:
+            parser.add_argument(flag, type=Path, nargs="?")
+        files = cls(*vars(parser.parse_known_args(argv)[0]).values())
+        files.update(LaneReport(NO_LANE, "nothing was measured", 0, {}, [], complete=False))
+        return files
 
     def update(self, report: LaneReport, last: bool = False) -> list[str]:
         """A pipe or a device gets only the last. Returns what went wrong."""

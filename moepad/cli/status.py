@@ -1,6 +1,5 @@
 """`moepad status`."""
 
-import argparse
 import os
 import textwrap
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from moepad.audit import servers
 from moepad.audit.protection import ServerStatus
 from moepad.audit.status import Status, status
-from moepad.cli import output
+from moepad.cli import arguments, output
 from moepad.harness.results import SCHEMA
 from moepad.shared import gauges
 from moepad.shared.errors import Exit, worst
@@ -22,6 +21,7 @@ _HEADLINES = {
 
 
 def _print_install(found: Status) -> None:
+    print(output.answer(_HEADLINES[found.exit_code], found.exit_code, ""))
     print(output.versions_line(found.versions), end="\n\n")
     for fix in found.fixes:
         detail = textwrap.shorten(printable(fix.detail), 400)
@@ -29,7 +29,7 @@ def _print_install(found: Status) -> None:
         if fix.cure:
             print(output.wrapped(fix.cure, " " * 10, 10))
     caveat = "No real kernel ran. `moepad prove MODEL` measures your model on this GPU."
-    print("", *found.notes, caveat, _HEADLINES[found.exit_code], sep="\n")
+    print("", *found.notes, caveat, sep="\n")
 
 
 def _print_workers(workers: list[dict[str, Any]]) -> None:
@@ -66,38 +66,36 @@ def _report_servers(found: list[ServerStatus], as_json: bool) -> Exit:
         answer = {"protected": code is Exit.FINE, "servers": rows}
         output.print_json({"schema": SCHEMA, **answer, "workers": servers.workers_of(found)})
         return code
-    for server in found:
-        if server.name:
-            print(f"Server {one_line(server.name)}")
-        _print_workers(server.workers)
-        print()
+    print(output.answer(_HEADLINES[code], code, ""))
     for server in found:
         for words in server.objections:
             print(output.wrapped(one_line(f"{server.name or 'The server'}: {words}.")))
-    print(_HEADLINES[code])
+    for server in found:
+        print(f"\nServer {one_line(server.name)}" if server.name else "")
+        _print_workers(server.workers)
     return code
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = arguments.Parser(
         prog="moepad status",
         description="Exercises the installed vLLM, with no GPU, to see what it needs and has.",
     )
     parser.add_argument("--url", help="ask this running server's workers instead")
     parser.add_argument(
         "--timeout",
-        type=output.seconds,
+        type=arguments.seconds,
         default=servers.SECONDS,
         metavar="S",
         help="for the whole of --url",
     )
     parser.add_argument("--json", action="store_true")
-    args = parser.parse_args(argv)
+    args = parser.parse_all(argv)
     if args.url is not None:
         asked = servers.ask_servers(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
         return _report_servers(asked, args.json)
     output.clean_up_on_sigterm()
-    found = status()
+    found = status(output.case_progress)
     if args.json:
         output.print_json(found.as_json())
     else:

@@ -1,6 +1,5 @@
 """`moepad verify`."""
 
-import argparse
 import shlex
 import sys
 import textwrap
@@ -9,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from moepad.cli import output
+from moepad.cli import arguments, output
 from moepad.cli.report_files import ReportFiles
 from moepad.harness import lanes
 from moepad.harness.results import FAILED, CaseResult, LaneReport, Outcome
@@ -22,16 +21,16 @@ from moepad.shared.text import one_line, printable
 _ROW = "{:>5} {:<26} {:<15} {:<9} {:<36} {}"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
         prog="moepad verify",
         description="Runs each case, stock and with the plugin, against an unpadded reference.",
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="CASE|FIX", help="only these cases, or those of these fixes")
     add("--lane", choices=lanes.LANES, help="default: the most real lane that this machine has")
-    add("--repeat", type=output.count, metavar="N", help="runs of each NaN case (hardware: 20)")
-    add("--timeout", type=output.seconds, metavar="S", help="deadline for each side of a case")
+    add("--repeat", type=arguments.count, metavar="N", help="runs of each NaN case (hardware: 20)")
+    add("--timeout", type=arguments.seconds, metavar="S", help="deadline for each side of a case")
     add("--serve", action="store_true", help="also start whole `vllm serve` runs")
     add("--model", help="with --serve on b200 or mi355x: serve this real checkpoint")
     add("--serve-args", default="", metavar="FLAGS", help="with --model: more `vllm serve` flags")
@@ -88,7 +87,10 @@ def _print_summary(report: LaneReport, file: TextIO) -> None:
         report.exit_code, "NO CASE RAN" if report.complete else "INCOMPLETE"
     )
     tally = ", ".join(f"{n} {verdict}" for verdict, n in counts.items())
-    print(f"\n{headline} on the {report.lane} lane: {tally}", file=file)
+    line = f"{headline} on the {report.lane} lane: {tally}"
+    print(
+        "", output.coloured(line, report.exit_code) if file.isatty() else line, sep="\n", file=file
+    )
     if report.exit_code == Exit.PROBLEM:
         print("--json and --junit hold the failing ranks' logs.", file=file)
 
@@ -111,7 +113,7 @@ def _run(plan: LaneRun, files: ReportFiles, file: TextIO) -> tuple[LaneReport, E
         with suppress(OSError):
             _print_case(f"{number}/{len(plan.cases)}", result, file)
 
-    files.update(report_so_far(plan, versions, results))  # or an earlier run's could pass for ours
+    files.update(report_so_far(plan, versions, results))
     try:
         report = verify(plan, on_result, on_start)
     except (UndeterminedError, KeyboardInterrupt) as error:
@@ -124,7 +126,9 @@ def _run(plan: LaneRun, files: ReportFiles, file: TextIO) -> tuple[LaneReport, E
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    runs = not {"--list", "--help", "-h"} & set(argv)
+    files = ReportFiles.begin(argv if runs else [], "--junit", "--output", abbreviated=True)
+    args = _parser().parse_all(argv)
     if args.list:
         ids = [c.id for c in cases.CASES if c.trained and c.fix in (args.names or FIX_IDS)]
         chosen = cases.select([*(args.names or FIX_IDS), *ids], True)
@@ -134,7 +138,6 @@ def main(argv: list[str]) -> int:
         else:
             print(*("{id:<26} {fix:<24} ranks: {ranks}".format(**c) for c in listed), sep="\n")
         return Exit.FINE
-    files = ReportFiles(args.junit, args.output)
     try:
         serve_args = tuple(shlex.split(args.serve_args))
     except ValueError as error:

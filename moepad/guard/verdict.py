@@ -74,7 +74,7 @@ def _what_to_do(found: Found) -> str:
         name = plugin_name(fix_id)
         if "VLLM_PLUGINS" in os.environ:
             return f"VLLM_PLUGINS leaves out {name}, which has {fix_id}: add it there, or unset it."
-        return f"vLLM did not load {name}, which has {fix_id}: reinstall vllm-moepad."
+        return f"vLLM did not load {name}, which has {fix_id}: install its wheel again."
     why = record.problem or "it has not acted on this model"
     return f"{fix_id} is NOT applied: {why}. {fix_log.ways_round(fix_id, fault)}"
 

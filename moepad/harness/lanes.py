@@ -11,6 +11,8 @@ from moepad.harness.spec import Case, Vendor
 from moepad.shared.errors import UndeterminedError
 
 LANES = ("b200", "mi355x", "native", "gpu", "cpu")
+NO_LANE = "none"
+"""In the report of a run that ended before it had one."""
 _VENDORS: dict[str, Vendor] = {"b200": "nvidia", "mi355x": "amd"}
 _CHIPS = {"b200": "sm_10", "mi355x": "gfx950"}
 

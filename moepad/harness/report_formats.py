@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from moepad.harness.lanes import LANES, Lane
+from moepad.harness.lanes import LANES, NO_LANE, Lane
 from moepad.harness.results import FAILED, SCHEMA, SKIPPED, VERDICTS, CaseResult, LaneReport
 from moepad.shared.errors import BadInputError
 from moepad.shared.text import one_line, printable
@@ -17,7 +17,7 @@ _INCOMPLETE = ("the run finished", "the report is incomplete: the run had not fi
 
 
 def markdown_text(text: object) -> str:
-    return re.sub(r"([\\|*_`<>\[\]])", r"\\\1", one_line(text))
+    return re.sub(r"([\\|*_`<>\[\]~$&])", r"\\\1", one_line(text))
 
 
 def junit(report: LaneReport) -> str:
@@ -83,7 +83,7 @@ def read_report(path: Path) -> LaneReport:
         for case in report.cases:
             if case.verdict not in VERDICTS:
                 raise ValueError(f"unknown verdict {case.verdict!r}")
-        if report.lane not in LANES:
+        if report.lane not in (*LANES, NO_LANE):
             raise ValueError(f"unknown lane {report.lane!r}")
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -111,7 +111,7 @@ def markdown(reports: Sequence[LaneReport]) -> str:
     columns = [(r.lane, {case.id: case for case in r.cases}) for r in reports]
     columns += [(name, {}) for name in absent]
     fixes = {case.id: case.fix for report in reports for case in report.cases}
-    heads = [r.lane + " (INCOMPLETE)" * (not r.complete) for r in reports]
+    heads = [r.lane if r.complete else f"{r.lane} (INCOMPLETE)" for r in reports]
     rows = [["Case", "Fix", *heads, *absent], ["---"] * (len(columns) + 2)]
     for case_id, fix in fixes.items():
         cells = (_cell(lane, cases.get(case_id)) for lane, cases in columns)

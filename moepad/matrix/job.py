@@ -47,7 +47,7 @@ class Job:
             return modes
         # The gpu lane's ranks talk over gloo, which a graph cannot hold.
         graph = ("graph",) if self.lane.real or self.processes == 1 else ()
-        return tuple(dict.fromkeys((*modes, *["compiled"] * traced, *graph)))
+        return tuple(dict.fromkeys((*modes, *(["compiled"] if traced else []), *graph)))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from moepad.preflight.errors import NotModelledError
 from moepad.preflight.findings.advice import alternatives, survey, why_not_possible
 from moepad.preflight.findings.anywhere import on_every_gpu
 from moepad.preflight.findings.assess import Assessment, assess
+from moepad.preflight.findings.dense_model import dense_findings
 from moepad.preflight.findings.report import Report
 from moepad.preflight.inputs.command import Command, read_command
 from moepad.preflight.inputs.files import Json
@@ -21,7 +22,7 @@ from moepad.preflight.names import Chip
 from moepad.preflight.releases import release_of_image, resolve_release
 from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.deployment import Deployment
-from moepad.preflight.rules.scope import assumptions, check_backend_name
+from moepad.preflight.rules.scope import check_backend_name, open_questions, remarks
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
@@ -81,27 +82,30 @@ def judge(
     line, image = asked.line, asked.place.image
     serve = asked.serve._replace(other_flags=line.others)
     check_backend_name(serve.moe_backend)
-    release, assumed = (
+    release = (
         resolve_release(vllm) if vllm is not None or image is None else release_of_image(image)
     )
     named = None if gpu is None else _card(gpu)
     name = plain(asked.source(), 200)
+    config = asked.config(load)
     try:
-        experts = read_model(asked.config(load), with_draft=bool(serve.draft))
+        experts = read_model(config, with_draft=bool(serve.draft))
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
     if experts is None:  # unless what was not understood names another model
         doubted = tuple(asked.place.doubts)
-        return Report(name, assumptions=doubted, doubts=doubted)
+        findings = tuple(dense_findings(config, serve.layout.tp))
+        return Report(name, assumptions=doubted, doubts=doubted, dense_findings=findings)
 
     card, modelled = named or _card(None)
-    doubts = list(_doubts(asked, experts))
-    notes = [*filter(None, [assumed]), *doubts]
+    notes = [release.assumption] if release.assumption else []
+    doubts = [*(notes if release.is_unknown else ()), *_doubts(asked, experts)]
     if card.rocm and serve.moe_backend.startswith("aiter") and USE_AITER not in serve.env:
         serve = serve._replace(env={**serve.env, USE_AITER: "1"})
         notes.append(f"assumed {USE_AITER}=1, without which vLLM refuses this --moe-backend")
     memory = memory_of(gpu, card if modelled else None)
-    d = replace(deployment(experts, card, release, serve), memory=memory)
+    d = replace(deployment(experts, card, release.minor, serve), memory=memory)
+    doubts += open_questions(d)
     ranking: list[Assessment] = []
     impossible: dict[Layout, str] = {}
     if gpus is not None and not LAYOUT_FLAGS & line.flags.keys():
@@ -117,15 +121,16 @@ def judge(
     else:
         _require_possible(d, gpus)
         result = assess(d) if modelled else on_every_gpu(d, card.name)
+    notes += remarks(d, result.layer.backend.name if result.layer else None)
     return Report(
         name,
         result,
         alternatives=tuple(alternatives(result)) if modelled and not ranking else (),
         ranking=tuple(ranking),
         impossible=impossible,
-        assumptions=(*notes, *assumptions(d, result.layer.backend.name if result.layer else None)),
+        assumptions=tuple(dict.fromkeys((*notes, *doubts))),
         ignored_flags=tuple(flag for flag in line.ignored if not _is_named(flag, result)),
-        release_assumed=assumed is not None,
+        release_assumed=release.assumption is not None,
         doubts=tuple(doubts),
     )
 

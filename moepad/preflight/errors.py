@@ -1,4 +1,10 @@
-"""Why a layer has no sizes to report. Both end up in the report, not in a traceback."""
+"""Why there is no verdict, or no sizes to report. Each ends up in the report."""
+
+from moepad.shared.errors import UndeterminedError
+
+
+class UnresolvedError(UndeterminedError):
+    """A value that bears on the verdict is known only once the launcher runs."""
 
 
 class NotModelledError(Exception):

@@ -86,7 +86,10 @@ def _cure(report: Report, finding: Finding) -> str:
     enough = finding.handled and report.verdict is not Verdict.BROKEN
     if finding.id == ROUTER_EXPERT_COUNT:  # No layout bears on it.
         return known_faults()[finding.id].way_round
-    return "; or ".join([INSTALL] * enough + flags) or "no layout of these GPUs is known to work"
+    return (
+        "; or ".join(([INSTALL] if enough else []) + flags)
+        or "no layout of these GPUs is known to work"
+    )
 
 
 def _doubt(fault: Known, start: Start, report: Report | None) -> str:

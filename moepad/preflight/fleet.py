@@ -1,6 +1,5 @@
 """Many deployments, each on several GPUs and releases. One's bad input costs no other's verdict."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moepad.preflight.api import UNNAMED_GPU, judge
+from moepad.preflight.errors import UnresolvedError
 from moepad.preflight.findings.report import Report
 from moepad.preflight.inputs.command import command_of
 from moepad.preflight.inputs.compose import override_of
-from moepad.preflight.inputs.files import MAX_BYTES, Json, read_bytes
+from moepad.preflight.inputs.files import MAX_BYTES, Json, read_bytes, standard_input
 from moepad.preflight.inputs.gpus import UnknownGpuError, resolve_gpu
 from moepad.preflight.inputs.manifests import read_manifest
 from moepad.preflight.inputs.place import DRY_RUN, Launch, Place
@@ -58,7 +58,7 @@ def worst_exit(rows: Iterable[Row], strict: bool = False) -> Exit:
 
 
 def _in_file(path: str, place: Place) -> list[Launch]:
-    data = sys.stdin.buffer.read(MAX_BYTES + 1) if path == "-" else read_bytes(Path(path))
+    data = standard_input().read(MAX_BYTES + 1) if path == "-" else read_bytes(Path(path))
     if len(data) > MAX_BYTES:
         raise BadInputError("it is over 16 MiB")
     return read_manifest(data, path, place)
@@ -87,8 +87,8 @@ def with_models(place: Place, paths: Mapping[str, str]) -> Place:
 
 
 def _advised(error: CommandError, place: Place) -> CommandError:
-    if str(error).startswith("cannot resolve"):
-        return BadInputError(f"{error}. {DRY_RUN}")
+    if isinstance(error, UnresolvedError):
+        return UnresolvedError(f"{error}. {DRY_RUN}")
     if place.image is not None and "no such file or folder" in str(error):
         return BadInputError(f"{error}. --model-path IN_CONTAINER=HERE says where its config is")
     return error
@@ -139,7 +139,8 @@ def check_all(
     for launch in launches:
         place = launch.place
         if problem := launch.problem:
-            yield Row(launch.name, Report(launch.name, unreadable=str(problem)), problem)
+            error = _advised(problem, place)
+            yield Row(launch.name, Report(launch.name, unreadable=str(error)), error)
             continue
         own = [*map(_labelled, place.gpus)] or [UNNAMED_GPU if place.in_cluster else local_gpu()]
         for gpu, release in product(gpus or own, versions):

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
@@ -37,6 +38,25 @@ class Span:
         return f"through 0.{self.last}" if self.last else "in every release"
 
 
+class Release(NamedTuple):
+    """The release whose rules apply."""
+
+    minor: int
+    assumption: str | None = None
+    """In words, if it is not the one that was named."""
+    is_unknown: bool = False
+    """Whether a version was named or installed that has no rules."""
+
+
+def _by_default(why: str) -> Release:
+    return Release(NEWEST, f"{why}: assumed {KNOWN[NEWEST]} (--vllm names another)")
+
+
+def _in_place_of(version: str, minor: int) -> Release:
+    words = f"vLLM {plain(version)} is not a known release: assumed {KNOWN[minor]}"
+    return Release(minor, words, is_unknown=True)
+
+
 def installed_version() -> str | None:
     if find_spec("vllm") is None:  # far quicker to learn than from the metadata
         return None
@@ -48,23 +68,24 @@ def installed_version() -> str | None:
         return None
 
 
-def release_of_image(image: str) -> tuple[int, str | None]:
+def release_of_image(image: str) -> Release:
     """From a tag such as `v0.32.0-cu129` or `rocm7.1_vllm_0.32.0_20261001`."""
     tag = image.partition("@")[0].rpartition("/")[2].partition(":")[2]
-    start = "^v?|" * ("vllm" in image.lower())  # Another image's version may be its own.
+    start = "^v?|" if "vllm" in image.lower() else ""  # Another image's version may be its own.
     if found := re.search(
         rf"(?:{start}vllm[-_]?v?)(0\.\d\d(\.\d+)?(rc\d+|\.dev\d+)?)(?![\d.])", tag
     ):
         return resolve_release(found[1])
-    unknown = f"the image {plain(image, 100)} does not name its vLLM"
-    return NEWEST, f"{unknown}: assumed {KNOWN[NEWEST]} (--vllm names another)"
+    if "nightly" in tag:
+        return _in_place_of("nightly", NEWEST)
+    return _by_default("the image's tag does not name its vLLM")
 
 
-def resolve_release(asked: str | None) -> tuple[int, str | None]:
-    """The release whose rules apply, and what was assumed if it is not the one named."""
+def resolve_release(asked: str | None) -> Release:
+    """Of the version that was asked for, or else of the installed one."""
     version = installed_version() if asked is None else asked.strip().lower()
     if version is None:
-        return NEWEST, f"vLLM is not installed: assumed {KNOWN[NEWEST]} (--vllm names another)"
+        return _by_default("vLLM is not installed")
     match = VERSION.fullmatch(version)
     if match is None and asked is not None:
         raise BadInputError(f"--vllm '{plain(asked)}' is not a version such as {KNOWN[NEWEST]}")
@@ -78,5 +99,5 @@ def resolve_release(asked: str | None) -> tuple[int, str | None]:
             patch is None and (major, minor) == (0, release)
         )
         if same and suffix.startswith("+"):
-            return release, None
-    return release, f"vLLM {plain(version)} is not a known release: assumed {KNOWN[release]}"
+            return Release(release)
+    return _in_place_of(version, release)

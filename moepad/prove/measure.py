@@ -104,7 +104,7 @@ class LayerRun:
         targets = torch.cat([targets, torch.arange(len(states) - len(targets))])
         for start in range(0, len(states), size):
             yield batch("eager", states[start : start + size], targets[start : start + size])
-        graph = [("graph", _DECODE[-1])] * (device.type != "cpu")
+        graph = [("graph", _DECODE[-1])] if device.type != "cpu" else []
         for mode, tokens in (*(("eager", tokens) for tokens in _DECODE), *graph):
             yield batch(mode, plain(tokens * parts), torch.arange(tokens * parts))
 

@@ -82,7 +82,10 @@ class Proof:
                 verdict, reason = "mended", ""
             else:
                 verdict, reason = "not reproduced" if fixed.effects else "unchanged", ""
-            fixes, evidence = ",".join(fixed.effects) or "none", "real" * (fixed.kind != UNKNOWN)
+            fixes, evidence = (
+                ",".join(fixed.effects) or "none",
+                "" if fixed.kind == UNKNOWN else "real",
+            )
             cases.append(
                 CaseResult(
                     name,
@@ -99,7 +102,8 @@ class Proof:
             )
         if self.problem:
             cases.append(CaseResult("the model", "none", "not run", self.problem))
-        return LaneReport("native", self.device, 1, self.versions, cases)
+        complete = all(case.ran for case in cases)  # or what was measured would pass for all
+        return LaneReport("native", self.device, 1, self.versions, cases, complete)
 
     def as_json(self) -> dict[str, Any]:
         own = {"source": self.source, "layout": self.layout, "notes": self.notes}

@@ -123,3 +123,8 @@ def test_text_stays_text():
         == "abcdef"
     )
     assert report_formats.markdown([found]).replace("\n", "").isprintable()
+
+
+def test_text_stays_text_in_markdown():
+    text = report_formats.markdown_text("~~gone~~ $x$ &amp;")
+    assert text == r"\~\~gone\~\~ \$x\$ \&amp;"

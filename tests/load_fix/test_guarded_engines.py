@@ -45,7 +45,8 @@ def test_a_reload_that_needs_a_missing_fix_is_refused(engines):
     model = engines.checkpoint("gpt-oss")
     assert engines.serve(model, 1, env=WITHOUT_THE_FIX).guard["verdict"] == "clean"
     with pytest.raises(RuntimeError, match=r"this reload: BROKEN: .*gpt-oss-reload"):
-        engines.serve(model, 1, then="reload", env=WITHOUT_THE_FIX)
+        env = WITHOUT_THE_FIX | {"VLLM_RELOAD_MODE": "layerwise"}  # the one before 0.36
+        engines.serve(model, 1, then="reload", env=env)
 
 
 def test_dummy_weights_are_reported_until_real_ones_come(engines, model):

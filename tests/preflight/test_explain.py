@@ -319,3 +319,9 @@ def test_a_refusal_for_an_unmended_fault_is_explained_in_its_own_words(
     assert main(["explain", str(log), "--json"]) == 1
     [found] = json.loads(capsys.readouterr().out)["findings"]
     assert (found["id"], found["handled"], found["cure"]) == (finding, False, words)
+
+
+def test_a_log_whose_lines_end_in_bare_carriage_returns():
+    logs = json.loads((HERE.parent / "stored/hunt-logs.json").read_text()).values()
+    for each in (each for each in logs if each["findings"]):
+        assert ids((NOISE + each["log"]).replace("\n", "\r")) == each["findings"]

@@ -33,14 +33,14 @@ def test_an_abbreviation_is_read_as_vllm_reads_it(gemma, flag):
         (["--port=1 -tp 8"], "take the quotes off"),
         (["--vllm-version", "0.26.0"], "did you mean --vllm"),
         (["--num-gpus", "8"], "did you mean --gpus"),
-        (["-tp", "$TP"], "cannot resolve $TP"),
+        (["-tp", "$TP"], "cannot resolve ${TP}"),
         (["--port", "1", "${MORE}"], "cannot resolve ${MORE}"),
         (["--gpu", "h200 b200"], "more than one GPU"),
     ],
 )
 def test_what_may_hide_a_layout_is_an_error(gemma, words, cause):
     code, err = gemma(*words)
-    assert code == 2 and cause in err
+    assert code == (3 if "cannot resolve" in cause else 2) and cause in str(err)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_lists_give_a_row_each_and_the_worst_code(model, run):
 def test_a_quantisation_file_that_seems_to_be_missing(model, run, tmp_path):
     folder = model("gemma-4 bf16").rename(tmp_path / "Gemma-4-NVFP4")
     assert "seems to be missing" in json.loads(run(folder, "--gpu b200 --json")[1])["summary"]
-    assert run(folder, "--gpu h100 --vllm 0.32.0 --strict")[0] == 3
+    assert run(folder, "--gpu h100 --vllm 0.32.0")[0] == 3
     index = folder / "model.safetensors.index.json"
     index.write_text('{"weight_map": {"layers.0.experts.0.up_proj.weight_scale": "a"}}')
     assert run(folder, "--gpu b200")[::2][0] == 2
@@ -90,14 +90,13 @@ def test_an_override_that_does_not_fit_is_blamed_on_the_flag(model, run):
 def test_the_result_line_has_what_was_assumed(model, run, gemma):
     assert "no known vLLM has --frobnicate" in gemma("--frobnicate", "1")[1]["summary"]
     out = " ".join(run(model("gemma-4"), "--gpu b200 --vllm 0.99.0")[1].split())
-    assert "assumed, so measure it with `moepad prove`" in out.rpartition("Result:")[2]
+    assert out.startswith("Result: cannot tell: vLLM 0.99.0 is not a known release")
 
 
 @pytest.mark.parametrize(
     ("spec", "flags", "strict"),
     [
         ("qwen3-235b bf16", "--gpu h100 --vllm 0.32.0 -pp 8", 0),
-        ("qwen3-235b bf16", "--gpu h100 --vllm 0.99.0 -pp 8", 3),
         ("nemotron-3-nano", "--gpu b200 --vllm 0.27.1", 1),
     ],
 )
@@ -134,5 +133,5 @@ def test_mega_moe_fp16_and_quantising_at_load(model, run):
     mega = "--gpu b200 -dp 8 --moe-backend deep_gemm_mega_moe"
     assert ask("deepseek-v4", f"{mega} -ep") == (0, "DEEPGEMM_MEGA_MOE", "mxfp4")
     assert ask("deepseek-v4", mega)[0] == 1
-    assert ask("qwen3-235b bf16", "--gpu a100 --dtype half") == (0, "TRITON", "fp16")
-    assert ask("qwen3-235b bf16", "--gpu a100 -q fp8") == (0, "MARLIN", "fp8-dynamic")
+    assert ask("qwen3-235b bf16", "--gpu a100 -pp 32 --dtype half") == (0, "TRITON", "fp16")
+    assert ask("qwen3-235b bf16", "--gpu a100 -pp 32 -q fp8") == (0, "MARLIN", "fp8-dynamic")

@@ -111,12 +111,18 @@ def test_no_gpu_holds_5_percent_above_an_even_share(model, glm, format, ranks):
         ("h100", "-tp 2", "error"),
         ("h100", "-tp 4", None),
         ("h100", "-tp 4 --gpu-memory-utilization 0.5", "error"),
-        ("h100", "-tp 2 --cpu-offload-gb 60", "warning"),
+        ("h100", "-tp 2 --cpu-offload-gb 60", None),
         ("h200", "-tp 2", None),
-        ("a100", "-tp 2", "warning"),
+        ("a100", "-tp 2", "error"),
+        ("a100", "-tp 4", "warning"),
+        ("a100", "-tp 8", None),
+        ("a100 61GB", "-tp 4", "warning"),
+        ("a100 59GB", "-tp 4", "error"),
+        ("h100", "-tp 2 --cpu-offload-gb 10", "error"),
+        ("h100", "-tp 2 --offload-group-size 2", "warning"),
         ("NVIDIA A100-SXM4-40GB", "-tp 4", "error"),
         ("NVIDIA B200, 183359 MiB", "", "error"),
-        ("sm90", "", "warning"),
+        ("sm90", "", "error"),
     ],
 )
 def test_weights_that_do_not_fit(judged, gpu, flags, severity):
@@ -124,16 +130,17 @@ def test_weights_that_do_not_fit(judged, gpu, flags, severity):
     assert [f.severity for f in report.findings if f.id == DOES_NOT_FIT] == [severity] * bool(
         severity
     )
-    assert report.exit_code == (severity == "error")
+    assert report.exit_code == {"error": 1, "warning": 3, None: 0}[severity]
 
 
-def test_gpus_tries_pipelines_drops_what_cannot_fit_and_shows_a_tie(model, run):
+def test_gpus_tries_pipelines_drops_what_cannot_fit_and_names_the_simplest(model, run):
     args = (model("deepseek-v3"), "--gpu h200 --vllm 0.35.0 --gpus 8")
     data = json.loads(run(*args, "--json")[1])
     assert {each["layout"]["pp"] for each in data["layouts"]} == {1, 2, 4, 8}
     best = [each["flags"] for each in data["layouts"] if each["place"] == 1]
     out = run(*args)[1]
-    assert len(best) > 1 and all(flags in out for flags in best) and "one of the best" in out
+    assert len(best) <= 2 and all(flags in out for flags in best)
+    assert "PP8" not in out and "PP8" in run(*args, "--verbose")[1]
     tight = json.loads(run(*args, "--gpu-memory-utilization", "0.6", "--json")[1])
     assert 0 < len(tight["layouts"]) < len(data["layouts"])
     assert all("GiB of weights" in each["reason"] for each in tight["impossible_layouts"])
@@ -152,11 +159,11 @@ def test_where_no_layout_fits_the_nearest_says_by_how_much(judged):
         ("gemma-4", "-tp 2", {"hidden_size_per_layer_input": 256}, "the embeddings and gates"),
     ],
 )
-def test_a_part_without_rules_is_named_and_strict_exits_3(model, run, spec, flags, changes, part):
+def test_a_part_without_rules_is_named_and_exits_3(model, run, spec, flags, changes, part):
     args = (model(spec, **changes), f"--gpu b200 --vllm 0.35.0 {flags}")
     code, out, _ = run(*args)
-    assert code == 0 and part in " ".join(out.rpartition("Result")[2].split())
-    assert run(*args, "--strict")[0] == 3
+    assert code == 3 and part in " ".join(out.partition("\n\n")[0].split())
+    assert "VLLM_MOEPAD_DRY_RUN=1" in out
 
 
 def test_nothing_is_left_out_where_tp_cuts_nothing(judged):

@@ -3,7 +3,7 @@ import json
 import sys
 from pathlib import Path
 
-from moepad.cli import output
+from moepad.cli import arguments, output
 from moepad.harness.lanes import LANES, find_lane
 from moepad.shared.errors import CommandError, Exit
 from tools.bench import plan, tables
@@ -15,7 +15,7 @@ def main() -> int:
     )
     add = parser.add_argument
     add("--lane", choices=LANES, help="default: the most real lane that this machine has")
-    add("--pairs", type=output.count, default=200, help="timed pairs at each size")
+    add("--pairs", type=arguments.count, default=200, help="timed pairs at each size")
     add(
         "--upstream",
         metavar="PYTHON",

@@ -21,7 +21,9 @@ class Timed:
         self.entry, self.acts, self.marlin = entry, entry["acts"], entry["marlin"]
         quant, _, _, gpus = entry["layer"]
         self.format = "block FP8" if quant == "fp8-block" else "int4"
-        self.title = f"{entry['model']} {self.format}, {gpus} GPUs" + ", Marlin" * self.marlin
+        self.title = f"{entry['model']} {self.format}, {gpus} GPUs" + (
+            ", Marlin" if self.marlin else ""
+        )
 
     def us(self, tokens: int, *variants: str, key: str = "us") -> float:
         """Of the fastest of those variants that run. NaN if none does."""
@@ -120,7 +122,11 @@ def _times(timed: Timed) -> Iterator[str]:
         return " / ".join(f"{timed.us(n, *variants, key=key):.0f}" for n in _SHOWN)
 
     mended = timed.entry["kernels"]["stock"] is None
-    yield from (timed.title, cell("us", "default") + " (mended)" * mended, cell("us", *EP))
+    yield from (
+        timed.title,
+        cell("us", "default") + (" (mended)" if mended else ""),
+        cell("us", *EP),
+    )
     yield from (cell("us", "fast") * timed.acts, cell("us", "hybrid"))
     yield from (cell("floor_us", "fast"), cell("floor_us", "ep"))
 

@@ -118,7 +118,7 @@ def agrees(expected: dict[str, Any], seen: dict[str, Any]) -> bool:
 def predict_with_plugin(d: Deployment) -> dict[str, Any] | None:
     """What `align-shards` and the guard must do. None where vLLM or the plugin stops anyway."""
     result = assess(d)
-    if any(finding.id == "kimi-rank-floor" for finding in result.findings):
+    if any(finding.id in ("kimi-rank-floor", "no-weight-layout") for finding in result.findings):
         return None
     runs = result.verdict in (Verdict.CLEAN, Verdict.MENDED)
     expected: dict[str, Any] = {"guard_refuses": []} if runs else {}
@@ -138,7 +138,7 @@ def _points(vendor: str, draws: int, only: str, work: Path) -> Iterator[Point]:
     from tools.compare import pretended_gpu
     from tools.compare.layer import ModelBlock
 
-    release, _ = resolve_release(None)
+    release = resolve_release(None).minor
     gpus = VENDORS[vendor]
     for number, first in enumerate(gpus):
         for place, variant in enumerate(variants()):

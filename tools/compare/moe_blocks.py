@@ -131,7 +131,7 @@ def _read(config: dict[str, Any], serve: Serve) -> dict[str, Any]:
         return {"unread": str(error)}
     if model is None:
         return {}
-    d = deployment(model, resolve_gpu(_GPU), resolve_release(None)[0], serve)
+    d = deployment(model, resolve_gpu(_GPU), resolve_release(None).minor, serve)
     return {
         "known": model.family is not UNKNOWN and model.family.since <= d.release,
         "hidden": model.hidden,

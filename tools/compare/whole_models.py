@@ -120,7 +120,8 @@ def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
     flags = f"{layout.flags} --all2all-backend allgather_reducescatter --dtype bfloat16"
     try:  # memory is not what is compared
         report = check(folder, flags, gpu=f"{gpu} 4096GB", env={})
-        runs, said = report.verdict in (Verdict.CLEAN, Verdict.MENDED), report.summary
+        verdict = report.result.verdict if report.result else report.verdict
+        runs, said = verdict in (Verdict.CLEAN, Verdict.MENDED), report.summary
     except BadInputError as error:
         runs, said = False, str(error)
     try:

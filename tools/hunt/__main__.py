@@ -15,7 +15,7 @@ from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 
-from moepad.cli import output
+from moepad.cli import arguments
 from moepad.harness.lanes import find_lane
 from moepad.harness.process.host import STOCK, Host
 from moepad.preflight.inputs.command import read_command
@@ -98,8 +98,8 @@ def main() -> int:
         metavar="REGEX",
         help="only the layouts with such an id",
     )
-    add("--workers", type=output.count, default=min(len(os.sched_getaffinity(0)), 16))
-    add("--timeout", type=output.seconds, default=600, metavar="S", help="for each layout")
+    add("--workers", type=arguments.count, default=min(len(os.sched_getaffinity(0)), 16))
+    add("--timeout", type=arguments.seconds, default=600, metavar="S", help="for each layout")
     add("--results", type=Path, default=ROOT / "reports/hunt.jsonl", metavar="FILE")
     add("--table", action="store_true", help="measure nothing; judge the results that are there")
     args = parser.parse_args()

@@ -83,10 +83,12 @@ class HuntLayout(NamedTuple):
 
     @property
     def id(self) -> str:
-        layout = f"tp{self.tp}" + f"-dp{self.dp}" * (self.dp > 1) + "-ep" * self.ep
-        sizes = f"{self.hidden}x{self.intermediate}" + "-ungated" * (not self.gated)
-        sizes += f"-{self.layer}" * (self.layer != "experts")
-        return f"{self.format}/{self.backend}/{sizes}/{layout}" + "-fast" * self.fast
+        layout = (
+            f"tp{self.tp}" + (f"-dp{self.dp}" if self.dp > 1 else "") + ("-ep" if self.ep else "")
+        )
+        sizes = f"{self.hidden}x{self.intermediate}" + ("-ungated" if not self.gated else "")
+        sizes += f"-{self.layer}" if self.layer != "experts" else ""
+        return f"{self.format}/{self.backend}/{sizes}/{layout}" + ("-fast" if self.fast else "")
 
     @property
     def env(self) -> dict[str, str]:
@@ -115,15 +117,15 @@ class HuntLayout(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        layout = ["-tp", str(self.tp), "-dp", str(self.dp), *["-ep"] * self.ep]
+        layout = ["-tp", str(self.tp), "-dp", str(self.dp), *(["-ep"] if self.ep else [])]
         # vLLM lets Triton take GPTQ and AWQ at every size only when asked for its fallback.
         fallback = self.backend == "triton" and self.format.startswith(("gptq", "awq"))
-        return [*layout, "--moe-backend", self.backend, *["-q", "moe_wna16"] * fallback]
+        return [*layout, "--moe-backend", self.backend, *(["-q", "moe_wna16"] if fallback else [])]
 
     @property
     def config(self) -> dict[str, Any]:
         routed, dense = self.layer == "experts", self.layer == "dense"
-        shared = self.intermediate * (self.layer == "shared")
+        shared = self.intermediate if self.layer == "shared" else 0
         config: dict[str, Any] = {
             "dtype": "bfloat16",
             "vocab_size": 256,
@@ -259,7 +261,7 @@ def _draw(rng: random.Random, format: str, backend: str, layer: str) -> HuntLayo
 
 
 def _drawn(seed: int, format: str, backend: str, layer: str, count: int) -> Iterator[HuntLayout]:
-    name = f"{seed} {format} {backend}" + f" {layer}" * (layer != "experts")
+    name = f"{seed} {format} {backend}" + (f" {layer}" if layer != "experts" else "")
     rng, points = random.Random(name), dict[HuntLayout, None]()
     while len(points) < count:
         if point := _draw(rng, format, backend, layer):
@@ -293,6 +295,6 @@ def grid(seed: int = 0) -> Iterator[HuntLayout]:
     yield from _uneven()
     for format in BACKENDS:
         # vLLM's `mxfp4` leaves linear layers unquantised.
-        for layer in ("shared", "dense") * (format != "mxfp4"):
+        for layer in ("shared", "dense") if format != "mxfp4" else ():
             backend = "marlin" if format == "ct-int8-channel" else "auto"  # none other builds it
             yield from _drawn(seed, format, backend, layer, MLP_DRAWS)

@@ -66,7 +66,7 @@ def lines() -> Iterator[str]:
             _names(tile.kinds),
             kernel.name,
             tile.only_if,
-            f"{tile.intermediate}" + f"; hidden: {tile.hidden}" * (tile.hidden > 1),
+            f"{tile.intermediate}" + (f"; hidden: {tile.hidden}" if tile.hidden > 1 else ""),
         )
         for kernel in KERNELS
         for tile in kernel.tiles

@@ -116,7 +116,7 @@ def main() -> int:
         parser.error(f"{args.uv} was not found; `make sweep` installs it")
     REPORTS.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(ROOT / "build", ignore_errors=True)
-    chosen = [*(args.releases or RELEASES), *[NEWEST] * args.newest]
+    chosen = [*(args.releases or RELEASES), *([NEWEST] if args.newest else [])]
     commands = {name: COMMANDS[name] for name in args.only or COMMANDS}
     for release in chosen:
         sweep_one(os.path.abspath(uv), release, (commands | SERVERS) if args.serve else commands)

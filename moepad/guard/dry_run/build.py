@@ -97,7 +97,7 @@ def _too_large(config: Any, held: int) -> Iterator[Judgement]:
 
 def _notes(config: Any, built: int, held: int) -> Iterator[str]:
     total = lone_rank.engines(config) * lone_rank.engine_size(config)
-    size = f", of which the fullest holds {held / 2**30:.2f} GiB of weights" * bool(held)
+    size = f", of which the fullest holds {held / 2**30:.2f} GiB of weights" if held else ""
     yield f"built {built} of {total} ranks on the meta device{size}. No weight was read"
     if 0 < (gpus := torch.cuda.device_count()) < total:
         yield f"the layout needs {total} GPUs. This machine shows {gpus}, and the rest are assumed"

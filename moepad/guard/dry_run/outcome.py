@@ -84,7 +84,7 @@ def _layer(error: BaseException) -> str:
 
 def _crash(error: BaseException, where: str, faults: tuple[str, ...]) -> Judgement:
     who = "the plugin refuses" if isinstance(error, RefusedError) else "vLLM stops at"
-    named = f" ({', '.join(faults)})" * bool(faults)
+    named = f" ({', '.join(faults)})" if faults else ""
     return Judgement(BROKEN, f"{who} {where}{named}: {_in_words(error)}", faults, fatal=True)
 
 

@@ -44,11 +44,11 @@ class RealModel:
 def arguments(case: Case, model: str, generated: bool) -> list[str]:
     args = [model, "--served-model-name", "moepad", "--moe-backend", case.backend]
     args += ["--tensor-parallel-size", str(case.tp), "--data-parallel-size", str(case.dp)]
-    args += ["--enable-expert-parallel"] * case.ep
+    args += ["--enable-expert-parallel"] if case.ep else []
     if case.trained:
         return [*args, *trained.FLAGS]
     args += _SMALL_ENGINE if case.in_vllm else ()
-    return args + ["--skip-tokenizer-init", "--max-model-len", "256"] * generated
+    return args + (["--skip-tokenizer-init", "--max-model-len", "256"] if generated else [])
 
 
 def _from_here(word: str) -> str:
@@ -82,7 +82,7 @@ def _nodes(lane: Lane, case: Case) -> list[tuple[list[str], dict[str, str]]]:
     }
     return [
         (
-            [*flags, "--node-rank", str(rank), *["--headless"] * (rank > 0)],
+            [*flags, "--node-rank", str(rank), *(["--headless"] if rank > 0 else [])],
             variables | {"NCCL_HOSTID": f"moepad-{rank}"},
         )
         for rank in range(case.ranks)

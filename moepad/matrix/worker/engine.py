@@ -22,7 +22,8 @@ def case_config(case: Case, rank: int, folder: Path) -> Any:
         table |= {"num_attention_heads": case.tp, "num_key_value_heads": case.tp}
         table["vocab_size"] = 64 * case.tp
     # The case is about the experts, so TP must not cut the attention's FP8 blocks as well.
-    table["head_dim"] = max(table["head_dim"], case.experts.encoding.rows)
+    if "head_dim" in table:
+        table["head_dim"] = max(table["head_dim"], case.experts.encoding.rows)
     checkpoint.write_config(folder, table)
     settings = {"moe": {"activation": "mxfp8"}} if case.mxfp8 else None
     model = configure.model_config(folder, settings=settings, dtype="bfloat16")

@@ -21,13 +21,24 @@ def why_not_possible(d: Deployment, layout: Layout) -> str | None:
     return why_impossible(d.model, layout, d.serve.eplb, d.serve.redundant_experts)
 
 
-Standing = tuple[int, int, bool, float]
+Standing = tuple[int, int, bool, float, int, int]
 
 
 def standing(result: Assessment) -> Standing:
-    """The lower the better. Layouts with the same standing are a tie."""
+    """The lower the better. Layouts with the same standing are a tie.
+
+    Last comes the simplest layout: the fewest pipeline stages, then the fewest DP engines.
+    """
+    layout = result.d.layout
     verdict, unchecked = list(Verdict).index(result.verdict), any(left_out(result.d))
-    return verdict, result.open_warnings, unchecked, round(result.padding_gib, 1)
+    return (
+        verdict,
+        result.open_warnings,
+        unchecked,
+        round(result.padding_gib, 1),
+        layout.pp,
+        layout.dp,
+    )
 
 
 def _why_dropped(result: Assessment) -> str:

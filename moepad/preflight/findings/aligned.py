@@ -58,13 +58,14 @@ def _in_words(layer: StockLayer) -> str:
     widths = layer.own_widths or [layer.allocated.intermediate] * len(layer.live)
     shards = " and ".join(
         f"{'1 rank gets' if count == 1 else f'{count} ranks get'} {live}"
-        + f" (padded with zeros to {width})" * (width > live)
+        + (f" (padded with zeros to {width})" if width > live else "")
         for (live, width), count in Counter(zip(layer.live, widths, strict=True)).items()
     )
-    hidden = f", with the hidden size padded to {layer.allocated.hidden}"
+    padded = layer.d.hidden != layer.d.model.hidden
+    hidden = f", with the hidden size padded to {layer.allocated.hidden}" if padded else ""
     return (
         f"of each expert's {layer.d.model.intermediate} columns, {shards}, on {layer.backend.name}"
-        f"{hidden * (layer.d.hidden != layer.d.model.hidden)}; padding takes up to "
+        f"{hidden}; padding takes up to "
         f"{max(layer.padding_gib):.2f} GiB a GPU"
     )
 
@@ -79,7 +80,9 @@ def with_speed_notes(
     chosen = _plan(d, stock, Align.FAST) if stock and stock.built.slow else None
     if stock and isinstance(chosen, Plan) and chosen.for_speed:
         layer = _as_planned(d, chosen)
-        halves = f"the groups are halved, to {layer.d.quant.group}, and " * (chosen.finer > 1)
+        halves = (
+            f"the groups are halved, to {layer.d.quant.group}, and " if chosen.finer > 1 else ""
+        )
         plain, moved = stock, (layer, halves + _in_words(layer))
     return [*findings, *speed_notes(d, plain, moved, _settings(d))]
 

@@ -48,7 +48,7 @@ class Assessment(NamedTuple):
     @property
     def verdict(self) -> Verdict:
         errors = [finding for finding in self.findings if finding.severity == "error"]
-        if not all(error.handled for error in errors):
+        if any(finding.is_fatal for finding in self.findings):
             return Verdict.BROKEN
         if self.not_modelled:
             return Verdict.NOT_MODELLED

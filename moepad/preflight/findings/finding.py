@@ -11,6 +11,8 @@ from moepad.shared.registry import FIX_IDS, load_fix, plugin_name
 from moepad.shared.settings import DISABLE, Settings
 
 SEVERITIES = ("error", "warning", "note")
+RELOADS = ("reload-padding", "gpt-oss-reload")
+"""The fixes whose warnings hold only for a server that reloads its weights."""
 NO_FIX = "the plugin has no fix for this"
 
 
@@ -24,6 +26,15 @@ class Finding(NamedTuple):
     handled: bool = False
     plugin: str = NO_FIX
     """What the plugin does, in words."""
+
+    @property
+    def needs_a_fix(self) -> bool:
+        """Whether stock vLLM may be wrong from the start, in a way that one of the fixes is for."""
+        return self.severity == "warning" and self.id in FIX_IDS and self.id not in RELOADS
+
+    @property
+    def is_fatal(self) -> bool:
+        return not self.handled and (self.severity == "error" or self.needs_a_fix)
 
 
 def why_inactive(fix_id: str, env: Mapping[str, str]) -> str | None:

@@ -11,13 +11,12 @@ from moepad.preflight.rules.deployment import Deployment
 
 DOES_NOT_FIT = "weights-do-not-fit"
 WHEN = (
-    "Error: the weights exceed what vLLM may use of a GPU. A warning with offloading, or if the "
-    "GPU's memory is not known."
+    "Error: the weights exceed what vLLM may use of a GPU. A warning if they may: the estimate is "
+    "too close, the GPU comes in several sizes, or layers are offloaded in groups."
 )
 _UPSTREAM = f"{VLLM}/blob/main/vllm/config/cache.py"
 _ACCURACY = 0.05
 _DEFAULT_SHARE = 0.92
-_OFFLOADS = ("cpu-offload-gb", "offload-group-size")
 
 
 def _number(d: Deployment, flag: str, default: float) -> float:
@@ -30,17 +29,23 @@ def fit_findings(d: Deployment, memory: Memory, weights_gib: float) -> Iterator[
     share = _number(d, "gpu-memory-utilization", _DEFAULT_SHARE)
     if "kv-cache-memory-bytes" in d.serve.other_flags or not 0 < share <= 1:
         share = 1
-    usable = memory.gib * share
-    if weights_gib * (1 - _ACCURACY) <= usable:
+    on_gpu = weights_gib - _number(d, "cpu-offload-gb", 0)
+    least, most = memory.least * share, memory.most * share
+    if on_gpu * (1 + _ACCURACY) <= least:
         return
-    offloads = [f"--{flag}" for flag in _OFFLOADS if _number(d, flag, 0) > 0]
+    severity: Severity = "warning"
+    usable, way_out = f"{least:,.1f}", "the estimate is too close to tell"
+    if _number(d, "offload-group-size", 0) > 0:
+        way_out = "--offload-group-size has to make up the difference"
+    elif on_gpu > most:
+        severity, way_out = "error", ""
+        usable = f"{most:,.1f}" if least == most else f"at most {most:,.1f}"
+    elif least != most:
+        usable = f"as little as {least:,.1f}"
+        way_out = f"state its size, as in --gpu '{d.gpu.name} {memory.least:.0f}GB'"
     detail = (
-        f"each GPU would hold about {weights_gib:,.0f} GiB of weights, and vLLM may use "
-        f"{'' if memory.known else 'at most '}{usable:,.0f} GiB of one"
+        f"each GPU would hold about {on_gpu:,.1f} GiB of weights, and vLLM may use {usable} GiB "
+        "of one, the KV cache included"
     )
-    if offloads:
-        detail += f"; {offloads[0]} has to make up the difference"
-    elif not memory.known:
-        detail += f"; state its size, as in --gpu '{d.gpu.name} {memory.gib:.0f}GB'"
-    severity: Severity = "error" if memory.known and not offloads else "warning"
+    detail = f"{detail}; {way_out}" if way_out else detail
     yield Finding(DOES_NOT_FIT, severity, detail, "vLLM runs out of GPU memory at start", _UPSTREAM)

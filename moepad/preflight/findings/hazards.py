@@ -118,7 +118,7 @@ def shared_expert_split(layer: StockLayer) -> Hazard | None:
         f"the shared expert's {model.shared_size} columns over {d.layout.tp} TP ranks are no "
         f"whole number of blocks of {model.shared_block}, with or without expert parallelism",
         "vLLM refuses to start"
-        + ", unless it fuses the shared expert into the routed ones" * d.aiter_moe,
+        + (", unless it fuses the shared expert into the routed ones" if d.aiter_moe else ""),
         f"{SOURCE}/model_executor/layers/quantization/utils/fp8_utils.py",
     )
 

@@ -13,7 +13,7 @@ from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.registry import FIX_IDS, load_fix
 from moepad.shared.signs import REFUSAL, ModelPart, Sign
 
-INSTALL = "install vllm-moepad beside vLLM, and check with `moepad status` that the fix is on"
+INSTALL = "install this plugin beside vLLM, and check with `moepad status` that the fix is on"
 _SHARED_EXPERT_SPLIT = "shared-expert-split"
 _OTHER_SIZE = "use a --tensor-parallel-size that fits; `moepad check MODEL --gpus N` lists them"
 _WITH_EP = "add --enable-expert-parallel, if the number of GPUs divides the number of experts"
@@ -46,7 +46,7 @@ class Known(NamedTuple):
 
     def finding(self, layer: str) -> Finding:
         plugin = f"the plugin mends it with {self.fix_id}" if self.fix_id else NO_FIX
-        plugin += ", in a MoE model" * (self.fix_id in plan.WHOLE_MODEL)
+        plugin += ", in a MoE model" if self.fix_id in plan.WHOLE_MODEL else ""
         detail = f"the log has its error, in the {layer}"
         handled = bool(self.fix_id)
         return Finding(self.id, "error", detail, self.symptom, self.upstream, handled, plugin)

@@ -1,28 +1,29 @@
 """What `check` returns, and its JSON."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from moepad.preflight.findings.advice import Standing, standing
 from moepad.preflight.findings.assess import Assessment, Verdict
 from moepad.preflight.findings.finding import Finding, why_inactive
+from moepad.preflight.findings.fit import DOES_NOT_FIT
 from moepad.preflight.findings.price import Price, price_of
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.releases import KNOWN
 from moepad.preflight.rules.coverage import left_out
 from moepad.preflight.rules.pads import stock_pads
-from moepad.preflight.rules.scope import FIGURES_ONLY
 from moepad.preflight.rules.sizes import StockLayer
-from moepad.shared.errors import Exit, worst
-from moepad.shared.registry import FIX_IDS
-from moepad.shared.settings import Settings
+from moepad.shared.errors import Exit
+from moepad.shared.settings import DRY_RUN, Settings
 
 SCHEMA = 1
-RELOADS = ("reload-padding", "gpt-oss-reload")
-"""The fixes whose warnings hold only for a server that reloads its weights."""
-DRY_RUN_HINT = " (`VLLM_MOEPAD_DRY_RUN=1 vllm serve` builds the whole model)"
+HOW_TO_TELL = (
+    "To find out, start the server's own command with VLLM_MOEPAD_DRY_RUN=1, or measure it with "
+    "moepad prove"
+)
+_NO_ERROR = "no known padding error on stock vLLM"
 EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
 
 
@@ -40,13 +41,17 @@ class Report:
     ignored_flags: tuple[str, ...] = ()
     release_assumed: bool = False
     doubts: tuple[str, ...] = ()
-    """Those of the assumptions that are about input which was not understood."""
+    """Those of the assumptions that the verdict rests on."""
+    dense_findings: tuple[Finding, ...] = ()
+    """Of a model without MoE layers, which has no `result`."""
 
     @property
     def verdict(self) -> Verdict:
-        if self.result:
-            return self.result.verdict
-        return Verdict.NOT_MODELLED if self.unreadable else Verdict.DENSE
+        if any(finding.is_fatal for finding in self.findings):
+            return Verdict.BROKEN
+        if self.not_modelled:
+            return Verdict.NOT_MODELLED
+        return self.result.verdict if self.result else Verdict.DENSE
 
     @property
     def exit_code(self) -> Exit:
@@ -54,21 +59,23 @@ class Report:
 
     @property
     def strict_exit_code(self) -> Exit:
-        """An unmended warning is a problem too. An assumption, or a part that was left out, leaves
-        it undetermined."""
+        """A warning that the plugin leaves is a problem too."""
         warned = self.result is not None and self.result.open_warnings
-        assumed = any(not note.startswith(FIGURES_ONLY) for note in self.assumptions)
-        unsure = assumed or bool(self.left_out)
-        more = [Exit.PROBLEM] * bool(warned) + [Exit.UNDETERMINED] * unsure
-        return worst([self.exit_code, *more])
+        return Exit.PROBLEM if warned else self.exit_code
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return self.result.findings if self.result else ()
+        return self.result.findings if self.result else self.dense_findings
 
     @property
     def not_modelled(self) -> str | None:
-        return self.result.not_modelled if self.result else self.unreadable
+        """Why the rules cannot establish that it runs right. None if they can."""
+        no_rules = self.result.not_modelled if self.result else self.unreadable
+        may_not_fit = (f for f in self.findings if (f.id, f.severity) == (DOES_NOT_FIT, "warning"))
+        reasons = [no_rules, *self.doubts, *(finding.detail for finding in may_not_fit)]
+        if self.left_out and not no_rules:
+            reasons.append(f"not checked: {'; '.join(self.left_out)}")
+        return "; ".join(filter(None, reasons)) or None
 
     @property
     def price(self) -> Price | None:
@@ -92,6 +99,10 @@ class Report:
         """In the ranking, from 1. Layouts that tie share a place."""
         return 1 + self._standings.index(standing(other))
 
+    def verdict_of(self, other: Assessment) -> Verdict:
+        """Of another layout, under the same assumptions."""
+        return replace(self, result=other).verdict
+
     def flags_for(self, other: Assessment) -> str:
         """What to paste in place of the present layout flags."""
         backend = other.d.serve.moe_backend
@@ -101,38 +112,43 @@ class Report:
     @property
     def needs_plugin(self) -> bool:
         """Against a fault that is not certain, and that shows without a reload."""
-        warnings = (f for f in self.findings if f.severity == "warning")
-        return any(f.handled and f.id not in RELOADS for f in warnings)
+        return any(finding.handled and finding.needs_a_fix for finding in self.findings)
+
+    def _ids(self, severity: str, handled: bool) -> str:
+        own = (f.id for f in self.findings if (f.severity, f.handled) == (severity, handled))
+        return ", ".join(dict.fromkeys(own))
 
     @property
     def summary(self) -> str:
-        left = [f.id for f in self.findings if f.severity == "error" and not f.handled]
-        warned = [f.id for f in self.findings if f.severity == "warning" and not f.handled]
-        heed = f"; heed {', '.join(dict.fromkeys(warned))}" if warned else ""
-        needs = dict.fromkeys(f.id for f in self.findings if f.severity == "warning" and f.handled)
-        fine = "no known padding error on stock vLLM"
-        if self.needs_plugin or any(name in FIX_IDS and name not in RELOADS for name in warned):
-            fine = "stock vLLM may give NaN or wrong output here" + (
-                f", so it needs the plugin: {', '.join(needs)}" if needs else ""
+        verdict, needed = self.verdict, self._ids("warning", handled=True)
+        if verdict is Verdict.DENSE:
+            return "no MoE layers, and TP divides the heads, the MLP and the vocabulary"
+        if verdict is Verdict.NOT_MODELLED:
+            sentences = [f"cannot tell: {self.not_modelled}"]
+            mended = (finding for finding in self.findings if finding.handled)
+            needs = (each.id for each in mended if each.severity == "error" or each.needs_a_fix)
+            if ids := ", ".join(dict.fromkeys(needs)):
+                sentences.append(f"What was checked needs the plugin: {ids}")
+            if DRY_RUN not in sentences[0]:
+                sentences.append(HOW_TO_TELL)
+            return ". ".join(sentences)
+        if verdict is Verdict.BROKEN:
+            left = dict.fromkeys(finding.id for finding in self.findings if finding.is_fatal)
+            return "; but ".join(
+                [f"broken, and the plugin does not mend {', '.join(left)}", *self.doubts]
             )
-        elif needs:
-            fine += f"; reloading weights needs the plugin ({', '.join(needs)})"
-        words = {
-            Verdict.DENSE: "no MoE layers: nothing to check",
-            Verdict.CLEAN: fine + heed,
-            Verdict.MENDED: "stock vLLM has errors here, and the plugin mends them all" + heed,
-            Verdict.NOT_MODELLED: f"cannot tell: {self.not_modelled}",
-            Verdict.BROKEN: "broken, and the plugin does not mend "
-            + ", ".join(dict.fromkeys(left)),
-        }[self.verdict]
-        if self.left_out and self.verdict in (Verdict.CLEAN, Verdict.MENDED):
-            words += f"; not checked: {'; '.join(self.left_out)}" + DRY_RUN_HINT
-        if self.doubts:
-            words += f"; but {'; '.join(self.doubts)}"
-        if self.release_assumed and self.result:
-            rules = KNOWN[self.result.d.release]
-            words += f"; the rules of {rules} are assumed, so measure it with `moepad prove`"
-        return words
+        if verdict is Verdict.MENDED:
+            words = "stock vLLM has errors here, and the plugin mends them all"
+        elif self.needs_plugin:
+            words = (
+                f"stock vLLM may give NaN or wrong output here, so it needs the plugin: {needed}"
+            )
+        elif needed:
+            words = f"{_NO_ERROR}; reloading weights needs the plugin ({needed})"
+        else:
+            words = _NO_ERROR
+        warned = self._ids("warning", handled=False)
+        return f"{words}; heed {warned}" if warned else words
 
     def to_json(self) -> Json:
         d = self.result.d if self.result else None
@@ -154,6 +170,7 @@ class Report:
                 "format": d.format_name,
             },
             **_layout_json(self.result),
+            "findings": [finding._asdict() for finding in self.findings],
             "price": (price := self.price) and price.to_json(),
             "verdict": self.verdict.value,
             "not_modelled": self.not_modelled,
@@ -171,9 +188,10 @@ class Report:
         }
 
     def _entry(self, other: Assessment) -> Json:
-        return {"flags": self.flags_for(other), "verdict": other.verdict.value} | _layout_json(
-            other
-        )
+        return {
+            "flags": self.flags_for(other),
+            "verdict": self.verdict_of(other).value,
+        } | _layout_json(other)
 
 
 def aiter_pads(layer: StockLayer) -> dict[str, int] | None:

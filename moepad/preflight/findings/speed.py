@@ -58,7 +58,7 @@ def _ep_flags(d: Deployment, kernel: str) -> str:
             finding.severity == "error" for finding in (*find(layer), *share_findings(layer))
         )
         if sound and layer.backend.name.value == kernel:
-            other = f" --moe-backend {backend}" * (backend != d.serve.moe_backend)
+            other = f" --moe-backend {backend}" if backend != d.serve.moe_backend else ""
             return f"--enable-expert-parallel{other}"
     return ""
 

@@ -23,7 +23,7 @@ class Win(NamedTuple):
 
     @property
     def words(self) -> str:
-        slower = f", and slower at {self.loses_at}" * bool(self.loses_at)
+        slower = f", and slower at {self.loses_at}" if self.loses_at else ""
         return f"{self.gain} times as fast at {self.wins_at} tokens a step{slower}"
 
 

@@ -107,7 +107,7 @@ def _heads(
 
 def _mlp(outer: Json, text: Json, part: LinearPart, size: int, layers: int) -> Mlp:
     format = linear_format(outer, text, part)._replace(bits=mean_bits(outer, text, part, layers))
-    return Mlp(size * bool(layers), layers, format)
+    return Mlp(size if layers else 0, layers, format)
 
 
 def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: int) -> Around:

@@ -17,7 +17,6 @@ from moepad.preflight.inputs.place import Launch, Place
 from moepad.preflight.inputs.serve import Serve, read_serve, text_flag
 from moepad.preflight.inputs.source import load_config
 from moepad.shared.errors import BadInputError
-from moepad.shared.keys import without_keys
 from moepad.shared.settings import Settings
 
 # The variables whose values the rules read.
@@ -61,7 +60,7 @@ class Command(NamedTuple):
 def command_of(launch: Launch, model: str | None = None) -> Command:
     if launch.problem:
         raise launch.problem
-    line = parse_command_line(without_keys(launch.words), launch.place.read)
+    line = parse_command_line(launch.words, launch.place.read, launch.place.exists)
     env = {**launch.place.env, **line.variables}
     for name in filter(_MATTERS.fullmatch, env):
         require_resolved(env[name], name)

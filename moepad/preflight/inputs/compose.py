@@ -62,7 +62,7 @@ def _load(paths: Sequence[Path], host: Place) -> list[Json]:
 
 def _with_dotenv(host: Place, files: Sequence[str] = ()) -> Place:
     place = replace(host, env={})
-    for file in files or [".env"] * os.path.isfile(host.folder / ".env"):
+    for file in files or ([".env"] if os.path.isfile(host.folder / ".env") else []):
         place = with_env_file(place, file, host)
     return place.with_env(host.env)
 

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
+import sys
+from collections.abc import Iterator
 from copy import copy
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from moepad.preflight.text import describe, plain
+from moepad.preflight.text import describe, kind_of, plain
 from moepad.shared.errors import BadInputError
 
 Json = dict[str, Any]
@@ -20,6 +23,12 @@ OVERRIDE = "!override"
 
 class LimitError(BadInputError):
     """The input is past one of the limits in docs/check.md."""
+
+
+class Table(dict[str, Any]):
+    """A YAML mapping, with the number of the line on which it starts."""
+
+    line = 0
 
 
 def read_bytes(path: Path, may_be_empty: bool = False) -> bytes:
@@ -42,11 +51,18 @@ def read_bytes(path: Path, may_be_empty: bool = False) -> bytes:
     return data
 
 
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise BadInputError("`-` names the standard input, which is closed")
+    return sys.stdin.buffer
+
+
 def read_text(data: bytes, short: bool = False) -> str:
     """`short` is for what is followed line by line: a script, a unit or an environment file."""
     if short and (len(data) > MOST_TEXT or data.count(b"\n") > MOST_LINES):
         raise LimitError(f"a script, unit or env file is over 1 MiB or {MOST_LINES:,} lines")
-    return data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n")
+    text = data.decode(json.detect_encoding(data), "replace")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def read_json(path: Path) -> Json:
@@ -62,7 +78,7 @@ def read_json(path: Path) -> Json:
     except (RecursionError, ValueError):
         raise BadInputError(f"{name} has JSON nested too deeply or a number too long") from None
     if not isinstance(value, dict):
-        raise BadInputError(f"{name} must hold a JSON object, not {describe(value)}")
+        raise BadInputError(f"{name} must hold a JSON object, not {kind_of(value)}")
     return value
 
 
@@ -78,7 +94,14 @@ def _loader() -> Any:
         bare.tag = loader.resolve(type(node), node.value, (True, False))
         return {OVERRIDE: None if tag == "reset" else loader.construct_object(bare, deep=True)}
 
+    def with_line(loader: Any, node: Any) -> Iterator[Table]:
+        mapping = Table()
+        mapping.line = node.start_mark.line + 1
+        yield mapping
+        mapping.update(loader.construct_mapping(node))
+
     loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    loader.add_constructor("tag:yaml.org,2002:map", with_line)
     loader.add_multi_constructor("!", tagged)
     for word in ("value", "timestamp"):  # A bare `=` and a date are words to Kubernetes.
         loader.add_constructor(f"tag:yaml.org,2002:{word}", loader.construct_scalar)
@@ -111,7 +134,8 @@ def read_yaml(data: bytes | str, name: str) -> list[Any]:
         raise
     except Exception as error:  # A tag's constructor raises what it likes: `!!bool maybe`.
         mark = getattr(error, "problem_mark", None)
-        cause = plain(getattr(error, "problem", None) or f"{type(error).__name__}: {error}", 100)
+        problem = getattr(error, "problem", None) or "a value does not suit its tag"
+        cause = plain(re.sub(r"'[^']{2,}'", "...", problem), 100)  # it quotes what it met
         where = f" at line {mark.line + 1}" if mark else ""
         raise BadInputError(f"{name} is not valid YAML: {cause}{where}") from None
 

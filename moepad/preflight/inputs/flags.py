@@ -1,18 +1,21 @@
 """A `vllm serve` command line as one table of flags, its `--config` file included."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moepad.preflight.errors import UnresolvedError
 from moepad.preflight.inputs.files import Json, read_bytes, read_yaml
 from moepad.preflight.inputs.spelling import SWITCHES, VALUED, canonical, is_vllms, takes_no_value
-from moepad.preflight.text import describe, plain
+from moepad.preflight.text import describe, flag_name, kind_of, plain
 from moepad.shared.errors import BadInputError
 
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*=.*", re.DOTALL)
-UNRESOLVED = re.compile(r"\$(\{[^}]*\}?|\([^)]*\)?|\w+|[@*])")
+_UNRESOLVED = re.compile(r"\$(\((?P<program>[\w./-]+)|[{(!#]*(?P<name>%?\w+|[@*])|[{(])")
+_LIKE_A_MODEL = re.compile(r"[./~].*|[\w.-]+/[\w.-]+|\w+://.*|.*\.json")
 Reader = Callable[[str], bytes]
 
 
@@ -29,14 +32,19 @@ class CommandLine(NamedTuple):
 
 
 def require_resolved(value: object, where: str) -> None:
-    if found := UNRESOLVED.search(value if isinstance(value, str) else ""):
-        raise BadInputError(f"cannot resolve {plain(found[0])} in {where}")
+    """Names only the variable or the program, since a default or an argument may be secret."""
+    if found := _UNRESOLVED.search(value if isinstance(value, str) else ""):
+        name = f"$({found['program']})" if found["program"] else f"${{{found['name'] or '...'}}}"
+        raise UnresolvedError(f"cannot resolve {plain(name)} in {where}")
 
 
 def parse_command_line(
-    words: Sequence[str], read: Reader = lambda path: read_bytes(Path(path))
+    words: Sequence[str],
+    read: Reader = lambda path: read_bytes(Path(path)),
+    exists: Callable[[str], bool] = os.path.exists,
 ) -> CommandLine:
-    pairs, loose = _split(words)
+    """No error quotes the value of a flag that is not read here, since that may be a secret."""
+    pairs, loose = _split(words, exists)
     variables = dict(word.split("=", 1) for word in loose if VARIABLE.fullmatch(word))
     loose = [word for word in loose if not VARIABLE.fullmatch(word)]
     if loose[:2] == ["vllm", "serve"]:
@@ -44,7 +52,9 @@ def parse_command_line(
     for word in loose:
         require_resolved(word, "the command line")
     if len(loose) > 1:
-        raise BadInputError(f"expected one model, but {describe(loose[1])} belongs to no flag")
+        raise BadInputError(f"expected one model, but {len(loose)} words belong to no flag")
+    if loose and re.search(r"\s--?[A-Za-z]", loose[0]) and not exists(loose[0]):
+        raise BadInputError("the model and a flag are one word: take the quotes off")
     pairs += [("model", word) for word in loose]
     for name, value in pairs:
         if name.partition(".")[0] in (*VALUED, *SWITCHES):
@@ -73,7 +83,9 @@ def parse_command_line(
     return CommandLine(flags, variables, tuple(dict.fromkeys(ignored)), others, unknown)
 
 
-def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
+def _split(
+    words: Sequence[str], exists: Callable[[str], bool]
+) -> tuple[list[tuple[str, Any]], list[str]]:
     """Each flag with its value, and the words that belong to none."""
     pairs: list[tuple[str, Any]] = []
     loose: list[str] = []
@@ -82,7 +94,7 @@ def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
     while rest:
         word = rest.pop().strip()
         if word.startswith(("\N{EM DASH}", "\N{EN DASH}")):
-            raise BadInputError(f"{describe(word)} starts with a typographic dash: type --")
+            raise BadInputError(f"'{flag_name(word)}' starts with a typographic dash: type --")
         if not _is_flag(word):
             loose.append(word)
             continue
@@ -92,7 +104,9 @@ def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
             continue
         name = canonical(spelling)
         if re.search(r"\s--?[A-Za-z]", value) and name not in VALUED and value[:1] not in "{[":
-            raise BadInputError(f"{describe(word)} is one word: take the quotes off")
+            raise BadInputError(
+                f"{flag_name(word)} and what follows are one word: take the quotes off"
+            )
         if equals:
             pairs.append((name, value))
         elif name.partition(".")[0] in VALUED:
@@ -106,13 +120,15 @@ def _split(words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
             pairs.append((name, values[0] if values else True))
             spare += values[1:]
     for word in spare:
-        require_resolved(word, "the command line")
+        if word.startswith("$"):
+            require_resolved(word, "the command line")
     variables = [word for word in spare if word.startswith("VLLM_") and "=" in word]
     spare = [word for word in spare if word not in variables]
-    # A flag that we do not know may take a list, or be followed by the model.
+    # A flag that is not read here may take a list, of keys for one, or be followed by the model.
+    last = [word for word in spare[-1:] if _LIKE_A_MODEL.fullmatch(word) or exists(word)]
     named = any(name in ("model", "config") for name, _ in pairs)
     named = named or not all(map(VARIABLE.fullmatch, loose))
-    return pairs, [*loose, *variables, *([] if named else spare[-1:])]
+    return pairs, [*loose, *variables, *([] if named else last)]
 
 
 def _is_flag(word: str) -> bool:
@@ -136,7 +152,8 @@ def as_object(name: str, value: object) -> Json:
     """The value of a flag that takes JSON."""
     table = {} if value is None else _json_or_text(value)
     if not isinstance(table, dict):
-        raise BadInputError(f"--{plain(name)} must be a JSON object, not {describe(value)}")
+        found = "text that is not one" if isinstance(table, str) else describe(table)
+        raise BadInputError(f"--{plain(name)} must be a JSON object, not {found}")
     return table
 
 
@@ -152,7 +169,7 @@ def _config_file(path: str, read: Reader) -> list[tuple[str, Any]]:
     documents = [each for each in read_yaml(read(path), name) if each is not None]
     table = documents[0] if documents else {}
     if not isinstance(table, dict):
-        raise BadInputError(f"{name} must map flags to values, not hold {describe(table)}")
+        raise BadInputError(f"{name} must map flags to values, not hold {kind_of(table)}")
     if len(documents) > 1 or {"apiVersion", "kind", "services"} & table.keys():
         raise BadInputError(f"{name} is a manifest, not vLLM's --config file: pass it with --from")
     pairs = [(canonical(f"--{key}"), value) for key, value in table.items()]

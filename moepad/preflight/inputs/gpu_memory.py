@@ -1,6 +1,8 @@
 """How much memory a GPU has."""
 
+import math
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from moepad.preflight.inputs.gpus import CHIPS, Gpu
@@ -27,9 +29,15 @@ _STATED = re.compile(r"(?<![a-z\d])(\d{1,7})\s*(mi?b|gi?b?)(?![a-z\d])", re.ASCI
 
 
 class Memory(NamedTuple):
-    gib: float
-    known: bool
-    """If not, `gib` is the most that such a GPU has."""
+    """In GiB. The two differ where a name stands for GPUs of several sizes."""
+
+    least: float
+    most: float
+
+
+def _of_any(sizes: Iterable[float]) -> Memory:
+    sizes = list(sizes)
+    return Memory(min(sizes), max(sizes))
 
 
 def memory_of(asked: str | None, card: Gpu | None) -> Memory:
@@ -37,11 +45,13 @@ def memory_of(asked: str | None, card: Gpu | None) -> Memory:
     words = (asked or "").lower()
     if stated := _STATED.findall(words):
         size, unit = stated[-1]
-        return Memory(int(size) / (1024 if unit[0] == "m" else 1), True)
-    if card is None:
-        return Memory(max(map(max, _BY_SIZE)), False)
+        return _of_any([int(size) / (1024 if unit[0] == "m" else 1)])
+    if card is None:  # only what no known GPU holds is worth a warning
+        return Memory(max(map(max, _BY_SIZE)), math.inf)
     if re.search(r"\b(sm|gfx)\d", words) or (asked is None and card.rocm):  # only its chip is known
-        return Memory(max(max(GIB[name]) for name in CHIPS[card.chip]), False)
-    if card.name in _NVL and (asked is None or "nvl" in words):
-        return Memory(_NVL[card.name], asked is not None)
-    return Memory(max(GIB[card.name]), len(GIB[card.name]) == 1)
+        return _of_any(size for name in CHIPS[card.chip] for size in GIB[name])
+    if card.name in _NVL and "nvl" in words:
+        return _of_any([_NVL[card.name]])
+    if card.name in _NVL and asked is None:
+        return _of_any([*GIB[card.name], _NVL[card.name]])
+    return _of_any(GIB[card.name])

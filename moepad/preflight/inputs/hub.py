@@ -14,7 +14,7 @@ def fetch(repo: str, filename: str, revision: str | None, optional: bool = False
     except ImportError:
         raise UndeterminedError(
             f"{name} is no local path, and reading a Hub id needs huggingface_hub: "
-            "pip install 'vllm-moepad[hub]', or give the model's folder"
+            "pip install huggingface_hub, or give the model's folder"
         ) from None
     try:
         return Path(hf_hub_download(repo, filename, revision=revision))

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from moepad.preflight.inputs.files import Json, scalar, table, tables
+from moepad.preflight.inputs.files import Json, Table, scalar, table, tables
 from moepad.preflight.inputs.launch import in_container
 from moepad.preflight.inputs.place import Launch, Place, attempt, not_understood, unresolved
-from moepad.preflight.inputs.programs import SERVING_KIND, SIGNS, VLLM_IMAGE
+from moepad.preflight.inputs.programs import SERVING_KIND, SIGNS, is_vllm_image
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
@@ -117,7 +117,7 @@ def _with_volumes(container: Json, pod: Json, place: Place, maps: dict[str, Json
 
 def _in_container(container: Json, pod: Json, place: Place, maps: dict[str, Json]) -> list[Launch]:
     image = scalar(container.get("image"))
-    place = replace(place, env={}, image=image, gpus=_gpus(pod), in_cluster=True)
+    place = replace(place, image=image, gpus=_gpus(pod), in_cluster=True)
     place = _with_volumes(container, pod, _with_variables(container, place, maps), maps)
 
     def words(key: str) -> list[str]:
@@ -150,17 +150,33 @@ def _containers(holder: Json) -> Iterator[tuple[Json, Json]]:
 
 
 def _stray_setting(holder: Json) -> str | None:
-    """What speaks of a server outside any container. Only an operator knows what it makes of it."""
+    """The key that speaks of a server outside any container, which only a controller can read."""
     for key, value in (pair for each in _within(holder) for pair in each.items()):
         if SIGNS.search(str(key)) or (key == "parallelism" and isinstance(value, dict)):
-            return f"{key}: {value}"
+            return str(key)
         values = value if isinstance(value, list) else [value]
         text = " ".join(each for each in values if isinstance(each, str))
-        if key not in _LEAVES and (sign := SIGNS.search(text)):
-            return f"{key}: {text[sign.start() :].strip().splitlines()[0]}"
-        if key in ("engine", "runtime", "image", "repository") and VLLM_IMAGE.match(text):
-            return f"{key}: {text}"
+        if key not in _LEAVES and SIGNS.search(text):
+            return str(key)
+        if key in ("engine", "runtime", "image", "repository") and is_vllm_image(text):
+            return str(key)
     return None
+
+
+def _at(mapping: Json, place: Place) -> Place:
+    return replace(place, line=mapping.line if isinstance(mapping, Table) else 0)
+
+
+def _with_group(holder: Json, pod: Json, place: Place) -> Place:
+    """The variables that LeaderWorkerSet gives each pod, as far as the manifest tells them."""
+    if holder.get("kind") != "LeaderWorkerSet":
+        return place
+    group = table(table(holder.get("spec")).get("leaderWorkerTemplate"))
+    size = group.get("size", 1)
+    known = {"LWS_GROUP_SIZE": str(size)} if isinstance(size, int | str) else {}
+    if pod is table(group.get("leaderTemplate")).get("spec"):
+        known["LWS_WORKER_INDEX"] = "0"
+    return place.with_env(known)
 
 
 def in_documents(documents: list[object], place: Place) -> Iterator[Launch]:
@@ -183,10 +199,12 @@ def in_documents(documents: list[object], place: Place) -> Iterator[Launch]:
             continue
         containers = list(_containers(holder))
         podless = not containers and SERVING_KIND.search(str(kind))
-        if setting := _stray_setting(holder) or (podless and f"kind: {kind}"):
+        if (key := _stray_setting(holder)) or podless:
+            what = f"the key `{plain(key)}` in the object" if key else f"the {plain(kind)}"
             why = "only a container's command is read"
-            yield not_understood(why, setting, place)._replace(name=name)
+            yield not_understood(what, why, _at(holder, place))._replace(name=name)
             continue
         for container, pod in containers:
             label = "/".join(filter(None, (name, _name(container))))
-            yield from attempt(partial(_in_container, container, pod, place, maps), place, label)
+            own = _with_group(holder, pod, _at(container, replace(place, env={})))
+            yield from attempt(partial(_in_container, container, pod, own, maps), own, label)

@@ -7,9 +7,16 @@ from functools import partial
 
 from moepad.preflight.inputs import programs as known
 from moepad.preflight.inputs.env_files import with_env_file
-from moepad.preflight.inputs.place import ASSIGNMENT, Launch, Place, attempt, not_understood
+from moepad.preflight.inputs.flags import require_resolved
+from moepad.preflight.inputs.place import (
+    ASSIGNMENT,
+    Launch,
+    Place,
+    attempt,
+    not_understood,
+    program_of,
+)
 from moepad.preflight.inputs.shell import Script
-from moepad.preflight.inputs.syntax import parse, text_of
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
@@ -39,7 +46,7 @@ def docker_options(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[st
         if not word.startswith("--") and len(name) > 2 and word[1] in "evpwum":
             name, value = word[:2], word[2:]
         elif not equals and not known.DOCKER_SWITCH.fullmatch(word):
-            value = rest.pop(0) if rest else ""
+            value = rest.pop(0) if rest and not re.match(r"-+[A-Za-z]", rest[0]) else ""
         options.append((name, value))
     return options, rest
 
@@ -50,21 +57,23 @@ def mounted(volumes: Sequence[str]) -> dict[str, str]:
     return {each[1]: each[0] for each in parts if len(each) > 1}
 
 
-def _docker_run(words: Sequence[str], host: Place, line: str) -> Iterator[Launch]:
+def _docker_run(words: Sequence[str], host: Place) -> Iterator[Launch]:
     options, rest = docker_options(words)
     if not rest:
         raise BadInputError("`docker run` names no image")
-    if rest[0].startswith("$") and rest[1:2] and known.VLLM_IMAGE.match(rest[1]):
-        raise BadInputError(f"cannot resolve {plain(rest[0])} among the options of `docker run`")
+    if rest[0].startswith("$") and rest[1:2] and known.is_vllm_image(rest[1]):
+        require_resolved(rest[0], "the options of `docker run`")
     place, entrypoint, volumes = replace(host, env={}, files={}, image=rest[0]), None, []
     for name, value in sorted(options, key=lambda option: option[0] != "--env-file"):
         variable, equals, text = value.partition("=")
         if name in ("-e", "--env") and (equals or variable in host.env):
             place = place.with_env({variable: text if equals else host.env[variable]})
-        elif name == "--env-file" or (name in ("-e", "--env") and "$" in variable):
+        elif name in ("-e", "--env") and "$" in variable:
+            place = place.lacking(plain(variable))
+        elif name == "--env-file":
             place = with_env_file(place, value, host, "docker")
         elif name == "--entrypoint":
-            entrypoint = [value] * bool(value)
+            entrypoint = [value] if value else []
         elif name in ("-v", "--volume"):
             volumes.append(value)
         elif name == "--mount":
@@ -72,38 +81,38 @@ def _docker_run(words: Sequence[str], host: Place, line: str) -> Iterator[Launch
             target = spec.get("target") or spec.get("dst") or spec.get("destination")
             volumes.append(f"{spec.get('source') or spec.get('src')}:{target}")
     place = replace(place, mounts=mounted(volumes))
-    return in_container(entrypoint, rest[1:], place, str(options), line)
+    return in_container(entrypoint, rest[1:], place, str(options))
 
 
 def in_container(
-    entrypoint: Sequence[str] | None, args: Sequence[str], place: Place, asks: str, line: str = ""
+    entrypoint: Sequence[str] | None, args: Sequence[str], place: Place, asks: str
 ) -> Iterator[Launch]:
     """`entrypoint` is None for the image's own. `asks` is its request for devices, as text."""
     words, image = [*(entrypoint or ()), *args], place.image or ""
-    shown, ours = line or " ".join([image, *words]), known.VLLM_IMAGE.match(image)
+    ours = known.is_vllm_image(image)
     if entrypoint is None and ours and words and not _is_known(words):
         found = [Launch(tuple(words[words[0] == "serve" :]), place)]  # It is `vllm serve`.
     elif not words or (entrypoint is None and not _is_known(words)):
-        found = [not_understood("the image's own command is not known", shown, place)]
+        found = [not_understood("the image's own command", "it is not known", place)]
     else:
-        found = attempt(partial(launches, words, place, line), place, "")
-    command, said = " ".join([image, *words]), [str(launch.problem) for launch in found]
-    text = " ".join([command, *said, *place.env, *place.env.values(), *place.files.values()])
+        found = attempt(partial(launches, words, place), place, "")
+    command = " ".join([image, *words])
+    text = " ".join([command, *place.env, *place.env.values(), *place.files.values()])
     signs = known.SIGNS.search(text) or known.DEVICE.search(asks) or "$" in image
     another = known.OTHER_ENGINE.search(command) and "vllm" not in command
-    likely = ours or (signs and not another) or not all(launch.problem for launch in found)
+    sure = any(launch.signs or not launch.problem for launch in found)
+    likely = ours or sure or (signs and not another)
     return iter(found if likely else ())
 
 
 def in_script(
-    source: str, place: Place, arguments: Sequence[str] | None = None, line: str = ""
+    source: str, place: Place, arguments: Sequence[str] | None = None, path: str | None = None
 ) -> Iterator[Launch]:
-    """`line` is the one that called it, as written: a line with its values could show a secret."""
-    script = Script(place, arguments)
-    script.run(parse(source))
-    for words, own, node in script.commands:
-        read = partial(launches, words, own, line or " ".join(text_of(node).split()))
-        yield from attempt(read, own, f"line {node.start_point[0] + 1}")
+    """`arguments` start with $0. `path` is $0 for a script whose other arguments are not known."""
+    script = Script(place, arguments, path)
+    script.follow(source)
+    for words, own, line in script.commands:
+        yield from attempt(partial(launches, words, own), own, f"line {line}")
 
 
 def _unwrapped(words: list[str], place: Place) -> tuple[list[str], Place]:
@@ -122,11 +131,11 @@ def _unwrapped(words: list[str], place: Place) -> tuple[list[str], Place]:
     return words, place
 
 
-def _in_shell(words: list[str], place: Place, line: str, named: bool) -> Iterator[Launch]:
+def _in_shell(words: list[str], place: Place, named: bool) -> Iterator[Launch]:
     """`words` follow a shell's name if one is `named`. If not, the first may be a script."""
     while named and words and words[0].startswith(("-", "+")):
         if re.fullmatch(r"-\w*c\w*", words[0]) and words[1:] and words[1][:1] != "-":
-            return in_script(words[1], place, words[2:], line)
+            return in_script(words[1], place, words[2:])
         words = words[2 if re.fullmatch(r"[-+]\w*o", words[0]) else 1 :]
     path = "".join(words[:1])
     if named and known.INERT.match(" ".join(words)):
@@ -134,12 +143,13 @@ def _in_shell(words: list[str], place: Place, line: str, named: bool) -> Iterato
     is_script = named or path.endswith(".sh")
     text = place.script(path) if is_script or "/" in path else None
     if text and (is_script or known.SHEBANG.match(text)):
-        return in_script(text, place, words, line)
-    why = "its script cannot be read here" if is_script else f"{plain(path)} is not followed"
-    return iter([not_understood(why, line or " ".join(words), place)])
+        return in_script(text, place, words)
+    why = "its script cannot be read here" if is_script else "it is not known to be harmless"
+    launch = not_understood(program_of(words) if words else "a shell", why, place)
+    return iter([launch._replace(signs=bool(known.SIGNS.search(" ".join(words))))])
 
 
-def launches(words: Sequence[str], place: Place, line: str = "") -> Iterator[Launch]:
+def launches(words: Sequence[str], place: Place) -> Iterator[Launch]:
     words, place = list(words), place.deeper()
     while words and (match := ASSIGNMENT.fullmatch(words[0])):
         words, place = words[1:], place.with_env({match[1]: match[2]})
@@ -149,17 +159,17 @@ def launches(words: Sequence[str], place: Place, line: str = "") -> Iterator[Lau
     match = next(filter(None, (table.match(spelt) for table in _FOLLOWED)), None)
     rest = words[len(match[1].split()) :] if match else words
     if not match or match.re is known.SHELL:
-        yield from _in_shell(rest, place, line, named=bool(match))
+        yield from _in_shell(rest, place, named=bool(match))
     elif match.re is known.SERVER:
         yield Launch(_without_dynamos(rest) if "dynamo" in match[1] else tuple(rest), place)
     elif match.re is known.DOCKER_RUN:
-        yield from _docker_run(rest, place, line)
+        yield from _docker_run(rest, place)
     else:
         bare = match[1] == "sudo" and not re.search(r" (-E|--preserve-env)\b", spelt)
         inner, own = _unwrapped(rest, replace(place, env={}) if bare else place)
-        found = list(launches(inner, own, line))
+        found = list(launches(inner, own))
         if not found and (not inner or known.SIGNS.search(spelt)):
-            found = [not_understood(f"{match[1]}'s options are not known", line or spelt, place)]
+            found = [not_understood(f"`{match[1]}`", "its options are not known", place)]
         yield from found
 
 
@@ -168,5 +178,5 @@ def _without_dynamos(words: Sequence[str]) -> tuple[str, ...]:
     kept, keep = [], True
     for word in words:
         keep = not known.DYNAMO_FLAG.match(word) if word.startswith(("-", "$")) else keep
-        kept += [word] * keep
+        kept += [word] if keep else []
     return tuple(kept)

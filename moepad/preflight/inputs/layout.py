@@ -37,14 +37,14 @@ class Layout(NamedTuple):
     def name(self) -> str:
         sizes = {"TP": self.tp, "DP": self.dp, "PP": self.pp, "PCP": self.pcp}
         name = " x ".join(f"{axis}{size}" for axis, size in sizes.items() if size > 1) or "TP1"
-        return name + " + EP" * (self.ep > 1)
+        return name + (" + EP" if self.ep > 1 else "")
 
     @property
     def flags(self) -> str:
         sizes = {"data": self.dp, "pipeline": self.pp, "prefill-context": self.pcp}
         flags = [f"--tensor-parallel-size {self.tp}"]
         flags += [f"--{axis}-parallel-size {size}" for axis, size in sizes.items() if size > 1]
-        return " ".join(flags + ["--enable-expert-parallel"] * (self.ep > 1))
+        return " ".join(flags + (["--enable-expert-parallel"] if self.ep > 1 else []))
 
 
 def rearrangements(like: Layout, ranks: int) -> Iterator[Layout]:

@@ -39,13 +39,18 @@ class Line(NamedTuple):
     """vLLM also logs errors that it goes on from."""
 
 
+def _with_newlines(text: str) -> str:
+    """A progress bar ends its lines with a bare carriage return, and so do some collectors."""
+    return text.replace("\r", "\n")
+
+
 def _blocks(log: BinaryIO) -> Iterator[str]:
     """Of whole lines."""
     first, rest = log.read(CHUNK), ""
     chunks = chain([first], iter(lambda: log.read(CHUNK), b""))
     # A log that was emptied under a running server starts with zeros.
     for text in codecs.iterdecode(chunks, json.detect_encoding(first.lstrip(b"\0")), "replace"):
-        whole, _, rest = (rest[-LONGEST_LINE:] + text).rpartition("\n")
+        whole, _, rest = (rest[-LONGEST_LINE:] + _with_newlines(text)).rpartition("\n")
         yield whole
     yield rest
 
@@ -85,7 +90,7 @@ def _record(text: str) -> tuple[str, list[tuple[str, str]]]:
 
 def _unwrapped(block: str, wanted: Sequence[str], outer: Line) -> Iterator[Line]:
     for raw in _with_words(block, wanted):
-        text, fields = _record(raw.rstrip("\r"))
+        text, fields = _record(raw)
         text = printable(text)
         prefix = _POD.match(text[:300])
         pods: Iterable[str] = (outer.pod, *(prefix.groups() if prefix else ()))
@@ -103,7 +108,8 @@ def _unwrapped(block: str, wanted: Sequence[str], outer: Line) -> Iterator[Line]
         )
         yield line
         if fields:
-            yield from _unwrapped("\n".join(value for _, value in fields), wanted, line)
+            inner = _with_newlines("\n".join(value for _, value in fields))
+            yield from _unwrapped(inner, wanted, line)
 
 
 def lines_with(log: BinaryIO, wanted: Sequence[str]) -> Iterator[Line]:

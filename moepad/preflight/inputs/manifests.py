@@ -1,5 +1,6 @@
 """The servers in what operators keep: Kubernetes, Compose, systemd units and shell scripts."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,6 +21,14 @@ from moepad.preflight.inputs.place import (
 
 MOST_SERVERS = 5000
 _YAML = re.compile(r"""\A\s*\{|^["']?(apiVersion|kind|services)["']? *:""", re.MULTILINE)
+
+
+def _line_of(setting: str, text: str) -> int:
+    """The number of the only line that starts as the setting does, or else 0."""
+    start = "".join(setting.split())
+    lines = ("".join(line.removesuffix("\\").split()) for line in text.splitlines())
+    found = [n for n, line in enumerate(lines, 1) if "=" in line[:-1] and start.startswith(line)]
+    return found[0] if len(found) == 1 else 0
 
 
 def _in_unit(text: str, place: Place) -> Iterator[Launch]:
@@ -43,11 +52,13 @@ def _in_unit(text: str, place: Place) -> Iterator[Launch]:
                     command += split(place.bounded(place.env[word[1:]]))
                 else:
                     command.append(place.substitute(r"\$\{(\w+)\}", word))
-            yield from (each._replace(name="") for each in launches(command, place, line))
+            own = replace(place, line=_line_of(f"{key}={line}", text))
+            yield from (each._replace(name="") for each in launches(command, own))
 
 
 def _in_file(data: bytes, name: str, place: Place) -> Iterator[Launch]:
     text, path = read_text(data), place.folder / Path(name).name
+    own_path = None if name == "-" else os.path.abspath(path)
     script = text.startswith("#!") or name.endswith((".sh", ".bash"))
     if not script and re.search(r"^\[Service\]", text, re.MULTILINE):
         drop_ins = sorted(Path(f"{path}.d").glob("*.conf"))
@@ -60,11 +71,11 @@ def _in_file(data: bytes, name: str, place: Place) -> Iterator[Launch]:
         yield from kubernetes.in_documents(
             [d for d in documents if not compose.is_compose(d)], place
         )
-    elif not script and (image := re.search(r"^FROM .*", text, re.MULTILINE)):
+    elif not script and re.search(r"^FROM ", text, re.MULTILINE):
         if "vllm" in text.lower() or programs.SIGNS.search(text):
-            yield not_understood("a Dockerfile is not read", image[0], place)
+            yield not_understood("the image", "a Dockerfile is not read", place)
     else:
-        yield from in_script(read_text(data, short=True), place)
+        yield from in_script(read_text(data, short=True), place, path=own_path)
 
 
 def read_manifest(data: bytes, name: str, place: Place) -> list[Launch]:

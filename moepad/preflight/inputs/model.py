@@ -133,7 +133,9 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         quantised=is_quantised(outer, text),
         half=(word(text, "dtype", "torch_dtype") or word(outer, "dtype", "torch_dtype"))
         == "float16",
-        other_activations=(Activation.SWIGLUSTEP,) * any(items(text, family.step_limits)[:layers]),
+        other_activations=(
+            (Activation.SWIGLUSTEP,) if any(items(text, family.step_limits)[:layers]) else ()
+        ),
         other_sizes=other_sizes,
         draft_quants=read_draft_quants(outer, text, family, layers) if with_draft else (),
         around=read_around(outer, text, layers, moe_layers, shared),

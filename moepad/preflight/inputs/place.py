@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def split(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise BadInputError(f"cannot split '{plain(text)}': {error}") from None
+        raise BadInputError(f"cannot split a command into words: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Place:
     """What could not be read, and may hold settings."""
     written: set[str] = field(default_factory=set)
     """The names of the files that a command may change. Shared, as `steps` is."""
+    line: int = 0
+    """Of a manifest or a unit, where the command stands. 0 if that is not known."""
     depth: int = 0
     steps: list[int] = field(default_factory=lambda: [0], compare=False)
     """One count for every place that a file leads to."""
@@ -54,7 +56,7 @@ class Place:
         return replace(self, env={**self.env, **more})
 
     def lacking(self, source: str) -> "Place":
-        doubt = f"{source} is not here: assumed that it sets no variable of vLLM's"
+        doubt = f"{source} is not here, and may set variables of vLLM's"
         return replace(self, doubts=(*self.doubts, doubt))
 
     def deeper(self) -> "Place":
@@ -97,18 +99,22 @@ class Place:
         found = [each for each in (str(self.folder / outside), outside) if os.path.exists(each)]
         return found[0] if found and given.strip() and (mount or found[0] != outside) else given
 
+    def exists(self, given: str) -> bool:
+        return os.path.exists(self.path(given))
+
     def read(self, given: str) -> bytes:
         if os.path.basename(given) in self.written:
             raise UndeterminedError(f"the script itself writes {plain(given, 200)}. {DRY_RUN}")
-        if given in self.files:
-            return self.files[given].encode(errors="replace")
+        if (inside := os.path.normpath(given)) in self.files:
+            return self.files[inside].encode(errors="replace")
         return read_bytes(Path(self.path(given)))
 
     def script(self, given: str) -> str | None:
         """None if it is not here, is a binary, or is not yet what will be run."""
         here = (self.image is None or self._mount(given)) and os.path.isfile(self.path(given))
         try:
-            data = self.read(given) if here or given in self.files else b"\0"
+            held = os.path.normpath(given) in self.files
+            data = self.read(given) if here or held else b"\0"
         except CommandError:
             return None
         self.spend(len(data))
@@ -124,10 +130,20 @@ class Launch(NamedTuple):
     name: str = ""
     problem: CommandError | None = None
     """Why there is no command to judge."""
+    signs: bool = False
+    """Whether the words of a command that was not understood speak of a server."""
 
 
-def not_understood(why: str, line: str, place: Place) -> Launch:
-    said = f"`{plain(line, 120)}` may start a server, and was not understood ({why}). {DRY_RUN}"
+def program_of(words: Sequence[str]) -> str:
+    """How a message names a command. Its arguments may be secrets, and so may a word by itself."""
+    name, *rest = re.split(r"[\s=]", " ".join(words[:2]).strip())
+    return f"`{plain(name)}`" if rest or re.match(r"[./~$]|.*\.(sh|py)$", name) else "a command"
+
+
+def not_understood(what: str, why: str, place: Place) -> Launch:
+    """`what` names a program, a key or a file, and never quotes a value."""
+    where = f" on line {place.line}" if place.line else ""
+    said = f"{what}{where} may start a server, and was not understood ({why}). {DRY_RUN}"
     return Launch((), place, problem=UndeterminedError(said))
 
 

@@ -34,6 +34,7 @@ SETTERS = _starting(r"""
 """)
 _WRITERS = "cp mv ln tee sed curl wget yq rsync scp install patch"
 WRITERS = _starting(_WRITERS)
+_STARTS_IN_PYTHON = r"vllm(?!\.__version__|[;,]|$)|subprocess|system|popen|exec|spawn|runpy|serve"
 # They start no server.
 INERT = _starting(rf"""
     {_WRITERS}
@@ -49,10 +50,22 @@ INERT = _starting(rf"""
     (docker|podman|nerdctl)~(login|images?|network|volume|info|build|tag|push)
     ray~(start|stop|status)  (\S*/)?multi-node-serving\.sh~(leader|worker)
     vllm~(bench|chat|complete|collect-env|--version)
-    python~-c(?=.*(print|download))(?!.*(vllm|subprocess|system))
+    python~-c(?=.*(print|download)|~import~[\w.,~]+$)(?!.*({_STARTS_IN_PYTHON}))
+    find(?!.*~-(exec|ok))
+    (find~.*~-exec|xargs(~-\S+)*)~(rm|chmod|chown|kill|echo|cat|ls)(?!.*~-exec)
+    alias unalias jobs disown clear tput yes diff cmp file tree tac rev nl paste column md5sum
+    sha\d+sum gunzip xz zstd bzip2 chgrp truncate mount umount uptime arch getconf lscpu lsblk lspci
+    lsmod modprobe dmesg ibstat ibv_devinfo ibdev2netdev rocminfo nvcc
+    numactl~(-H|--hardware|--show) apk update-ca-certificates s5cmd rclone (gcloud|az)~storage
+    kubectl~(get|logs|describe|wait)
     python~-m~(pip|venv|json\.tool|dynamo\.(frontend|planner|router)\S*)  [A-Z][A-Z0-9_]*$
 """)
-VLLM_IMAGE = re.compile(r"(?!.*(router|exporter|proxy|operator|gateway)).*vllm", re.IGNORECASE)
+_BESIDE_A_SERVER = re.compile(r"router|exporter|proxy|operator|gateway")
+# Schedulers and controllers set these. One that is not seen here may be set at the start.
+INJECTED = re.compile(
+    r"(LWS|SLURM|PET|GROVE|OMPI|PMIX?|PBS|SKYPILOT|KUBERAY|MASTER)_\w+"
+    r"|(LOCAL_)?WORLD_SIZE|(LOCAL_|NODE_)?RANK|JOB_COMPLETION_INDEX"
+)
 OTHER_ENGINE = re.compile(r"sglang|trtllm|ollama|text-(generation|embeddings)|dcgm|device-plugin")
 DEVICE = re.compile(r"gpu|nvidia|/dev/kfd")
 # In a command, a variable, a file or a key, the sign of a server.
@@ -65,3 +78,9 @@ SERVING_KIND = re.compile(r"InferenceService|LLM|NIMService|DynamoGraphDeploymen
 DYNAMO_FLAG = re.compile(
     r"--(is-\w+-worker|connector|disaggregation-mode|migration-limit|dyn-[\w-]+|\w+-plane)(=|$)"
 )
+
+
+def is_vllm_image(image: str) -> bool:
+    """A registry, or a folder in one, may be called a proxy or a gateway. The image may not."""
+    name = image.lower().partition("@")[0].rpartition("/")[2].partition(":")[0]
+    return "vllm" in image.lower() and not _BESIDE_A_SERVER.search(name)

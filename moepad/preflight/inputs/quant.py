@@ -118,7 +118,7 @@ def read_quants(
     if None in skipped or len(skipped) >= moe_layers:
         return (BF16,)
     ranked = [quant for quant, _ in Counter(quants).most_common()]
-    return tuple(dict.fromkeys(ranked + [BF16] * bool(skipped)))
+    return tuple(dict.fromkeys(ranked + ([BF16] if skipped else [])))
 
 
 def is_quantised(outer: Json, text: Json) -> bool:

@@ -73,7 +73,7 @@ def read_serve(flags: Json, env: Mapping[str, str]) -> Serve:
     draft = as_object("speculative-config", flags.get("speculative-config"))
     method = text_flag(draft, "method") or text_flag(flags, "spec-method")
     return Serve(
-        draft=method or ("draft_model" if draft.get("model") else "mtp" * bool(draft)),
+        draft=method or ("draft_model" if draft.get("model") else ("mtp" if draft else "")),
         draft_backend=text_flag(draft, "moe_backend").lower().replace("-", "_"),
         layout=layout,
         moe_backend=backend.lower().replace("-", "_"),

@@ -12,25 +12,50 @@ from os.path import basename
 from typing import Any
 
 from moepad.preflight.inputs.place import Place, unresolved
-from moepad.preflight.inputs.programs import ACTIVATION, SETTERS, WRITERS
-from moepad.preflight.inputs.syntax import Node, arithmetic, holds, operands, parse, text_of
+from moepad.preflight.inputs.programs import ACTIVATION, INJECTED, SETTERS, WRITERS
+from moepad.preflight.inputs.shell_effects import (
+    SET_UNASKED,
+    may_set,
+    names_in,
+    printed_by,
+    trimmed,
+)
+from moepad.preflight.inputs.syntax import (
+    Node,
+    arithmetic,
+    holds,
+    operands,
+    parse,
+    substitutions,
+    text_of,
+)
 
 _BREAK, _KEEP = "\0", "\1"  # Where another word starts, and that a word stands even if empty.
-_PARAMETER = re.compile(r"\$\{?(\w+|@)(\[@\])?(?:(:?)([-=+?]).*)?\}?", re.DOTALL)
-_MAY_BE_SET = re.compile(r"(?<![\w$-])(?<!\$\{)[A-Za-z_]\w*|\b\w+(?=:?=)")
-_NOT_STRAIGHT = re.compile(r"\b(return|break|continue|local|declare|typeset)\b")
-_ARGUMENTS = (*"0123456789", "@")
+_PARAMETER = re.compile(r"\$\{?(\w+|@)(?:(\[@\])|\[0\])?(?:(:?)([-=+?]).*)?\}?", re.DOTALL)
+_TRIMMED = re.compile(r"\$\{(\w+)(?:\[0\])?(%%?|##?)(.*)\}", re.DOTALL)
+_NOT_STRAIGHT = re.compile(r"\b(return|break|continue)\b")
+_ARGUMENTS = (*"123456789", "@")
+_UNSET = "\2"  # What a local variable hides, if it hides none.
+_QUIET_CD = re.compile(r"\s*cd .*/dev/null( 2>&1)?")
+_FIND_FOLDERS = ("dirname", "basename", "realpath", "readlink", "cd", "pwd")
 _ANY = "_any_"  # Among the variables once one that the script never names may be set.
 
 
 class Script:
-    def __init__(self, place: Place, arguments: Sequence[str] | None = None) -> None:
-        """`arguments` start with $0. None if they are not known."""
-        self.commands: list[tuple[list[str], Place, Node]] = []
+    def __init__(self, place: Place, arguments: Sequence[str] | None, path: str | None) -> None:
+        """`arguments` start with $0, and are None if they are not known. `path` is then $0."""
+        self.commands: list[tuple[list[str], Place, int]] = []
+        """Each with the number of its line."""
+        self._sourced_at, self._calls = 0, 0
         self._place, self._late = place, dict[int, list[Node]]()
         # Beside the variables it has "export NAME" and "NAME()", so that branches merge those too.
         self._state: dict[str, Any] = {**place.env, **{f"export {k}": "" for k in place.env}}
         self._forget(_ARGUMENTS) if arguments is None else self._set(_numbered(arguments))
+        own = path or (arguments[0] if arguments else unresolved("0"))
+        self._set({"0": own, "BASH_SOURCE": own})
+
+    def follow(self, source: str) -> None:
+        self.run(parse(source))
 
     def _set(self, values: dict[str, Any]) -> None:
         self._state = {k: v for k, v in (self._state | values).items() if v is not None}
@@ -38,22 +63,61 @@ class Script:
     def _forget(self, names: Iterable[str]) -> None:
         self._set({name: unresolved(name) for name in names})
 
-    def _forget_named(self, text: str) -> None:
-        """What a statement outside the subset may change, through a function too."""
-        bodies = {k[:-2]: v for k, v in self._state.items() if k.endswith("()")}
-        if bodies.keys() & text.replace(";", " ").split():
-            text += " ".join(["", *map(text_of, bodies.values())])
-        self._place.spend(len(text))
-        names = _MAY_BE_SET.findall(text)
-        self._forget(f"export {name}" for name in names * ("export" in names or "unset" in names))
-        self._forget([*names, *_ARGUMENTS * ("shift" in names or "set" in names)])
+    def _forget_set(self, names: Iterable[str]) -> None:
+        """Those that `may_set` gives, or the words of a command that sets variables."""
+        names = set(names)
+        if names & {"export", "unset", "declare", "typeset"}:
+            self._forget(f"export {name}" for name in names)
+        self._forget([*names, *(_ARGUMENTS if names & {"shift", "set"} else ())])
+
+    def _forget_changes(self, node: Node) -> None:
+        """What a statement outside the subset may change, and nothing else."""
+        state = self._state.items()
+        bodies = {k[:-2]: v for k, v in state if k.endswith("()") and not isinstance(v, str)}
+        self._place.spend(sum(len(each.text) for each in (node, *bodies.values())))
+        self._forget_set(may_set(node, bodies))
+
+    def _value(self, name: str) -> str | None:
+        """None if the variable is not set."""
+        may_be_set = _ANY in self._state or INJECTED.fullmatch(name)
+        value: str | None = self._state.get(name, unresolved(name) if may_be_set else None)
+        return value
+
+    def _output(self, node: Node) -> str:
+        """Of a command substitution."""
+        commands, known = [], True
+        waiting = list(node.named_children)
+        while waiting:
+            part = waiting.pop(0)
+            if part.type == "list" and part.children[1].type == "&&":
+                waiting[:0] = part.named_children
+            elif part.type == "redirected_statement" and _QUIET_CD.fullmatch(text_of(part)):
+                waiting[:0] = part.children[:1]
+            elif part.type == "command" and text_of(part.children[0]) in _FIND_FOLDERS:
+                commands.append(part)
+            else:
+                known = False
+        state = self._state
+        if not known:
+            self._apart(*node.children)
+        elif output := printed_by([self._words(each.children) for each in commands], self._place):
+            self._state = state
+            return output
+        self._state = state
+        return "$(" + "".join(re.findall(r"[\w./-]+", text_of(node))[:1]) + ")"
 
     def _parameter(self, node: Node) -> str:
-        if not (match := _PARAMETER.fullmatch(text_of(node).strip())):
+        text = text_of(node).strip()
+        if not (match := _PARAMETER.fullmatch(text)):
             self.run(*node.children)
-            return text_of(node)
+            cut = _TRIMMED.fullmatch(text)
+            whole = cut and self._value(cut[1])
+            if cut and whole and not re.search(f"[${_BREAK}{_KEEP}]", whole):
+                rest = trimmed(whole, cut[2], cut[3])
+                return text if rest is None else rest
+            return text
         name, every, colon, operator = match.groups()
-        value = self._state.get(name, unresolved(name) if _ANY in self._state else None)
+        value = self._value(name)
         other = self._joined(node, match.end(4), -1) if operator else ""
         unset = value is None or bool(colon and not value)
         if value and value.startswith("$") and operator:
@@ -67,26 +131,32 @@ class Script:
 
     def _expand(self, node: Node, quoted: bool = False) -> str:
         text, kind = text_of(node).lstrip(), node.type
-        if kind in ("simple_expansion", "expansion"):
-            value = self._parameter(node)
+        if kind in ("simple_expansion", "expansion", "command_substitution"):
+            value = self._output(node) if kind == "command_substitution" else self._parameter(node)
             odd = not quoted and ("IFS" in self._state or re.search(r"[\"'\\]", text))
-            value = unresolved(text) if odd and re.search(r"[\s,:]", value) else value
+            value = unresolved("...") if odd and re.search(r"[\s,:]", value) else value
             return value if quoted else re.sub(r"[ \t\n]+", _BREAK, value.replace(_KEEP, ""))
         if kind == "arithmetic_expansion" or text.startswith("(("):
             number = arithmetic(node, self._expand)
-            self._forget_named(text * (number is None and bool(re.search(r"=|\+\+|--", text))))
-            return "".join(text.split()) if number is None else str(number)
+            if number is not None:
+                return str(number)
+            for inner in substitutions(node):
+                self._apart(*inner.children)
+            self._forget_changes(node)
+            values = {name: self._value(name) for name in re.findall(r"[A-Za-z_]\w*", text)}
+            unknown = (name for name, value in values.items() if not (value or "").isdecimal())
+            return unresolved(next(unknown, "..."))
         if kind.endswith("_substitution"):
             self._apart(*node.children)
-            return "$(" + "".join(re.findall(r"[\w./-]+", text)[:1]) + ")"
+            return unresolved("...")
         if kind == "variable_name":
             return str(self._state.get(text, ""))
         if kind == "string":
-            return _KEEP * ("@" not in text) + self._joined(node, 1, -1)
+            return ("" if "@" in text else _KEEP) + self._joined(node, 1, -1)
         if kind in ("concatenation", "command_name"):
             return self._joined(node, 0, None, quoted)
         if kind == "ansi_c_string" or (not quoted and re.match(r"\{|[^\\']*\*", text)):
-            return unresolved(text)
+            return unresolved("...")
         return _KEEP + text[1:-1] if kind == "raw_string" else re.sub(r"\\(.)|\\\n", r"\1", text)
 
     def _joined(self, node: Node, start: int, end: int | None, quoted: bool = True) -> str:
@@ -101,7 +171,8 @@ class Script:
         return self._place.bounded("".join([*pieces, _unescaped(raw[start:end])]))
 
     def _words(self, nodes: Iterable[Node], quoted: bool = False) -> list[str]:
-        each = (_KEEP * quoted + self._expand(n, quoted) for n in nodes if n.type != "comment")
+        mark = _KEEP if quoted else ""
+        each = (mark + self._expand(n, quoted) for n in nodes if n.type != "comment")
         words = self._place.bounded(_BREAK.join(each)).split(_BREAK)
         return [word.replace(_KEEP, "") for word in words if word]
 
@@ -109,9 +180,9 @@ class Script:
         (name, index, _), value = text_of(node.children[0]).partition("["), node.children[2:]
         is_array = bool(value) and value[0].type == "array"
         words = self._words(value[0].named_children) if is_array else self._words(value, True)
-        before = self._state.get(name, "") * (node.children[1].type == "+=")
+        before = self._state.get(name, "") if node.children[1].type == "+=" else ""
         if is_array:
-            text = _BREAK.join([before] * bool(before) + [_KEEP + word for word in words])
+            text = _BREAK.join(([before] if before else []) + [_KEEP + word for word in words])
         elif index or _BREAK in self._state.get(name, ""):
             text = unresolved(name)
         else:
@@ -191,9 +262,9 @@ class Script:
                 self.run(children[-1])
         elif kind.endswith("_statement") and kind != "compound_statement":
             for child in node.named_children:
-                self._forget_named(text_of(node))
+                self._forget_changes(node)
                 self._either(None, partial(self.run, child))
-            self._forget_named(text_of(node))
+            self._forget_changes(node)
         else:
             self.run(*children)
         return None
@@ -204,15 +275,48 @@ class Script:
 
     def _declare(self, node: Node) -> None:
         keyword, export = node.children[0].type, re.match(r"export|\w+ -\w*x", text_of(node))
+        local = self._calls and re.match(r"(local|declare|typeset)\b(?! -\w*g)", text_of(node))
         for child in node.named_children:
+            if local and (name := re.split(r"\W", text_of(child))[0]):
+                self._hide(name)
             if child.type == "variable_assignment":
                 self._assign(child, bool(export))
             elif not re.fullmatch(r"\w+|-[agrvx]+", name := text_of(child)):
                 self._beyond([keyword], node)
-            elif keyword in ("unset", "local"):
+            elif keyword == "unset" or local:
                 self._set({name: None, f"export {name}": None})
             elif export:
                 self._set({f"export {name}": ""})
+
+    def _hide(self, name: str) -> None:
+        """Keeps what a local variable hides, until its function returns."""
+        for key in (name, f"export {name}"):
+            if (kept := f"outer {self._calls} {key}") not in self._state:
+                self._set({kept: self._state.get(key, _UNSET)})
+
+    def _call(self, body: Node) -> None:
+        self._calls += 1
+        self.run(body)
+        prefix = f"outer {self._calls} "
+        hidden = {key: value for key, value in self._state.items() if key.startswith(prefix)}
+        for key, value in hidden.items():
+            name = key.removeprefix(prefix)
+            value = unresolved(name) if value == unresolved(key) else value  # local in one branch
+            self._set({key: None, name: None if value == _UNSET else value})
+        self._calls -= 1
+        if _NOT_STRAIGHT.search(text_of(body)):
+            self._forget_changes(body)
+
+    def _source(self, path: str, text: str, node: Node) -> None:
+        """Its commands get the number of the line that sources it."""
+        outer, own, tree = self._sourced_at, self._state.get("BASH_SOURCE"), parse(text)
+        self._sourced_at = outer or node.start_point[0] + 1
+        self._set({"BASH_SOURCE": path})
+        self.run(tree)
+        self._set({"BASH_SOURCE": own})
+        self._sourced_at = outer
+        if "return" in text:
+            self._forget_changes(tree)
 
     def _beyond(self, words: list[str], node: Node) -> None:
         """A statement that may start anything, and change any variable."""
@@ -220,12 +324,13 @@ class Script:
         self._forget([_ANY, *filter(re.compile(r"\w+|@").fullmatch, self._state)])
 
     def _found(self, words: list[str], node: Node) -> None:
+        line = self._sourced_at or node.start_point[0] + 1
         env = {
             name: self._state[f"export {name}"] or value
             for name, value in self._state.items()
             if f"export {name}" in self._state
         }
-        self.commands.append((words, replace(self._place, env=env), node))
+        self.commands.append((words, replace(self._place, env=env), line))
 
     def _command(self, node: Node) -> bool | None:
         field = node.children_by_field_name
@@ -240,17 +345,15 @@ class Script:
         if (body := self._state.get(first + "()")) and not isinstance(body, str):
             undo |= {name: before.get(name) for name in _ARGUMENTS}
             self._set(_numbered(words))
-            self.run(body)
-            self._forget_named(text_of(body) * bool(_NOT_STRAIGHT.search(text_of(body))))
+            self._call(body)
         elif ACTIVATION.match(line):
             pass
         elif first in ("source", ".") and len(rest) == 1 and (text := self._place.script(rest[0])):
-            self.run(parse(text))
-            self._forget_named(text * ("return" in text))
+            self._source(rest[0], text, node)
         elif first in ("source", ".", "eval"):
             self._beyond(words, node)
         elif SETTERS.match(line):
-            self._forget_named(line)
+            self._forget_set([*names_in(line), *SET_UNASKED])
         elif first == "set" and (sign := re.search(r" ([-+])(\w*a|o allexport)", line)):
             self._set({"set -a": "" if sign[1] == "-" else None})
         elif first in ("cd", "pushd") and rest and "$" not in line:
@@ -264,7 +367,7 @@ class Script:
 
 def _numbered(arguments: Sequence[str]) -> dict[str, Any]:
     rest = _BREAK.join(_KEEP + word for word in arguments[1:])
-    return dict(zip_longest("0123456789", arguments[:10])) | {"@": rest}
+    return dict(zip_longest("123456789", arguments[1:10])) | {"@": rest}
 
 
 def _unescaped(raw: bytes) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from moepad.preflight.inputs.vllm_flags import ALL_FLAGS, ALL_SWITCHES, OTHER_SHORT, SHORT_SWITCHES
-from moepad.preflight.text import describe, plain
+from moepad.preflight.text import flag_name, plain
 from moepad.shared.errors import BadInputError
 
 SHORT = {
@@ -62,7 +62,7 @@ def _short(head: str) -> str:
             near = (head.lower(), "-" + head.lower().replace("_", "-"))
             meant = [name for name in near if name in every or name[2:] in ALL_FLAGS]
             hint = f": did you mean {meant[0]}?" if meant else ""
-            raise BadInputError(f"vLLM has no {plain(head)}{hint}")
+            raise BadInputError(f"vLLM has no {plain(head) if meant else flag_name(head)}{hint}")
         head = _only(head, longer)
     return _ALIASES.get(head, head)
 
@@ -90,7 +90,9 @@ def _long(name: str) -> str:
 def canonical(spelling: str) -> str:
     """The long name without its dashes, or else a short flag that has no bearing on padding."""
     if len(spelling.split()) > 1:
-        raise BadInputError(f"{describe(spelling)} is one word: take the quotes off")
+        raise BadInputError(
+            f"{flag_name(spelling)} and what follows are one word: take the quotes off"
+        )
     head, dot, keys = spelling.partition(".")
     name = _long(head[2:].replace("_", "-")) if head.startswith("--") else _short(head)
     return name + dot + keys

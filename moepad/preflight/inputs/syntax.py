@@ -2,14 +2,18 @@
 
 import operator as op
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from moepad.preflight.inputs.place import DRY_RUN
-from moepad.shared.errors import BadInputError, UndeterminedError
+from moepad.shared.errors import UndeterminedError
 
 Node = Any
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,8}")
+ASSIGNS_IN_ARITHMETIC = re.compile(r"(?<![=!<>])=(?!=)|<<=|>>=|\+\+|--")
+_BASE_TEN = re.compile(r"(?<=[(\s+*/%<>=-])10#(?=[$\d])")  # `_INTEGER` takes no leading zero
+_EXPRESSION = re.compile(r"\$?\(\(.*?\)\)+|\$\[.*?\]|\[\[ .*? \]\]|\$\{(?:[^{}]|\{[^{}]*\})*\}")
+_MOST_REPAIRS = 20
 _ORDER = {"==": op.eq, "!=": op.ne, "<": op.lt, "<=": op.le, ">": op.gt, ">=": op.ge}
 _OPERATORS: dict[str, Callable[[int, int], Any]] = {
     **_ORDER,
@@ -24,25 +28,62 @@ def text_of(node: Node) -> str:
     return node if isinstance(node, str) else str(node.text, errors="replace")
 
 
-def parse(source: str) -> Node:
+def _parser() -> Any:
     try:
         import tree_sitter_bash
         from tree_sitter import Language, Parser
 
-        parser = Parser(Language(tree_sitter_bash.language()))
+        return Parser(Language(tree_sitter_bash.language()))
     except (ImportError, TypeError, ValueError) as error:
         raise UndeterminedError(
             f"tree-sitter, which reads shell commands, is missing or too old ({error}): "
             "pip install 'tree-sitter>=0.25' 'tree-sitter-bash>=0.25.1'"
         ) from None
-    # tree-sitter would continue a command past the blank line that ends it.
-    source = re.sub(r"\\\n(?=[ \t]*\n)", " \n", source)
-    root = node = parser.parse(source.encode(errors="replace") + b"\n").root_node
+
+
+def _tree(lines: Sequence[str]) -> tuple[Node, int | None]:
+    """And the index of the first line that it could not parse."""
+    root = node = _parser().parse("\n".join([*lines, ""]).encode(errors="replace")).root_node
     while broken := next((child for child in node.children if child.has_error), None):
         node = broken
-    if root.has_error:
-        line = node.start_point[0] + 1
-        raise BadInputError(f"cannot parse the shell script at line {line}. {DRY_RUN}")
+    return root, min(node.start_point[0], len(lines) - 1) if root.has_error else None
+
+
+def _with_unknown_value(found: re.Match[str]) -> str:
+    """The same construct, in a form that parses and whose value is not known."""
+    text = found[0]
+    names = re.findall(r"(?<![\w#])[A-Za-z_]\w*", text) or ["_"]
+    if re.search(r"\$\((?!\()|`", text):  # It runs a command.
+        return text
+    if text.startswith("[[") and "=~" not in text:
+        return "[[ -e _ ]]"
+    if text.startswith("${") and "=" not in text:
+        return f"${{{names[0]}//_/_}}"
+    assigned = names if ASSIGNS_IN_ARITHMETIC.search(text) and text[0] != "[" else []
+    arithmetic = f"(({' = '.join([*assigned, '_ ** _'])}))"
+    return "$" + arithmetic if text.startswith("$") else arithmetic
+
+
+def parse(source: str) -> Node:
+    """The grammar lacks some valid bash. Such an expression becomes one whose value is not known.
+    Failing that, its line becomes an `eval`, which may do anything."""
+    # tree-sitter would continue a command past the blank line that ends it.
+    source = re.sub(r"\\\n(?=[ \t]*\n)", " \n", source)
+    lines = _BASE_TEN.sub("", source).split("\n")
+    root, broken = _tree(lines)
+    for _ in range(_MOST_REPAIRS):
+        if broken is None:
+            return root
+        for line in (_EXPRESSION.sub(_with_unknown_value, lines[broken][:2000]), "eval _"):
+            repaired = [*lines[:broken], line, *lines[broken + 1 :]]
+            tree, later = _tree(repaired)
+            if len(lines[broken]) <= 2000 and (later is None or later > broken):
+                break
+        else:
+            break
+        lines, root, broken = repaired, tree, later
+    if broken is not None:
+        raise UndeterminedError(f"cannot parse the shell script at line {broken + 1}. {DRY_RUN}")
     return root
 
 
@@ -51,6 +92,12 @@ def operands(node: Node) -> list[Node]:
     parts = node.children[1:-1] if node.type == "test_command" else node.children
     nested = ("unary_expression", "binary_expression")
     return [each for part in parts for each in (operands(part) if part.type in nested else [part])]
+
+
+def substitutions(node: Node) -> Iterator[Node]:
+    """The outermost command substitutions in it."""
+    for child in node.named_children:
+        yield from [child] if child.type == "command_substitution" else substitutions(child)
 
 
 def arithmetic(node: Node, value_of: Callable[[Node], str]) -> Any:

@@ -68,7 +68,7 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
     in_blocks = d.model.shared_block > 1 and around.shared.size % ranks == 0
     shared = {"shared expert": around.shared} if cuts_shared_expert(d) and not in_blocks else {}
     model_type, sizes = around.tower
-    size = dict(sizes).get("vt_intermediate_size", 0) * (model_type in TOWERS_THAT_COPE)
+    size = dict(sizes).get("vt_intermediate_size", 0) if model_type in TOWERS_THAT_COPE else 0
     tower = {"vision tower MLP": Mlp(size)} if tower_ranks(d) > 1 else {}
     for name, mlp in ({"dense MLP": around.dense} | shared | tower).items():
         group = mlp.format.columns
@@ -86,7 +86,7 @@ def _mlps(d: Deployment) -> Iterator[Misfit]:
             plan.PAD_DENSE,
             f"the {name}'s {mlp.size} columns {fault}",
             f"each rank allocates {width} columns",
-            "its weights have activation ordering" * mlp.format.ordered,
+            ("its weights have activation ordering" if mlp.format.ordered else ""),
             silent=divides and mlp.format.rows != _unit(d, mlp),
         )
 
@@ -107,8 +107,8 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
         cure = f"each rank allocates {each.slots * each.slot_heads} {each.mixer.value} heads"
         if each.groups < each.heads:
             cure += f" with {each.slots} {groups}{'s' * (each.slots > 1)}"
-        cure += f", and on {idle} of the ranks they are all zeros" * bool(idle)
-        obstacle = "its weights have activation ordering" * formats[each.mixer].ordered
+        cure += f", and on {idle} of the ranks they are all zeros" if idle else ""
+        obstacle = "its weights have activation ordering" if formats[each.mixer].ordered else ""
         if each.mixer is Mixer.MAMBA and formats[each.mixer].rows > 16:
             obstacle = "the heads' gates share their scales, which are by block"
         yield Misfit(each.mixer.fix_id, each.reason, cure, obstacle)

@@ -215,7 +215,9 @@ def _as_listed(d: Deployment) -> list[Backend]:
     if d.serve.moe_backend != Request.AUTO:
         return _requested(d)
     order = tuple(name for names in REQUESTS[d.quant.storage].values() for name in names)
-    return _ranked(d, (*order, *[Backend.EMULATION.since(27)] * (d.quant.storage is Storage.MXFP8)))
+    return _ranked(
+        d, (*order, *([Backend.EMULATION.since(27)] if d.quant.storage is Storage.MXFP8 else []))
+    )
 
 
 def _forces_marlin(d: Deployment) -> bool:
@@ -255,7 +257,7 @@ def _by_activation(d: Deployment, order: list[Backend]) -> list[Backend]:
         order += [name for name in wide if name not in order and d.release >= 32]
     if d.quant.method is Method.COMPRESSED_TENSORS:
         order.sort(key=lambda name: name is Backend.EMULATION)
-    return order + [Backend.TRITON_UNFUSED] * (unasked and d.gpu.rocm and d.release <= 26)
+    return order + ([Backend.TRITON_UNFUSED] if unasked and d.gpu.rocm and d.release <= 26 else [])
 
 
 def _wanted_activation(d: Deployment) -> Fed | None:

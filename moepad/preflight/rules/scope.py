@@ -13,8 +13,6 @@ from moepad.preflight.rules.priorities import REQUESTS
 from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
-FIGURES_ONLY = "Humming pads each matrix again"
-"""The start of the one note that has no bearing on the verdict."""
 MODELLED_BACKENDS = sorted(request.value for request in Request)
 OTHER_BACKENDS = re.compile(r".*(mega|moe_ep|b12x).*|aiter_triton_\w+|flydsl|hpc|rdna3\w*")
 # Each changes the backend in a way that is not modelled, from this release on.
@@ -85,7 +83,7 @@ def why_not_modelled(d: Deployment) -> str | None:
     fixed = d.quant.storage is Storage.MXFP4 and d.mxfp4_oracle is Oracle.FIXED
     if d.has(
         Request(serve.moe_backend),
-        (Request.HUMMING.through(24), *[Request.DEEP_GEMM.since(34)] * fixed),
+        (Request.HUMMING.through(24), *([Request.DEEP_GEMM.since(34)] if fixed else [])),
     ):
         return f"--moe-backend {serve.moe_backend} is not modelled for these experts and this vLLM"
     if reason := _why_only_in_part(d):
@@ -93,7 +91,7 @@ def why_not_modelled(d: Deployment) -> str | None:
     if d.quant.storage is Storage.MXFP6 and (d.release < 36 or d.model.family.bias):
         return "MXFP6 experts are modelled from vLLM 0.36, and without biases"
     halves = d.quant.storage in (Storage.INTEGERS, Storage.BF16, Storage.FP8)
-    if serve.dtype not in ("auto", "bfloat16", *["float16", "half"] * halves):
+    if serve.dtype not in ("auto", "bfloat16", *(["float16", "half"] if halves else [])):
         return f"--dtype {plain(serve.dtype)} is not modelled for {d.quant.format} experts"
     if d.quant == Quant(Format.FP8_BLOCK, Method.MODELOPT) and d.release < 30:
         return "vLLM has ModelOpt's block-FP8 experts only from 0.30"
@@ -129,24 +127,25 @@ def why_incomplete(d: Deployment) -> str | None:
     return None
 
 
-def assumptions(d: Deployment, backend: Backend | None) -> Iterator[str]:
-    model = d.model
+def open_questions(d: Deployment) -> Iterator[str]:
+    """What the rules had to assume, so that their verdict is not established."""
+    model, draft = d.model, d.serve.draft
     if model.family is UNKNOWN:
         yield (
             f"the model type '{model.model_type}' is not known: assumed vLLM's common layer and "
             f"loader, {model.activation} experts without bias and {model.routing} routing"
         )
+    if draft and not draft.endswith("mtp") and not draft.startswith(("ngram", "suffix")):
+        yield f"the {plain(draft)} draft is a model of its own, and was not checked"
+
+
+def remarks(d: Deployment, backend: Backend | None) -> Iterator[str]:
+    """How the input was read, where an operator may have meant something else."""
     if d.gpu.rocm and d.serve.switch("VLLM_ROCM_USE_AITER") is None:
         yield "VLLM_ROCM_USE_AITER is unset here, so AITER is off: set it as the server has it"
     if d.quant.storage is Storage.MXFP4 and not d.has_quark:
         yield "assumed that amd-quark is not installed; with it, vLLM may emulate MXFP4 instead"
     if backend is Backend.HUMMING:
-        yield f"{FIGURES_ONLY} inside its library, which the figures leave out"
-    if (
-        d.serve.draft
-        and not d.serve.draft.endswith("mtp")
-        and not d.serve.draft.startswith(("ngram", "suffix"))
-    ):
-        yield f"the {plain(d.serve.draft)} draft is a model of its own: check it by itself"
+        yield "Humming pads each matrix again inside its library, which the figures leave out"
     for name in filter(RETIRED_VARIABLES.fullmatch, d.serve.env):
         yield f"{plain(name)} is set, but no vLLM from {min(KNOWN.values())} on reads it"

@@ -173,7 +173,7 @@ def test_findings(model, case):
     changes = {"hidden_size": case.hidden} if case.hidden else {}
     report = report_on(model, case.model, case.where, case.flags, **changes)
     assert " ".join(f.id for f in report.findings if f.severity == "error") == case.errors
-    assert report.exit_code == case.exit_code
+    assert report.exit_code == (case.exit_code or (3 if report.left_out else 0))
     assert not case.also or case.also in [f.id for f in report.findings if f.severity != "error"]
 
 
@@ -305,7 +305,7 @@ def test_every_deployment_gets_a_report_whose_shards_add_up(model):
         sizes = data["intermediate"]
         if aligned := data["aligned"]:
             sizes = aligned | {"logical": data["model"]["intermediate"]}
-        assert "Result" in render(report)
+        assert "Result" in render(report, report.exit_code)
         if sizes and report.exit_code == 0:
             assert sum(sizes["live"]) == sizes["logical"]
             assert max(sizes["live"]) <= sizes["allocated"]

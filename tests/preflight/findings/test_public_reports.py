@@ -75,7 +75,7 @@ def judge(folder, table, line):
 def test_report(tmp_path, source, table, line, error):
     report = judge(tmp_path, table, line)
     errors = {finding.id for finding in report.findings if finding.severity == "error"}
-    assert error in errors if error else report.verdict is Verdict.CLEAN
+    assert error in errors if error else report.result.verdict is Verdict.CLEAN
     assert not any("not known" in note for note in report.assumptions)
 
 

@@ -67,7 +67,7 @@ def test_qwen3s_shared_expert_is_an_error_only_under_sequence_parallelism(judged
 def test_glm_5_next_cuts_its_dense_mlp_in_one_release(judged, release, verdict):
     glm = {"architectures": ["Glm5NextForCausalLM"], "model_type": "glm5_next_text"}
     report = judged("deepseek-v3", f"b200 {release} -tp 2 -dp 2 -ep", **glm)
-    assert report.verdict.value == verdict
+    assert report.result.verdict.value == verdict
     assert not errors(judged("deepseek-v3", f"b200 {release} -tp 4 -ep", **glm))
 
 

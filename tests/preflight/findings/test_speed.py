@@ -5,7 +5,7 @@ import re
 import pytest
 
 from moepad.preflight import check
-from moepad.preflight.findings.measured import WINS
+from moepad.preflight.findings.wins import measured
 
 FAST = "VLLM_MOEPAD_ALIGN=fast"
 FP8, INT4 = "qwen3-235b", "qwen3-235b gptq-int4"
@@ -45,7 +45,7 @@ def test_which_layouts_get_advice(report, name, gpu, flags, advice):
 
 def test_the_advice_has_the_measured_batch_sizes_and_the_card(report):
     for gpu, key in (("a100", ("TRITON", "slow", "columns")), ("h100", ("HUMMING", "plain", "ep"))):
-        [win] = (win for win in WINS if win[:4] == ("int4", *key))
+        [win] = (win for win in measured()[1] if win[:4] == ("int4", *key))
         note = next(iter(notes(report(INT4, gpu, "-tp 8")).values()))
         assert f"{win.gain} times as fast at {win.wins_at} tokens" in note.detail
         assert re.search("measured on an H[12]00", note.symptom)

@@ -137,7 +137,7 @@ def test_an_unknown_model_type_says_what_was_assumed(model, run):
     code, out, _ = run(
         model("qwen3-235b", model_type="novel_moe", architectures=["Novel"]), f"{ON} -tp 4"
     )
-    assert code == 0 and "'novel_moe' is not known" in out
+    assert code == 3 and "'novel_moe' is not known" in out
 
 
 @pytest.mark.parametrize("key", ["model_type", "hidden_size", "quantization_config"])

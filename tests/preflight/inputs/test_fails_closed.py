@@ -47,7 +47,7 @@ def test_a_command_gets_a_row_with_its_line(project, line):
     code, [sound, row] = project({"up.sh": SOUND + line})
     assert (code, sound["layout"]["tp"]) == (3, 1)
     assert (row["name"], row["verdict"]) == ("up.sh line 2", "not-modelled")
-    assert line in row["not_modelled"] and DRY_RUN in row["not_modelled"]
+    assert "may start a server" in row["not_modelled"] and DRY_RUN in row["not_modelled"]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,10 @@ def test_a_file_that_is_not_what_will_run(project, files):
         "export $(xargs < sizes)",
         "source absent",
         "[ -e big ] && TP=8",
-        "TP=8; f() { local TP=1; }; f",
+        "f() { [ -e big ] && local TP; TP=8; }; f",
+        "TP=$SLURM_GPUS_ON_NODE",
+        "TP=${LWS_GROUP_SIZE:-1}",
+        "(( TP = 2#1000 ))",
         "f() { TP=8; }; while sleep 1; do f; done",
         "while getopts t: o; do TP=$OPTARG; done",
         "if [ -e big ]; then B=1; fi; TP=${B:+8}",
@@ -110,7 +113,7 @@ def test_a_file_that_is_not_what_will_run(project, files):
 )
 def test_a_default_never_stands_for_what_is_not_known(project, before):
     code, said = project({"up.sh": before + '\nvllm serve moe.json -tp "${TP:-1}"'})
-    assert code == 2 and "cannot resolve ${TP}" in str(said) and DRY_RUN in str(said)
+    assert code == 3 and "cannot resolve ${TP}" in str(said) and DRY_RUN in str(said)
 
 
 def test_what_starts_no_server_gets_no_row(project):

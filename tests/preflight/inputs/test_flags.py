@@ -56,7 +56,7 @@ def test_backend_spellings(text):
     ],
 )
 def test_where_the_model_may_stand(text):
-    assert parse_command_line(text.split()).flags["model"] == "m"
+    assert parse_command_line(text.split(), exists="m".__eq__).flags["model"] == "m"
 
 
 @pytest.mark.needs_vllm
@@ -122,7 +122,7 @@ def test_bad_config_files(tmp_path, content, cause):
         ("--config /absent.yaml", "cannot read"),
         ("--vllm newest", "not a version"),
         ("--gpu toaster", "not one of b200"),
-        ("second", "belongs to no flag"),
+        ("second", "2 words belong to no flag"),
     ],
 )
 def test_bad_flags(model, run, flags, cause):
@@ -156,7 +156,7 @@ def test_variables_come_from_the_environment(model, run, monkeypatch):
     ],
 )
 def test_releases(version, release, assumed):
-    found, note = releases.resolve_release(version)
+    found, note, _ = releases.resolve_release(version)
     assert (found, note is not None) == (release, assumed)
     assert not assumed or f"assumed {releases.KNOWN[release]}" in note
 

@@ -90,4 +90,4 @@ def test_offline_and_not_cached(ask):
 def test_without_the_hub_extra(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     code, _, err = run("org/model", "--gpu b200")
-    assert code == 3 and "vllm-moepad[hub]" in err
+    assert code == 3 and "pip install huggingface_hub" in err

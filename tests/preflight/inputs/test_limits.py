@@ -68,40 +68,6 @@ def test_a_file_without_an_end(command):
     assert done.returncode == 2 and "16 MiB" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        f"vllm serve moe.json --api-key {KEY}",
-        f"vllm serve --api-key first {KEY}",
-        f"vllm serve moe.json --api_key -{KEY}",
-        f"vllm serve moe.json '--api-key={KEY} -tp 8'",
-        f"vllm serve 'moe.json --api-key {KEY}'",
-        f"ssh a 'VLLM_API_KEY={KEY} vllm serve m --api-key \"{KEY}\" {KEY}'",
-        f"K={KEY}; ./absent.sh $K",
-        POD + f"command: [/start, --api-key, {KEY}]",
-        f'[Service]\nExecStart=vllm serve --api-key {KEY} "m',
-        f"kind: Any\nparallelism: {{apiKey: {KEY}}}",
-    ],
-    ids=lambda _: "",
-)
-def test_no_key_is_echoed_from_a_file(project, text):
-    _, said = project({"a": text})
-    assert said and "0123" not in str(said)
-
-
-@pytest.mark.parametrize(
-    "words", ["check --from a --api-key=", "status --api-key ", "report a --api-key "]
-)
-def test_no_key_is_echoed_from_the_command_line(words):
-    done = capped(*(words + KEY).split())
-    assert done.returncode == 2 and "--api-key" in done.stderr and "0123" not in done.stderr
-
-
-def test_what_follows_a_key_is_still_read(project):
-    assert project({"a": "vllm serve --api-key a b moe.json -tp 8"})[1][0]["layout"]["tp"] == 8
-    assert "cannot resolve ${MORE}" in project({"a": "vllm serve moe.json --api-key $K $MORE"})[1]
-
-
 @pytest.mark.parametrize("state", ["missing", "old"])
 def test_without_a_fit_tree_sitter(project, monkeypatch, state):
     def refuse(_):

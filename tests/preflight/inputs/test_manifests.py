@@ -14,7 +14,7 @@ from moepad.cli.main import main
 from moepad.preflight.fleet import check_all
 from moepad.preflight.inputs.manifests import read_manifest
 from moepad.preflight.inputs.place import Place
-from moepad.shared.errors import BadInputError
+from moepad.shared.errors import CommandError
 
 MODELS = Path(__file__).parents[1] / "models"
 GEMMA, OSS = MODELS / "gemma-4.json", MODELS / "gpt-oss-120b.json"
@@ -72,7 +72,7 @@ SCRIPTS = [
 
 def test_two_config_maps_of_one_name_settle_nothing(read):
     code, error = read(KUBERNETES[3] + SETTINGS.replace("'8'", "'1'"))
-    assert code == 2 and "cannot resolve ${TP}" in error
+    assert code == 3 and "cannot resolve ${TP}" in str(error)
 
 
 @pytest.mark.parametrize("text", KUBERNETES, ids=lambda _: "")
@@ -135,9 +135,7 @@ def test_pasted_commands(capsys, line):
         (f"vllm serve {GEMMA} -tp $(touch MARK)", "$(touch)"),
         (f"export VLLM_ROCM_USE_AITER=$(touch MARK)\nvllm serve {GEMMA}", "VLLM_ROCM_USE_AITER"),
         (pod({"args": [str(GEMMA), "-tp", "$(GPUS)"]}), "$(GPUS)"),
-        ("kind: Service", "found no `vllm serve`"),
-        ("kind: " + "[" * 100_000, "is not valid YAML"),
-        ('vllm serve "', "cannot parse"),
+        ("if true; then\nvllm serve m", "cannot parse"),
     ],
     ids=lambda _: "",
 )
@@ -146,8 +144,18 @@ def test_what_cannot_be_resolved_is_named_and_nothing_is_run(
 ):
     monkeypatch.chdir(tmp_path)
     code, err = read(text, "--gpu=b200")
-    assert code == 2 and cause in err
+    assert code == 3 and cause in str(err)
     assert not (tmp_path / "MARK").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("kind: Service", "found no `vllm serve`"), ("kind: " + "[" * 100_000, "is not valid YAML")],
+    ids=lambda _: "",
+)
+def test_a_file_that_is_no_deployment_is_bad_input(read, text, cause):
+    code, err = read(text, "--gpu=b200")
+    assert code == 2 and cause in err
 
 
 def test_a_loop_is_several_deployments(read):
@@ -190,6 +198,6 @@ PIECES = [
 def test_no_text_gives_a_traceback_or_a_verdict(text):
     try:
         launches = read_manifest(text.encode(), "file", Place())
-    except BadInputError:
+    except CommandError:
         return
     assert all(row.error for row in check_all(launches, ["b200"]))

@@ -61,6 +61,7 @@ class Writer:
         simple += [
             f"read {name} <<< r", f"printf -v {name} p", f"{name}=$(echo e)", "let N=N+1",
             f"eval {name}=e", f"export $(echo {name}=x)", f"{name}=${{B#x}}", "L[0]=i",
+            f"{name}=${{B%%y*}}", f"{name}=$(( 10#$N + 1 ))", "(( N = 2#11 ))",
             f"{name}=$((N += 2))", f"declare -n R={name}; R=r; unset -n R", f"L=({{1..2}} {word})",
         ] * self.outside  # fmt: skip
         if not depth:
@@ -77,6 +78,8 @@ class Writer:
             f"g{depth}() {{ local {name}=l; {a}; }}; g{depth}",
             f"g{depth}() {{ {a}; {self.test()} && return; {b}; }}; g{depth}",
             f"for i in 1 2; do {a}; {self.test()} && break; {b}; done",
+            f"g{depth}() {{ {self.test()} && local {name}; {name}=g; {a}; }}; g{depth}",
+            f"g{depth}() {{ declare W=d; {a}; }}; g{depth}",
             f"case $A in 1) {a};; *) {b};; esac",
             f"while true; do {a}; break; {b}; done",
         ] * self.outside
