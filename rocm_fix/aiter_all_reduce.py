@@ -27,7 +27,7 @@ def _took_effect() -> None:
 
 
 def _wrap_communicator(original: Function) -> Function:
-    """As vLLM itself does for the DP group."""
+    """Drops an all-reduce that has disabled itself, as vLLM itself does for the DP group."""
 
     def init(communicator: Any, *args: Any, **kwargs: Any) -> None:
         original(communicator, *args, **kwargs)
@@ -53,7 +53,8 @@ def _wrap_pass(original: Function) -> Function:
 
 
 def _disables_itself(config: Any) -> bool:
-    """By the sizes, since a dry run has no communicator to ask."""
+    """Whether AITER's all-reduce would disable itself. It goes by the sizes, since a dry run has no
+    communicator to ask."""
     from vllm import envs
     from vllm.platforms import current_platform
 

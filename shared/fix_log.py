@@ -131,7 +131,8 @@ def is_patched(fix_id: str) -> bool:
 
 
 def refuse_weights(fix_id: str, message: str) -> NoReturn:
-    """For weights that are in the model already. vLLM outlives a failed update, and would serve."""
+    """Refuses weights that are in the model already. vLLM outlives a failed update, and would
+    serve."""
     engine.refusal = f"moepad: {message}"
     engine.guard.verdict = BROKEN
     engine.guard.findings = sorted({*engine.guard.findings, fix_id})
@@ -140,7 +141,7 @@ def refuse_weights(fix_id: str, message: str) -> NoReturn:
 
 
 def ways_round(fix_id: str, fault: Fault) -> str:
-    """For a fault whose fix does not know this vLLM."""
+    """What an operator can do about a fault whose fix does not know this vLLM."""
     cure = f"{fault.cure}, or install" if fault.cure else "Install"
     return (
         f"{cure} a vllm-moepad that knows this vLLM. "

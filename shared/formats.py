@@ -124,7 +124,7 @@ def is_a(cls: type, name: str) -> bool:
 
 
 def _setting(method: object, *names: str) -> Any:
-    """From a quantisation method, or from the settings that it holds."""
+    """Reads a setting from a quantisation method, or from the settings that it holds."""
     holders = [getattr(method, name, None) for name in ("scheme", "weight_quant", "quant_config")]
     holders.append(getattr(holders[0], "layer_config", None))  # auto-round's
     values = (getattr(holder, name, None) for holder in (method, *holders) for name in names)
@@ -143,7 +143,7 @@ def orders_activations(method: object) -> bool:
 
 
 def weight_and_scale(tensors: dict[str, "Tensor"]) -> tuple["Tensor", "Tensor | None"]:
-    """Of one matrix, whose `tensors` go by the end of their names."""
+    """The weight and the scale of one matrix, whose `tensors` go by the end of their names."""
     weight, scale = (
         next((tensors[name] for name in names if name in tensors), None)
         for names in (

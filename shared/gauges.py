@@ -25,7 +25,8 @@ _WITHIN_A_SERVER = ("engine", "worker", "fix", "state", "verdict", "findings", "
 
 
 def merged(answers: Iterable[Worker]) -> list[Worker]:
-    """In rank order. A worker's own answer outranks what it last published to its peers."""
+    """Every worker's status, in rank order. A worker's own answer outranks what it last published
+    to its peers."""
     answers = list(answers)
     every = [*(peer for answer in answers for peer in answer["peers"]), *answers]
     by_rank = {each["rank"]: {k: v for k, v in each.items() if k != "peers"} for each in every}

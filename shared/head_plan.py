@@ -120,8 +120,8 @@ def _fewest_slots(heads: Heads, ranks: int, reason: str) -> HeadPlan:
 
 
 def plan_heads(kinds: Sequence[Heads], ranks: int) -> list[HeadPlan]:
-    """For the kinds of layer that need one. A config has one number of attention heads for all its
-    kinds of attention, so those are padded together, and to the same number."""
+    """A plan for each kind of layer that needs one. A config has one number of attention heads for
+    all its kinds of attention, so those are padded together, and to the same number."""
     plans: list[HeadPlan] = []
     for has_state in (False, True):
         alike = [heads for heads in kinds if heads.mixer.has_state == has_state]

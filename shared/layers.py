@@ -31,7 +31,8 @@ WORKER = "vllm.v1.worker.gpu_worker"
 
 
 def is_routed(module: object) -> bool:
-    """By either of two names, so that a release may change one."""
+    """Whether it is vLLM's routed experts. Either of two names will do, so that a release may
+    change one."""
     return hasattr(module, "_load_w2") or is_a(type(module), "RoutedExperts")
 
 
@@ -65,7 +66,7 @@ def logical_intermediate(config: MoEConfig) -> int:
 
 
 def logical_experts(config: MoEConfig) -> int:
-    """Without the spares of `pad-experts`."""
+    """The checkpoint's number of experts, without the spares of `pad-experts`."""
     return config.num_experts - state_of(config).spare_experts
 
 

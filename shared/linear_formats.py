@@ -131,7 +131,8 @@ def linear_format(outer: Config, text: Config, part: LinearPart, at_load: str = 
 
 
 def mean_bits(outer: Config, text: Config, part: LinearPart, layers: int) -> float:
-    """Of a weight, over the `layers` that have the part. A config may leave some unquantised."""
+    """The mean bits of a weight, over the `layers` that have the part. A config may leave some
+    unquantised."""
     with suppress(LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
         given = outer.get("quantization_config") or text["quantization_config"]
         config = {**given, **given.get("quantization", {}), "quantization": {}}

@@ -18,7 +18,7 @@ class PaddedHeads(NamedTuple):
 
 
 def padded_heads(text: Config) -> PaddedHeads:
-    """Of a language model's config, as a table."""
+    """The padded heads that a language model's config records."""
     record = text.get(KEY) or {"plans": [], "given": {}}
     plans = [HeadPlan(Mixer(mixer), *rest) for mixer, *rest in record["plans"]]
     return PaddedHeads(plans, record["given"])

@@ -1,5 +1,13 @@
 """The planner: which of the experts' columns each rank holds, and how wide it is.
 
+`plan`, at the end of this file, takes these steps:
+
+1. If stock vLLM runs the layer right, leave it alone. With `fast`, look for a quicker kernel.
+2. If equal shards only cut FP4 groups, and vLLM's own padding has room for whole ones, move the
+   columns within that padding. This is `split-quant-group`.
+3. Otherwise give each rank whole groups, and pad them with zeros to the smallest width that vLLM
+   builds and the kernel takes. This is `align-shards`.
+
 It is pure, and the only place that chooses a width. vLLM picks a kernel from the sizes, so the
 planner asks its caller what each size would get: the plugin looks, and `moepad check` predicts.
 """
@@ -133,16 +141,20 @@ def shard_in_layer(rank: int, layer: int, logical: int, ranks: int, group: int) 
 
     The wider shards move on from layer to layer, so that every GPU holds the same in all.
     """
-    return (rank - layer * (-(-logical // group) % ranks)) % ranks
+    groups = round_up(logical, group) // group
+    wider_shards = groups % ranks
+    return (rank - layer * wider_shards) % ranks
 
 
 def dense_width(logical: int, ranks: int, block: int = DENSE_TILE) -> int:
-    """Of a dense MLP or a shared expert: whole blocks for every rank, and the zeros on the last."""
+    """A rank's width of a dense MLP or a shared expert. Every rank gets whole blocks, and the last
+    get the zeros."""
     return round_up(logical, block * ranks) // ranks
 
 
 def vocab_multiple(ranks: int, tile: int = VOCAB_TILE) -> int:
-    """So that each rank's rows are as aligned as they are on one."""
+    """What the vocabulary is padded to a multiple of, so that each rank's rows are as aligned as
+    they are on one."""
     return tile * ranks
 
 
@@ -167,6 +179,7 @@ def missed_tile(layer: Layer, built: Built) -> Tile | None:
 
 
 def _cuts_groups(layer: Layer, stock: Built) -> str:
+    """In words, if equal shards cut a quantisation group. Otherwise empty."""
     logical, ranks, group = layer.sizes.intermediate, layer.ranks, layer.encoding.unit
     if ranks == 1 or stock.whole_groups or logical % (ranks * group // stock.finer) == 0:
         return ""
@@ -176,15 +189,21 @@ def _cuts_groups(layer: Layer, stock: Built) -> str:
     )
 
 
+def _has_room(layer: Layer, stock: Built) -> bool:
+    """Whether the columns that vLLM allocates could hold each rank's whole groups."""
+    logical, room = layer.sizes.intermediate, stock.created.intermediate
+    return fits_whole_groups(logical, layer.ranks, layer.encoding.unit, room)
+
+
 def lone_zero_points(encoding: Encoding, built: Built) -> bool:
     """Whether vLLM fails to convert them for Humming: those of a rank with one group."""
-    lone = (
-        built.fallback or built.finer > 1
-    ) and built.created.intermediate * built.finer == encoding.unit
-    return lone and encoding.zeros and built.kernel.name == "HUMMING"
+    one_group = built.created.intermediate * built.finer == encoding.unit
+    converts_them = built.kernel.name == "HUMMING" and (built.fallback or built.finer > 1)
+    return encoding.zeros and one_group and converts_them
 
 
 def _other_fault(layer: Layer, stock: Built, opted_in: bool) -> str:
+    """What else is wrong with these sizes, in words. `opted_in` counts an uncertain tile too."""
     group, times = layer.encoding.unit, stock.finer
     if refined_blocks_overrun(*layer.sizes, layer.ranks, group // times, times):
         return "vLLM cannot cut blocks or groups finer when the last one is partial"
@@ -204,9 +223,8 @@ def stock_fault(layer: Layer, stock: Built, opted_in: bool = False) -> StockFaul
     """What is wrong with the layer as stock vLLM builds it, whichever fixes are on."""
     cut, other = _cuts_groups(layer, stock), _other_fault(layer, stock, opted_in)
     if cut and layer.encoding.values == "fp4":
-        sizes = (layer.sizes.intermediate, layer.ranks, layer.encoding.unit)
-        has_room = fits_whole_groups(*sizes, stock.created.intermediate) and not other
-        return StockFault(SPLIT_QUANT_GROUP if has_room else ALIGN_SHARDS, cut, SPLIT_QUANT_GROUP)
+        fix_id = SPLIT_QUANT_GROUP if _has_room(layer, stock) and not other else ALIGN_SHARDS
+        return StockFault(fix_id, cut, SPLIT_QUANT_GROUP)
     if not (cut or other):
         return None
     tile = None if cut else missed_tile(layer, stock)
@@ -214,6 +232,7 @@ def stock_fault(layer: Layer, stock: Built, opted_in: bool = False) -> StockFaul
 
 
 def _why_unfit(layer: Layer, built: Built | None) -> str:
+    """Why a plan may not use the sizes at which vLLM built this. Empty if it may."""
     if built is None or missed_tile(layer, built) or lone_zero_points(layer.encoding, built):
         return NO_SIZE
     if not built.kernel.known:
@@ -228,40 +247,66 @@ def _columns(layer: Layer) -> tuple[range, ...]:
     return tuple(columns_of(logical, ranks, rank, group) for rank in range(ranks))
 
 
-def _aligned(layer: Layer, build: Build, settings: Settings, reason: str) -> Plan | Refusal:
-    """At the smallest sizes that vLLM builds and the kernel takes."""
-    encoding, given, group = layer.encoding, layer.sizes.hidden, layer.encoding.unit
-    columns = _columns(layer)
+def _widths_to_try(layer: Layer, columns: range, settings: Settings) -> Iterator[int]:
+    """For a rank with these columns, the narrowest first."""
+    encoding, group = layer.encoding, layer.encoding.unit
     # Without that fix, Marlin would misread the scales of a rank of one integer group.
-    misread = encoding.packing != "plain" and "int4-w13-scales" in settings.disabled
+    misreads_one_group = encoding.packing != "plain" and "int4-w13-scales" in settings.disabled
+    for tile in (TILE, 2 * TILE):
+        width = padded_width(columns, group, tile)
+        yield 2 * width if misreads_one_group and width == group else width
+    if encoding.zeros and width == group:  # see `lone_zero_points`
+        yield 2 * width
 
-    def widths(own: range) -> Iterator[int]:
-        for tile in (TILE, 2 * TILE):
-            width = padded_width(own, group, tile)
-            yield 2 * width if misread and width == group else width
-        if encoding.zeros and width == group:
-            yield 2 * width
 
-    def narrowest(own: range, widest: Sizes, kernel: Kernel) -> int:
-        for width in widths(own):
+def _sizes_to_try(layer: Layer, settings: Settings) -> Iterator[Sizes]:
+    """For the fullest rank: with the checkpoint's own hidden size, and then with a padded one."""
+    given, fullest = layer.sizes.hidden, _columns(layer)[0]
+    padded = round_up(given, HIDDEN_TILE)
+    for hidden in (given, padded) if given % layer.encoding.unit == 0 else (padded,):
+        for width in _widths_to_try(layer, fullest, settings):
+            yield Sizes(hidden, width)
+
+
+def _rank_widths(
+    layer: Layer, build: Build, settings: Settings, widest: Sizes, kernel: Kernel
+) -> tuple[int, ...]:
+    """A rank with fewer columns than the fullest is narrower, if the same kernel takes that."""
+    if not kernel.own_widths or settings.widths is Widths.EQUAL:
+        return (widest.intermediate,) * layer.ranks
+
+    def narrowest(columns: range) -> int:
+        for width in _widths_to_try(layer, columns, settings):
             built = build(Sizes(widest.hidden, width)) if width < widest.intermediate else None
             if built and built.kernel == kernel and not _why_unfit(layer, built):
                 return width
         return widest.intermediate
 
+    return tuple(map(narrowest, _columns(layer)))
+
+
+def _aligned(layer: Layer, build: Build, settings: Settings, reason: str) -> Plan | Refusal:
+    """The plan with the smallest sizes that vLLM builds and the kernel takes."""
     obstacle = NO_SIZE
-    hiddens = ((given,) if given % group == 0 else ()) + (round_up(given, HIDDEN_TILE),)
-    for sizes in (Sizes(hidden, width) for hidden in hiddens for width in widths(columns[0])):
+    for sizes in _sizes_to_try(layer, settings):
         built = build(sizes)
-        if (why := _why_unfit(layer, built)) or built is None:
-            obstacle = obstacle if why == NO_SIZE else why
-        elif layer.obstacle:
-            return Refusal(ALIGN_SHARDS, reason, layer.obstacle)
-        else:
-            own = built.kernel.own_widths and settings.widths is not Widths.EQUAL
-            each = (narrowest(c, sizes, built.kernel) if own else sizes[1] for c in columns)
-            return Plan(ALIGN_SHARDS, reason, sizes.hidden, columns, tuple(each))
+        why_unfit = _why_unfit(layer, built)
+        if built and not why_unfit:
+            if layer.obstacle:
+                return Refusal(ALIGN_SHARDS, reason, layer.obstacle)
+            widths = _rank_widths(layer, build, settings, sizes, built.kernel)
+            return Plan(ALIGN_SHARDS, reason, sizes.hidden, _columns(layer), widths)
+        if why_unfit != NO_SIZE:  # Any other cause tells the operator more.
+            obstacle = why_unfit
     return Refusal(ALIGN_SHARDS, reason, obstacle)
+
+
+def _within_stock_padding(layer: Layer, stock: Built, reason: str) -> Plan | Refusal:
+    """The plan of `split-quant-group`: whole groups, in tensors of stock vLLM's own sizes."""
+    if layer.obstacle:
+        return Refusal(SPLIT_QUANT_GROUP, reason, layer.obstacle)
+    widths = (stock.created.intermediate,) * layer.ranks
+    return Plan(SPLIT_QUANT_GROUP, reason, layer.sizes.hidden, _columns(layer), widths)
 
 
 def _in_halves(layer: Layer, build: Build, settings: Settings, whole: Plan) -> Plan | None:
@@ -281,7 +326,7 @@ def _in_halves(layer: Layer, build: Build, settings: Settings, whole: Plan) -> P
 def _faster(
     layer: Layer, stock: Built, build: Build, halved: Build | None, settings: Settings, saved: bool
 ) -> Plan | None:
-    """For a layer that stock vLLM runs right, but on a slow kernel. docs/speed.md has the times."""
+    """The plan of `fast`, for a layer that runs right on a slow kernel."""
     room = stock.created.intermediate
     reason = f"{ALIGN}=fast, and {room} columns on a rank would run on a slower kernel"
     whole = _aligned(layer, build, settings, reason)
@@ -319,32 +364,33 @@ def plan(
     `halved` is `build` for the same weights in groups of half the size. `saved` says that the
     layer is loaded from shards which were saved padded.
     """
-    logical, ranks, group = layer.sizes.intermediate, layer.ranks, layer.encoding.unit
-    aligns, splits = (fix not in settings.disabled for fix in (ALIGN_SHARDS, SPLIT_QUANT_GROUP))
+    logical, ranks = layer.sizes.intermediate, layer.ranks
+    may_align = ALIGN_SHARDS not in settings.disabled
+    may_split = SPLIT_QUANT_GROUP not in settings.disabled
     opted_in = settings.align is Align.FAST and not layer.obstacle
     build = cache(build)
 
+    def aligned(reason: str) -> Plan | Refusal | None:
+        return _aligned(layer, build, settings, reason) if may_align else None
+
     if logical % ranks:
-        reason = f"the experts' {logical} columns do not divide among {ranks} ranks"
-    elif stock is None:
-        reason = f"stock vLLM refuses {logical // ranks} of the experts' columns on a rank"
-    else:
-        cut, other = _cuts_groups(layer, stock), _other_fault(layer, stock, opted_in)
-        room = stock.created.intermediate
-        reason = cut or other
-        if cut and layer.encoding.values == "fp4":
-            if not fits_whole_groups(logical, ranks, group, room):
-                if splits and not aligns:
-                    why = f"the {room} columns that vLLM allocates have no room for whole groups"
-                    return Refusal(SPLIT_QUANT_GROUP, cut, why)
-            elif not (other and aligns):  # vLLM's own padding has room for whole groups
-                if not splits:
-                    return None
-                if layer.obstacle:
-                    return Refusal(SPLIT_QUANT_GROUP, cut, layer.obstacle)
-                widths = (room,) * ranks
-                return Plan(SPLIT_QUANT_GROUP, cut, layer.sizes.hidden, _columns(layer), widths)
-        if not reason and stock.slow and opted_in and aligns:
-            found = _faster(layer, stock, build, halved, settings, saved)
-            return found and found._replace(for_speed=True)
-    return _aligned(layer, build, settings, reason) if reason and aligns else None
+        return aligned(f"the experts' {logical} columns do not divide among {ranks} ranks")
+    if stock is None:
+        return aligned(f"stock vLLM refuses {logical // ranks} of the experts' columns on a rank")
+
+    cut, other = _cuts_groups(layer, stock), _other_fault(layer, stock, opted_in)
+    if cut and layer.encoding.values == "fp4":
+        has_room = _has_room(layer, stock)
+        if has_room and not (other and may_align):
+            return _within_stock_padding(layer, stock, cut) if may_split else None
+        if not has_room and may_split and not may_align:
+            room = stock.created.intermediate
+            why = f"the {room} columns that vLLM allocates have no room for whole groups"
+            return Refusal(SPLIT_QUANT_GROUP, cut, why)
+    if cut or other:
+        return aligned(cut or other)
+
+    if stock.slow and opted_in and may_align:
+        faster = _faster(layer, stock, build, halved, settings, saved)
+        return faster and faster._replace(for_speed=True)
+    return None

@@ -6,7 +6,8 @@ from moepad.shared.layers import logical_experts
 
 
 def held_experts(layer: Any) -> range:
-    """By the layer's own map, without its spares. Empty on a rank of nothing but spares."""
+    """The experts that this rank holds by the layer's own map, without its spares. Empty on a rank
+    of nothing but spares."""
     count = logical_experts(layer.moe_config)
     places = layer.expert_map_manager.expert_map[:count].tolist()
     own = [expert for expert, place in enumerate(places) if place >= 0]

@@ -88,7 +88,8 @@ def _pads_bf16_for_trtllm(layer: Any, width: int) -> bool:
 
 
 def _after_loading(layer: RoutedExperts, kernel: Kernel, kind: formats.Kind) -> Sizes:
-    """As far as it bears on the kernel's tiles."""
+    """The sizes once vLLM has padded them after loading, as far as the kernel's tiles depend on
+    that."""
     config, key = layer.moe_config, (kernel.name, kind)
     hidden, width = config.hidden_dim, config.intermediate_size_per_partition
 

@@ -21,7 +21,7 @@ def of_changed_layers(fix_id: str, build: ModelBuild) -> Iterator[Fault]:
 
 
 def _of_stock_layer(layer: Any) -> tuple[str, Fault] | None:
-    """With the fix that it is for."""
+    """The fault of a layer that no fix has changed, with the fix that it is for."""
     if built.loses_zero_points_under_ep(layer):
         detail = "vLLM's Triton fallback for AWQ and GPTQ would crash on the zero points"
         fault = Fault(detail, "Drop --enable-expert-parallel", "zero-points-under-ep", missed=True)

@@ -32,7 +32,8 @@ def refusal(fix_id: str, reason: str, feature: str) -> fix_log.RefusedError:
 
 
 def server_flags(config: Any = None) -> dict[str, object]:
-    """As `obstacle` takes them. `config` is a VllmConfig, by default the current one."""
+    """The server's flags, in the form that `obstacle` takes. `config` is a VllmConfig, by default
+    the current one."""
     from vllm.config import get_current_vllm_config
 
     config = config or get_current_vllm_config()

@@ -19,7 +19,8 @@ def _is_rebuilt_by(parent: Any, name: str, module: Any) -> bool:
 
 @cache
 def watch(settle: Callable[[Any], None]) -> None:
-    """From now on. A module is complete when its parent takes it in."""
+    """Has `settle` called for each module that is completed from now on. A module is complete when
+    its parent takes it in."""
     from torch.nn.modules.module import register_module_module_registration_hook
 
     def taken_in(parent: Any, name: str, module: Any) -> None:

@@ -71,7 +71,7 @@ def _wrap_update(original: Function) -> Function:
 
 
 def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
-    """For a MoE model whose heads do not fit, and are not padded."""
+    """The message for a MoE model whose heads do not fit, and are not padded."""
     heads, groups = (
         model.model_arch_config.total_num_attention_heads,
         model.get_total_num_kv_heads(),

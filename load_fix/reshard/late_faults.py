@@ -50,6 +50,7 @@ def _of_rows(linear: Any, kernels: dict[str, Any]) -> str:
 
 
 def late_fault(linear: Any) -> str:
-    """Of the dimension that TP cuts. Empty if there is none."""
+    """Why the kernel would fail, after loading, on the dimension that TP cuts. Empty if there is
+    none."""
     fault = _of_columns if is_row_parallel(linear) else _of_rows
     return fault(linear, linear_kernels(method_of(linear)))

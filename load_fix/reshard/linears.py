@@ -29,7 +29,7 @@ def is_cut(module: object) -> bool:
 
 
 def cut_sizes(linear: Any) -> list[int]:
-    """Of the dimension that TP cuts: one size for each matrix that the layer stacks."""
+    """The sizes of the dimension that TP cuts, one for each matrix that the layer stacks."""
     if is_row_parallel(linear):
         return [linear.input_size]
     return list(getattr(linear, "output_sizes", [linear.output_size]))

@@ -39,7 +39,8 @@ def _keys(ranks: int, name: str, columns: range) -> dict[int, str]:
 
 
 def tell_of_stock_columns(config: MoEConfig, name: str) -> None:
-    """So that a rank that does reshard the layer need not wait in order to refuse."""
+    """Tells the other ranks that this one keeps stock vLLM's columns, so that a rank which reshards
+    the layer can refuse without waiting."""
     with suppress(Exception):
         _keys(config.tp_size, name, live_columns(config))
 
@@ -78,7 +79,8 @@ def _cover_check(
 
 
 def tell_of_columns(config: MoEConfig, name: str) -> Callable[[], None]:
-    """Of routed experts. Returns the check of the cover."""
+    """Tells the other ranks which of the routed experts' columns this one holds. Returns the check
+    of the cover."""
     keys = _keys(config.tp_size, name, live_columns(config))
     subject = f"{state_of(config).resharded_by}: {name}"
     return _cover_check(subject, keys, logical_intermediate(config), "the experts'")
@@ -87,7 +89,8 @@ def tell_of_columns(config: MoEConfig, name: str) -> Callable[[], None]:
 def when_loaded(
     fix_id: str, name: str, logical: int, columns: range, effect: str
 ) -> Callable[[], None]:
-    """For a layer that TP alone cuts. Its first tensor checks the cover, and logs the effect."""
+    """What to call when a layer that TP alone cuts gets its first tensor. It checks the
+    cover, and logs the effect."""
     from vllm.distributed import get_tensor_model_parallel_world_size
 
     keys = _keys(get_tensor_model_parallel_world_size(), name, columns)

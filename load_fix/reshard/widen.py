@@ -112,7 +112,7 @@ def is_method_of(layer: object, loader: Function) -> bool:
 
 
 def loader_of(parameter: Any) -> Function | None:
-    """Without the wrapper that holds tensors back to quantise."""
+    """The parameter's loader, without the wrapper that holds tensors back to quantise them."""
     from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
 
     loader = getattr(parameter, "weight_loader", None)
@@ -139,7 +139,7 @@ def precede_each(layer: Any, befores: Mapping[str, Before]) -> None:
 
 
 def wrap_loaders(layer: Any, wraps: Mapping[str, Wrap]) -> None:
-    """By the names of the layer's parameters."""
+    """Wraps the loader of each parameter that `wraps` names."""
     from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
     held_back = False

@@ -173,7 +173,8 @@ def _other_replica(client: _Client, seconds: float) -> list[ServerStatus]:
 def ask_servers(
     url: str, api_key: str | None = None, seconds: float = SECONDS
 ) -> list[ServerStatus]:
-    """From the metrics. A server in dev mode adds its layers' names and its log's lines."""
+    """Reads each server's state from the metrics. A server in dev mode adds its layers' names and
+    its log's lines."""
     client = _Client(url, api_key, seconds)
     servers = client.from_metrics() or [ServerStatus("", [], _NO_METRICS)]
     if not any(server.objections for server in servers):

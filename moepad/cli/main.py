@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _drop_unwritten_output() -> None:
-    """Or Python would try again as it exits, and print a traceback."""
+    """Discards what could not be written. Python would try again as it exits, and print a
+    traceback."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -53,7 +54,8 @@ def _drop_unwritten_output() -> None:
 
 
 def _stand_in_for_closed_streams() -> None:
-    """After `>&-` the exit code is still the answer. No file of ours may take a stream's number."""
+    """Points each closed stream at /dev/null, so that the exit code is still the answer. No file of
+    ours may take a stream's number."""
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)

@@ -16,7 +16,7 @@ _COLOURS = {Exit.FINE: "32", Exit.PROBLEM: "31", Exit.BAD_INPUT: "31", Exit.UNDE
 
 
 def check_writable(path: Path) -> None:
-    """Before the work, so that none of it is lost to a mistyped path."""
+    """Call this before the work, so that none of it is lost to a mistyped path."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise BadInputError(f"cannot write {path}: it is a folder, or in no writable one")
 

@@ -46,8 +46,8 @@ class ReportFiles:
 
     @classmethod
     def begin(cls, argv: Sequence[str], *flags: str, abbreviated: bool = False) -> "ReportFiles":
-        """Of the files that those flags name, the JUnit one first. It replaces what an earlier run
-        left in them before anything else can fail, or that could pass for this run's result."""
+        """Opens the files that those flags name, the JUnit one first. It replaces what an earlier
+        run left in them before anything else can fail, or that could pass for this run's result."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=abbreviated)
         for flag in flags:
             parser.add_argument(flag, type=Path, nargs="?")

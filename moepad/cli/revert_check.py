@@ -39,7 +39,7 @@ def _reason(checklist: Checklist, length: int) -> str:
 
 
 def _answer(check: RevertCheck) -> str:
-    """With the one reason that decides it."""
+    """The answer, with the one reason that decides it."""
     deciding = [each for each in check.checklists if each.exit_code == check.exit_code]
     first, others = deciding[0], len(deciding) - 1
     if check.exit_code == Exit.FINE:

@@ -30,7 +30,8 @@ def _statuses(core: Any) -> list[dict[str, Any]]:
 
 
 def offer(core: ModuleType) -> None:
-    """On the class: a spawned engine loads its plugins while it is being constructed."""
+    """Adds our method to the class, since a spawned engine loads its plugins while it is being
+    constructed."""
     if hasattr(core, "EngineCore"):
         setattr(core.EngineCore, METHOD, _statuses)
 

@@ -18,7 +18,7 @@ def _quantization_config(model: Any) -> dict[str, Any]:
 
 
 def serve_flags(config: Any) -> dict[str, Any]:
-    """By long name, without the dashes."""
+    """The flags that would give this config, by long name and without the dashes."""
     parallel, model = config.parallel_config, config.model_config
     dtype = str(model.dtype).removeprefix("torch.")
     flags = {

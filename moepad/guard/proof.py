@@ -104,7 +104,7 @@ def _environment() -> dict[str, str]:
 
 
 def read_result(stdout: str, stderr: str) -> Judgement:
-    """From what `moepad prove --json` printed."""
+    """The judgement in what `moepad prove --json` printed."""
     if not stdout.strip():
         cause = stderr.strip().rpartition("\n")[2] or "it printed nothing"
         return Judgement(UNKNOWN, f"prove could not tell: {cause[:300]}")

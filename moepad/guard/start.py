@@ -148,7 +148,7 @@ def _wrap_process(original: Function) -> Function:
 
 
 def _unseen(is_moe: bool) -> Judgement:
-    """Of a model that was loaded past both places where the guard looks."""
+    """The judgement of a model that was loaded past both places where the guard looks."""
     if not is_moe:
         return verdict.NO_EXPERTS
     words = "vLLM loaded the model without showing it to the guard"

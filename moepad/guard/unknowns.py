@@ -12,7 +12,7 @@ from moepad.shared.state import state_of
 
 
 def _is_padded(build: ModelBuild) -> bool:
-    """By vLLM, or by a fix. Without padding, no loader can get any wrong."""
+    """Whether vLLM or a fix has padded the model. Without padding, no loader can get any wrong."""
     paddings = (layer_padding(layer.moe_config, layer) for layer in build.layers)
     states = (state_of(getattr(each, "moe_config", each)) for each in build.model.modules())
     return any(each.hidden_pad or each.intermediate_pad for each in paddings) or any(
@@ -30,7 +30,7 @@ def _loaders(build: ModelBuild) -> Iterator[str]:
 
 
 def of(build: ModelBuild) -> Iterator[str]:
-    """For a model that has, or should have, routed experts."""
+    """What the guard does not know of a model that has, or should have, routed experts."""
     name, stages = (
         build.model_config.architecture,
         build.config.parallel_config.pipeline_parallel_size,

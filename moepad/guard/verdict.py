@@ -80,7 +80,8 @@ def _what_to_do(found: Found) -> str:
 
 
 def broken(left: Sequence[Found], excused: bool = False) -> Judgement:
-    """Of faults that are left. They stop the engine, unless all have consent or are `excused`."""
+    """The judgement of a model in which these faults are left. They stop the engine, unless all
+    have consent or are `excused`."""
     first_of_each = {each.id: each for each in reversed(left)}
     words = (
         f"{name}{'' if each.fault.certain else ' (possibly)'}: {each.fault.detail}. "
@@ -127,7 +128,7 @@ def _loads_no_real_weights(build: ModelBuild) -> bool:
 
 
 def judge(build: ModelBuild, found: Sequence[Found]) -> Judgement:
-    """Of a first load. `found` is what `find` gave."""
+    """The judgement of a first load. `found` is what `find` gave."""
     if getattr(build.model_config.multimodal_config, "mm_encoder_only", False):
         return NO_EXPERTS
     found = [each for each in found if not each.fault.on_reload]
@@ -151,6 +152,7 @@ def judge(build: ModelBuild, found: Sequence[Found]) -> Judgement:
 
 
 def judge_built(config: Any, model: Any) -> Judgement:
-    """For whatever builds a model, or a part of one, by itself. Nothing is logged or refused."""
+    """Judges a model, or a part of one, that its caller has built by itself. Nothing is logged or
+    refused."""
     build = building.built(config, config.model_config, model)
     return judge(build, list(find(build)))

@@ -61,7 +61,8 @@ def vllm_config(model: Any, parallel: Any, moe_backend: str, lora_rank: int, **m
 
 
 def hide_humming() -> None:
-    """Then integers get the kernels that they get on Ampere and Ada cards."""
+    """Hides Humming from vLLM, so that integers get the kernels that they get on Ampere and Ada
+    cards."""
     from vllm.utils import import_utils
 
     if has_humming := getattr(import_utils, "has_humming", None):

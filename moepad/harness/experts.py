@@ -6,7 +6,8 @@ import torch
 
 
 def load_tensor(experts: Any, name: str, shard_id: str, expert: int, tensor: torch.Tensor) -> None:
-    """Through the parameter's own loader. A name that the layer lacks is another writer's."""
+    """Loads the tensor through the parameter's own loader. A name that the layer lacks is another
+    writer's."""
     parameter = getattr(experts, name, None)
     if not hasattr(parameter, "weight_loader"):
         return

@@ -24,10 +24,10 @@ class Ranks(Protocol):
     """The ranks that this process runs, by their place in it."""
 
     def each(self, work: Callable[[int], T]) -> list[T]:
-        """For work without collectives."""
+        """Runs work that has no collectives on each rank."""
 
     def together(self, work: Callable[[int], T]) -> list[T]:
-        """For a call of a layer, which may be made more than once."""
+        """Runs a layer's call on each rank. The call may be made more than once."""
 
 
 class OwnRank:

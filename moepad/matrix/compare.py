@@ -77,7 +77,7 @@ def judge(
         elif found.worst_error > worst:
             worst, where = found.worst_error, f"token {found.worst_token}, {place}"
     runs = len({(output.mode, output.run) for output in outputs if output.mode != BEFORE_RELOAD})
-    count = f"NaN in {len(with_nan)} of {runs} run{'s' * (runs != 1)}"
+    count = f"NaN in {len(with_nan)} of {runs} {'run' if runs == 1 else 'runs'}"
     if with_nan:
         return Outcome("nan", count, None, runs, len(with_nan), nan_tokens=sorted(nan_tokens))
     if not outputs:

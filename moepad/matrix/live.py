@@ -13,7 +13,8 @@ Rpc = Callable[[str], list[Worker]]
 
 
 def post(url: str, body: dict[str, Any], timeout: float, **headers: str) -> Any:
-    """Straight to the server: a proxy from the environment could not reach a loopback address."""
+    """Posts straight to the server, since a proxy from the environment could not reach a loopback
+    address."""
     request = urllib.request.Request(
         url, json.dumps(body).encode(), {"Content-Type": "application/json", **headers}
     )

@@ -152,7 +152,8 @@ def run_cases(
 def as_they_finish(
     host: Host, cases: Sequence[Case], repeat: int | None = None, deadline: float | None = None
 ) -> Iterator[CaseResult]:
-    """So that no result waits behind a case that hangs. An error is raised after the last one."""
+    """Results in the order in which they finish, so that none waits behind a case that hangs. An
+    error is raised after the last one."""
     pool = ThreadPoolExecutor(host.lane.slots)
     try:
         running = [pool.submit(run_case, host, case, repeat, deadline) for case in cases]

@@ -68,7 +68,7 @@ def report_so_far(
     results: Sequence[CaseResult],
     why: str = "the run had not got to it",
 ) -> LaneReport:
-    """In the order of the plan."""
+    """The report of the cases that have finished, in the order in which they were listed."""
     by_id = {result.id: result for result in results}
     ordered = [by_id.pop(case.id, None) for case in plan.cases]
     renamed = iter(by_id.values())  # with --model, the server cases take other ids, in order

@@ -50,7 +50,7 @@ def check(
 
 
 def _card(gpu: str | None) -> tuple[Gpu, bool]:
-    """And whether it is modelled. If not, its chip is a placeholder."""
+    """The GPU, and whether it is modelled. If not, its chip is a placeholder."""
     if gpu == UNNAMED_GPU:
         return Gpu(UNNAMED_GPU, Chip.SM90), False
     try:
@@ -143,7 +143,7 @@ def _nearest_to_fitting(d: Deployment, ranks: int, pipelines: bool) -> Assessmen
 
 
 def _is_named(flag: str, result: Assessment) -> bool:
-    """As the cause of a finding, or as what keeps a fix from acting."""
+    """Whether a finding names the flag, as its cause or as what keeps a fix from acting."""
     said = (f"{each.detail} {each.plugin}".replace(",", " ") for each in result.findings)
     return any(flag in words.split() for words in said)
 

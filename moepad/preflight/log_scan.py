@@ -80,7 +80,7 @@ class _Scan:
 
 
 def scan(log: BinaryIO, signs: Signs) -> dict[str, Pod]:
-    """By name, those that have a start or a sign."""
+    """The pods that have a start or a sign, by name."""
     found = _Scan(signs)
     for line in lines_with(log, (_TRACEBACK, *_IN_A_TRACEBACK, *_ANCHORS, *server_log.MARKS)):
         found.read(line)

@@ -69,7 +69,7 @@ def installed_version() -> str | None:
 
 
 def release_of_image(image: str) -> Release:
-    """From a tag such as `v0.32.0-cu129` or `rocm7.1_vllm_0.32.0_20261001`."""
+    """The release in a tag such as `v0.32.0-cu129` or `rocm7.1_vllm_0.32.0_20261001`."""
     tag = image.partition("@")[0].rpartition("/")[2].partition(":")[2]
     start = "^v?|" if "vllm" in image.lower() else ""  # Another image's version may be its own.
     if found := re.search(
@@ -82,7 +82,7 @@ def release_of_image(image: str) -> Release:
 
 
 def resolve_release(asked: str | None) -> Release:
-    """Of the version that was asked for, or else of the installed one."""
+    """The release of the version that was asked for, or else of the installed one."""
     version = installed_version() if asked is None else asked.strip().lower()
     if version is None:
         return _by_default("vLLM is not installed")

@@ -49,7 +49,7 @@ def _fewer(experts: int, least: int, groups: int, ranks: int, only_usual: bool) 
 
 
 def _with_fewer_experts(config: Json, serve: Serve) -> Json:
-    """As few as the routing and the layout allow."""
+    """The config with as few experts as the routing and the layout allow."""
     config = copy.deepcopy(config)
     text = text_config(config)
     keys = [key for key in EXPERTS if isinstance(text.get(key), int) and text[key] > _FEWEST]

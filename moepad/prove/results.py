@@ -21,7 +21,7 @@ class Measurement(Outcome):
 
     @property
     def refused(self) -> bool:
-        """By the plugin, before any weight was read."""
+        """Whether the plugin refused it, before any weight was read."""
         return self.stage == "build" and self.detail.startswith("RefusedError")
 
     @property
@@ -72,7 +72,7 @@ class Proof:
         return worst([*codes, Exit.UNDETERMINED if self.problem else Exit.FINE])
 
     def as_report(self) -> LaneReport:
-        """In the shape of `verify`'s, with a case for each layer."""
+        """The proof in the shape of `verify`'s report, with a case for each layer."""
         cases, stocks = [], self.stock.by_name()
         for name, fixed in self.plugin.by_name().items():
             stock = stocks.get(name)

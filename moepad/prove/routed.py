@@ -164,7 +164,8 @@ class RoutedSubject:
         return shares.float(), ids
 
     def predict(self, states: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """In float32, with no padding and no sharding. Only the routing is vLLM's."""
+        """The reference's output, in float32 and with no padding or sharding. Only the routing is
+        vLLM's."""
         shares, ids = self._route(states, logits)
         x, early = states.float(), self._first.apply_router_weight_on_input
         output = torch.zeros_like(x)

@@ -96,7 +96,7 @@ def measure_all(
 
 
 def _price(command: Command) -> Iterator[str]:
-    """From `check`'s plan, where its rules reach."""
+    """What the padding costs by `check`'s plan, where its rules reach."""
     with suppress(CommandError):
         report = judge(command)
         if price := report.price:

@@ -57,7 +57,8 @@ def time_zero_fill(rank: int, folder: Path, job: Job, pairs: int) -> dict[str, A
 
 
 def _replayable(call: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """On a GPU, from a graph, as a server decodes. Python's time would hide the kernels'."""
+    """On a GPU, replays the call from a graph, as a server decodes. Python's time would hide the
+    kernels'."""
     if device.type != "cuda":
         return call
     graph = torch.cuda.CUDAGraph()

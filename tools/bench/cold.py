@@ -30,7 +30,7 @@ class ColdGraphs:
 def microseconds(
     graph: torch.cuda.CUDAGraph, target: torch.Tensor, values: Sequence[torch.Tensor]
 ) -> torch.Tensor:
-    """Of one replay for each of `values`, which is copied to `target` before it."""
+    """The time of one replay for each of `values`, which is copied to `target` before it."""
     pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in values]
     graph.replay()
     torch.cuda._sleep(_SPIN_CYCLES * len(values))

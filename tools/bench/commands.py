@@ -112,7 +112,7 @@ def _wall(words: list[object], runs: int = 1, **env: str) -> float:
 
 
 def _large_config(file: Path) -> Path:
-    """As ModelOpt writes one: a format for each projection of each expert."""
+    """Writes a config as ModelOpt does, with a format for each projection of each expert."""
     config = json.loads((MODELS / "minimax-m3.json").read_text())
     config["text_config"] |= {"num_hidden_layers": 60, "moe_layer_freq": [0] + [1] * 59}
     config["quantization_config"]["quantized_layers"] |= {

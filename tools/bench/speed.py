@@ -26,7 +26,7 @@ class Timed:
         )
 
     def us(self, tokens: int, *variants: str, key: str = "us") -> float:
-        """Of the fastest of those variants that run. NaN if none does."""
+        """The time of the fastest of those variants that run. NaN if none does."""
         times = self.entry[key][str(tokens)]
         return float(min(filter(None, map(times.get, variants)), default="nan"))
 

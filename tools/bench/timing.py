@@ -12,7 +12,7 @@ _SAMPLE_SECONDS = 0.004
 
 
 def seconds(call: Callable[[], Any], device: torch.device, calls: int = 1) -> float:
-    """For each call, with the device drained before and after."""
+    """The time of one call, with the device drained before and after."""
     wait: Callable[[], None] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()

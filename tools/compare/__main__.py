@@ -231,7 +231,7 @@ def compare_architectures(part: str, only: str, census: str) -> dict[str, Any]:
 
 
 def run_vendor(vendor: str, draws: int, only: str, census: str) -> dict[str, Any]:
-    """In a process of its own, because vLLM fixes its vendor at import."""
+    """Runs one part in a process of its own, because vLLM fixes its vendor at import."""
     with tempfile.TemporaryDirectory() as work:
         env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         command = [sys.executable, "-m", "tools.compare", f"--vendor={vendor}", f"--draws={draws}"]

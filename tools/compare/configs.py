@@ -21,7 +21,7 @@ _GIVEN = json.loads((FIXTURES / "architectures.json").read_text())
 
 
 class _RemoteConfig(PretrainedConfig):  # type: ignore[misc]
-    """For a model whose config class comes with its checkpoint."""
+    """Takes the place of a config class that comes with a model's checkpoint."""
 
     def __init__(self, **settings: Any) -> None:
         tables = {
@@ -35,7 +35,7 @@ def _letters(name: str) -> str:
 
 
 def _model_types() -> dict[str, str]:
-    """By architecture, and by the letters of the type's own name."""
+    """The model types, by architecture and by the letters of the type's own name."""
     types = {_letters(name): name for name in (*CONFIG_MAPPING, *_CONFIG_REGISTRY)}
     for name in ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_CAUSAL_LM"):
         table = getattr(modeling_auto, f"{name}_MAPPING_NAMES")

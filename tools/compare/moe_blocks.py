@@ -52,7 +52,7 @@ _GPU, _SPREAD = "b200", Layout(2, 2, expert_parallel=True)
 
 
 class _Enough(BaseException):
-    """Not an Exception, after which the survey would try again."""
+    """Ends a build. It is no Exception, since the survey would try again after one."""
 
 
 def _try(config: Json, serve: Serve, mocks: list[tuple[type, str]]) -> tuple[list[Any], list[Any]]:

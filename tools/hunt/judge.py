@@ -26,7 +26,7 @@ def read(file: Path) -> HuntResults:
 
 
 def keep(points: Sequence[HuntLayout], results: HuntResults, file: Path) -> None:
-    """Without the logs, for the test that holds `check` to the hardware."""
+    """Stores the results without their logs, for the test that holds `check` to the hardware."""
     rows = (results[point.id][side] for point in points for side in ("stock", "plugin"))
     brief = (
         {key: row[key] for key in _KEPT} | {"detail": _words(row), "effects": list(row["effects"])}

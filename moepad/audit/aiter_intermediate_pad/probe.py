@@ -72,7 +72,7 @@ def run_probe(host: Host, runs: int, mended_stand_in: bool = False) -> Probe:
     expected = runner.reference(host, job)
 
     def trial(env: Mapping[str, str]) -> dict[str, Any]:
-        """In a new process, since AITER reads its table once."""
+        """Runs the probe in a new process, since AITER reads its table once."""
         if expected.error:
             return _counts(Outcome("error", expected.error))
         group = runner.job_group(replace(job, expected=expected.value), {**STOCK, **env})

@@ -32,7 +32,8 @@ def _ranks(config: Any) -> list[int]:
 
 
 def _create_worker(config: Any) -> None:
-    """Without `init_device`. A platform or a `--worker-cls` may change vLLM in its constructor."""
+    """Constructs vLLM's worker, but does not call its `init_device`. A platform or a `--worker-cls`
+    may change vLLM in its constructor."""
     place = {"local_rank": 0, "rank": 0, "distributed_init_method": "", "is_driver_worker": True}
     WorkerWrapperBase(rpc_rank=0).init_worker([{"vllm_config": config, **place}])
 

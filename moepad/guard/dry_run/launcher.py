@@ -42,7 +42,7 @@ def _wrap_config(original: Function) -> Function:
 
 
 def _wrap_executor(_: Function) -> Function:
-    """For a program that makes its VllmConfig itself."""
+    """Starts the dry run in a program that makes its VllmConfig itself."""
     return lambda executor, vllm_config, *_, **__: _run(vllm_config)
 
 

@@ -96,10 +96,9 @@ def _log(error: BaseException) -> None:
 def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
     """It is `fatal`: the rank was not built."""
     _log(error)
-    where, faults = (
-        f"{'the draft model: ' * is_draft}{_layer(error)} on rank {rank}",
-        shown_by(error),
-    )
+    where, faults = f"{_layer(error)} on rank {rank}", shown_by(error)
+    if is_draft:
+        where = f"the draft model: {where}"
     if lacks_a_device(error):
         why = f"{where} cannot be built without a device"
     elif is_draft and not (faults or isinstance(error, RefusedError)):
@@ -110,7 +109,7 @@ def of_build(error: Exception, rank: int, is_draft: bool) -> Judgement:
 
 
 def of_flags(error: Exception) -> DryRunResult:
-    """For an error before there is a VllmConfig."""
+    """The result of an error that came before there was a VllmConfig."""
     if (faults := shown_by(error)) or isinstance(error, RefusedError):
         return DryRunResult((_crash(error, "these flags", faults),))
     if lacks_a_device(error):
@@ -128,7 +127,7 @@ def of_setting_up(error: Exception) -> DryRunResult:
 
 
 def finish(found: DryRunResult) -> NoReturn:
-    """On stdout, whatever the level of vLLM's log."""
+    """Prints the result on stdout, whatever the level of vLLM's log, and ends the process."""
     code = int(_WORST_FIRST.get(found.verdict, Exit.FINE))
     words = (each.words for each in found.judgements)
     for line in (*found.notes, *words, f"verdict: {found.verdict} (exit code {code})"):

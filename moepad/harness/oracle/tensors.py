@@ -90,7 +90,8 @@ def _fp4(matrix: Projection) -> Tensors:
 
 
 def stored(matrix: Projection) -> Tensors:
-    """By the last part of their names, in every writer's spelling. A layer takes those it has."""
+    """The matrix's tensors, by the last part of their names in every writer's spelling. A layer
+    takes those it has."""
     writers = {"int": _integers, "fp8": _fp8, "fp4": _fp4}
     write = writers.get(matrix.encoding.values, lambda plain: {"weight": plain.dense().bfloat16()})
     tensors = write(matrix) | ({} if matrix.bias is None else {"bias": matrix.bias})

@@ -121,7 +121,8 @@ def seeded_expert(
 
 
 def with_lowest_code(expert: Expert) -> Expert:
-    """As in a trained checkpoint, in every shard. Without it, Humming picks another kernel."""
+    """Puts the lowest code into every shard, as a trained checkpoint has it. Without it, Humming
+    picks another kernel."""
     for part in expert:
         if part.encoding.packing != "plain":
             part.codes[::8, ::32] = 0

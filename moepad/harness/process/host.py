@@ -173,7 +173,7 @@ class Host:
                 raise UndeterminedError(f"{what}: {words}") from None
 
     def versions(self) -> dict[str, str | None]:
-        """As the ranks find them, which this process's own path cannot promise."""
+        """The libraries' versions as the ranks find them, which may differ from this process's."""
         [found] = self.run(Group("moepad.harness.environment:versions_in_a_rank"))
         if found.error:
             raise UndeterminedError(f"vLLM could not be loaded: {found.error}")

@@ -93,7 +93,7 @@ def write(rank: int, scratch: Path, spec: Experts, folder: Path, dense: bool = F
 
 
 def _gpt_oss(folder: Path) -> Any:
-    """With Transformers' own dequantiser."""
+    """Loads the checkpoint with Transformers' own dequantiser."""
     from safetensors.torch import load_file
     from transformers import GptOssConfig, GptOssForCausalLM
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

@@ -92,7 +92,7 @@ def choose(problem: Problem, asked_dtype: str) -> tuple[str, str]:
         return CK_TILE
     kind = f"a{_SHORT[dtype]}_wfp4_bf16_t32x128"
     return (
-        f"flydsl_moe1_{kind}x256_w2{'_gui' * (dtype == FP8)}",
+        f"flydsl_moe1_{kind}x256_w2{'_gui' if dtype == FP8 else ''}",
         f"flydsl_moe2_{kind}x{128 if problem.inner % 256 else 256}_atomic_bnt2",
     )
 

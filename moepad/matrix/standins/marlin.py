@@ -20,7 +20,8 @@ def keep_packing(weights: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
 
 @stand_in(labels.MARLIN)
 def keep_fp4_layer(layer: Any, *_: Any, **__: Any) -> None:
-    """For compressed-tensors MXFP4, which vLLM does not pad. Marlin's tiles are 64 by 128."""
+    """Stands in for the repacking of compressed-tensors MXFP4, which vLLM does not pad. Marlin's
+    tiles are 64 by 128."""
     hidden, inner = layer.w2_weight.shape[1], 2 * layer.w2_weight.shape[2]
     require(hidden % 64 == inner % 64 == 0 == hidden * inner % 8192, "Invalid thread config")
 

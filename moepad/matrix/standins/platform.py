@@ -76,7 +76,8 @@ class Pretence:
 
 
 class LayerPlatform(Pretence, Platform):  # type: ignore[misc]
-    """For layers on the CPU. A platform that called itself the CPU would bypass `moe_forward`."""
+    """The platform for layers on the CPU. A platform that called itself the CPU would bypass
+    `moe_forward`."""
 
     _enum = PlatformEnum.OOT
     device_name = "cpu"

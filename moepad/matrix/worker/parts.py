@@ -73,7 +73,7 @@ def _seeded(name: str, *shape: int) -> torch.Tensor:
 
 
 def _load_gpt_oss_experts(model: Any, sign: int) -> None:
-    """Through the model's own loader, in the tensors of its BF16 checkpoint."""
+    """Loads the experts through the model's own loader, in the tensors of its BF16 checkpoint."""
     text = model.config
     hidden, inner = text.hidden_size, text.intermediate_size
     shapes = {

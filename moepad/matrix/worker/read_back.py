@@ -38,7 +38,7 @@ def _matrix(case: Case, experts: Any, stem: str, index: int) -> torch.Tensor:
 
 
 def _gate_and_up(case: Case, both: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """As each backend's kernel pairs them."""
+    """Splits the rows into gate and up, as the backend's kernel pairs them."""
     first, second = both.chunk(2, 1)
     if case.experts.quant == "gpt-oss":
         return both[:, ::2], both[:, 1::2]

@@ -73,7 +73,7 @@ def _in_words(layer: StockLayer) -> str:
 def with_speed_notes(
     d: Deployment, stock: StockLayer | None, aligned: StockLayer | None, findings: list[Finding]
 ) -> list[Finding]:
-    """For a layer that runs right, as `stock` or as `aligned`."""
+    """Adds the notes on speed, if the layer runs right as `stock` or as `aligned`."""
     plain, moved = aligned or stock, None
     if not plain or any(f.severity == "error" and not f.handled for f in findings):
         return findings

@@ -26,7 +26,8 @@ def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]
     for each in predicted:
         feature = obstacle(each.fix_id, flags | {"quantization": serve.quantization})
         why_not = why_inactive(each.fix_id, serve.env) or each.obstacle
-        why_not = why_not or (f"padding does not work with {plain(feature, 80)}" if feature else "")
+        if feature and not why_not:
+            why_not = f"padding does not work with {plain(feature, 80)}"
         words = f"the plugin does not mend it: {why_not}"
         if not why_not:
             words = f"the plugin mends it: {each.cure}"

@@ -60,13 +60,13 @@ class Assessment(NamedTuple):
 
     @property
     def padding_gib(self) -> float:
-        """On the GPU that loses most."""
+        """The padding on the GPU that has most of it."""
         layer = self.aligned or self.layer
         return max(layer.padding_gib) if layer else 0.0
 
     @property
     def weights_gib(self) -> float:
-        """On the fullest GPU, with the plugin."""
+        """The weights on the fullest GPU, with the plugin."""
         return weights_gib(self.d, self.aligned or self.layer)
 
 

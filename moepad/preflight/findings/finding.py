@@ -58,7 +58,7 @@ def size_refused(reason: str) -> Finding:
 
 
 def find(layer: StockLayer) -> list[Finding]:
-    """At most one finding for each id."""
+    """The layer's findings, at most one for each id."""
     found: dict[str, Finding] = {}
     for finding in (*_with_a_fix(layer), *_beyond_limits(layer), *_hazards(layer)):
         found.setdefault(finding.id, finding)

@@ -88,7 +88,7 @@ class Report:
 
     @property
     def weights_gib(self) -> float | None:
-        """On the fullest GPU."""
+        """The weights on the fullest GPU."""
         return self.result.weights_gib if self.result else None
 
     @cached_property
@@ -96,11 +96,11 @@ class Report:
         return [standing(each) for each in self.ranking]
 
     def place_of(self, other: Assessment) -> int:
-        """In the ranking, from 1. Layouts that tie share a place."""
+        """Its place in the ranking, from 1. Layouts that tie share a place."""
         return 1 + self._standings.index(standing(other))
 
     def verdict_of(self, other: Assessment) -> Verdict:
-        """Of another layout, under the same assumptions."""
+        """The verdict on another layout, under the same assumptions."""
         return replace(self, result=other).verdict
 
     def flags_for(self, other: Assessment) -> str:

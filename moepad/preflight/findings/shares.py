@@ -19,7 +19,8 @@ WHEN = {
 
 
 def _is_round_robin(d: Deployment) -> bool:
-    """In any other case vLLM falls back to consecutive experts."""
+    """Whether vLLM really places the experts round robin. If not, it falls back to consecutive
+    ones."""
     allowed = d.model.expert_groups > 1 and not d.serve.eplb
     renumbers = d.all2all in (All2All.NONE, All2All.DEEPEP_LL, All2All.NIXL)
     return allowed and renumbers and not d.serve.linear_placement

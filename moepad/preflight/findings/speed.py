@@ -72,7 +72,8 @@ def _fast_note(changes: list[str], won: list[Win], chosen: bool) -> Finding:
 
 
 def _ep_notes(d: Deployment, layer: StockLayer, state: str) -> Iterator[Finding]:
-    """Not with DP, where EP also changes how the tokens travel."""
+    """Advises EP where that was faster, but not with DP, where EP also changes how the tokens
+    travel."""
     fits = d.layout.shards == d.layout.tp <= d.model.experts
     wins = _wins(d, layer, state, "ep") if fits else []
     ways = [f"`{flags}` was {w.words}" for w in wins if (flags := _ep_flags(d, w.new_kernel))]

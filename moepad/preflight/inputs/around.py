@@ -53,7 +53,8 @@ class Around(NamedTuple):
     own: OwnLayers = OwnLayers()
 
     def quantised_at_load(self, quantization: str) -> "Around":
-        """With the groups that the heads' projections then have. They weigh what they did."""
+        """The same, with the groups that quantising at load gives the heads' projections. They
+        weigh what they did."""
         format = linear_format({}, {}, LinearPart(""), quantization)._replace(bits=UNQUANTISED.bits)
         heads = tuple((kind._replace(format=format), layers) for kind, layers in self.heads)
         return self._replace(heads=heads)
@@ -68,7 +69,7 @@ def _architecture(outer: Json, text: Json) -> tuple[str, Architecture | None]:
 
 
 def _layer_counts(text: Json, layers: int) -> dict[str, int]:
-    """Of a model whose layers are not all alike."""
+    """How many layers there are of each kind, in a model whose layers are not all alike."""
     pattern, kinds = word(text, "hybrid_override_pattern"), items(text, "layers_block_type")
     if pattern or kinds:
         marks = {"state": "m mamba linear_attention", "full": "* attention full_attention"}

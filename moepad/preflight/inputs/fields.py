@@ -30,7 +30,7 @@ def number(config: Json, *keys: str, default: int | None = None, least: int = 1)
 
 
 def word(config: Json, *keys: str) -> str:
-    """In lower case; empty if absent."""
+    """The text under the first of these keys, in lower case. Empty if there is none."""
     key = first_key(config, *keys)
     if key is None:
         return ""

@@ -29,7 +29,7 @@ _STATED = re.compile(r"(?<![a-z\d])(\d{1,7})\s*(mi?b|gi?b?)(?![a-z\d])", re.ASCI
 
 
 class Memory(NamedTuple):
-    """In GiB. The two differ where a name stands for GPUs of several sizes."""
+    """A GPU's memory in GiB. The two differ where a name stands for GPUs of several sizes."""
 
     least: float
     most: float

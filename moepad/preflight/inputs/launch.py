@@ -52,7 +52,7 @@ def docker_options(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[st
 
 
 def mounted(volumes: Sequence[str]) -> dict[str, str]:
-    """From `source:target[:mode]`."""
+    """Maps each target to its source, from volumes in the form `source:target[:mode]`."""
     parts = (volume.split(":") for volume in volumes)
     return {each[1]: each[0] for each in parts if len(each) > 1}
 
@@ -178,5 +178,6 @@ def _without_dynamos(words: Sequence[str]) -> tuple[str, ...]:
     kept, keep = [], True
     for word in words:
         keep = not known.DYNAMO_FLAG.match(word) if word.startswith(("-", "$")) else keep
-        kept += [word] if keep else []
+        if keep:
+            kept.append(word)
     return tuple(kept)

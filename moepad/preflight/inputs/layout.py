@@ -58,7 +58,8 @@ def rearrangements(like: Layout, ranks: int) -> Iterator[Layout]:
 
 
 def why_heads_unfit(model: Model, ranks: int) -> str:
-    """For a model whose heads the plugin does not pad. Empty if they fit."""
+    """Why the heads do not fit the ranks, in a model whose heads the plugin does not pad. Empty if
+    they fit."""
     if model.around.padded and model.around.heads:
         return ""
     if model.heads % ranks:

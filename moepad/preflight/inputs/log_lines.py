@@ -45,7 +45,7 @@ def _with_newlines(text: str) -> str:
 
 
 def _blocks(log: BinaryIO) -> Iterator[str]:
-    """Of whole lines."""
+    """The log in blocks of whole lines."""
     first, rest = log.read(CHUNK), ""
     chunks = chain([first], iter(lambda: log.read(CHUNK), b""))
     # A log that was emptied under a running server starts with zeros.
@@ -113,6 +113,7 @@ def _unwrapped(block: str, wanted: Sequence[str], outer: Line) -> Iterator[Line]
 
 
 def lines_with(log: BinaryIO, wanted: Sequence[str]) -> Iterator[Line]:
-    """In order. The others are passed over at the speed of a search."""
+    """The lines that have any of these words, in order. The others are passed over at the speed of
+    a search."""
     for block in _blocks(log):
         yield from _unwrapped(block, wanted, Line("", "", (), False))

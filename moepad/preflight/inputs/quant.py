@@ -69,7 +69,7 @@ class Quant(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        """Of the weights that the kernel gets."""
+        """The encoding of the weights that the kernel gets."""
         if self.storage is not Storage.INTEGERS:
             return _ENCODINGS.get(self.format) or _ENCODINGS[self.storage]
         packings: dict[Method, formats.Packing] = {Method.GPTQ: "gptq", Method.AWQ: "awq"}

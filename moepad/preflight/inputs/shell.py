@@ -84,7 +84,7 @@ class Script:
         return value
 
     def _output(self, node: Node) -> str:
-        """Of a command substitution."""
+        """What a command substitution prints, or a placeholder if that is not known."""
         commands, known = [], True
         waiting = list(node.named_children)
         while waiting:

@@ -18,7 +18,8 @@ _QUANTISED_TENSOR = re.compile(rb'experts[^"]{0,80}\.(qweight|weight_scale\w*|we
 
 
 def signs_of_quantisation(source: str) -> str | None:
-    """For a model whose config says nothing of it. Its tensors' names are proof, and an error."""
+    """The format that a model's name suggests, where its config says nothing of one. Its tensors'
+    names are proof, and an error."""
     path = Path(os.path.expanduser(source))
     folder = path if os.path.isdir(path) or not os.path.exists(path) else path.parent
     with suppress(OSError), open(folder / "model.safetensors.index.json", "rb") as index:

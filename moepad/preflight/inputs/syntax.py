@@ -42,7 +42,7 @@ def _parser() -> Any:
 
 
 def _tree(lines: Sequence[str]) -> tuple[Node, int | None]:
-    """And the index of the first line that it could not parse."""
+    """The tree, and the index of the first line that could not be parsed."""
     root = node = _parser().parse("\n".join([*lines, ""]).encode(errors="replace")).root_node
     while broken := next((child for child in node.children if child.has_error), None):
         node = broken

@@ -45,13 +45,13 @@ def _unit(d: Deployment, mlp: Mlp) -> int:
 
 
 def mlp_width(d: Deployment, mlp: Mlp, ranks: int) -> int:
-    """On each rank, with the plugin."""
+    """The MLP's width on each rank, with the plugin."""
     fits = ranks == 1 or mlp.size % (ranks * _unit(d, mlp)) == 0
     return mlp.size // ranks if fits else plan.dense_width(mlp.size, ranks)
 
 
 def vocab_rows(vocab: int, ranks: int) -> int:
-    """Of all ranks together, with the plugin."""
+    """The vocabulary's rows on all ranks together, with the plugin."""
     stock = round_up(vocab, plan.VOCAB_TILE)
     return round_up(vocab, plan.vocab_multiple(ranks)) if stock % ranks else stock
 
@@ -106,7 +106,7 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
         groups = "group" if each.mixer.has_state else "KV head"
         cure = f"each rank allocates {each.slots * each.slot_heads} {each.mixer.value} heads"
         if each.groups < each.heads:
-            cure += f" with {each.slots} {groups}{'s' * (each.slots > 1)}"
+            cure += f" with {each.slots} {groups}{'s' if each.slots > 1 else ''}"
         cure += f", and on {idle} of the ranks they are all zeros" if idle else ""
         obstacle = "its weights have activation ordering" if formats[each.mixer].ordered else ""
         if each.mixer is Mixer.MAMBA and formats[each.mixer].rows > 16:

@@ -72,7 +72,7 @@ def choose_backend(d: Deployment) -> Choice:
 
 
 def _lacks_bias(d: Deployment, name: Backend) -> str | None:
-    """From 0.36 vLLM asks."""
+    """Whether vLLM passes over the kernel because it takes no biases, as it does from 0.36."""
     if d.release < 36 or not d.model.family.bias:
         return None
     emulates = name is Backend.EMULATION and d.quant.storage is Storage.NVFP4

@@ -8,7 +8,7 @@ from moepad.shared.architectures import COVERED, REPLICATED_TOWERS
 
 
 def why_padding_may_not_suffice(d: Deployment) -> str | None:
-    """For a TP size that some layer does not suit: layers without rules may not suit it either."""
+    """Where a layer does not suit the TP size, layers without rules may not suit it either."""
     around = d.model.around
     if around.architecture in COVERED:
         return None

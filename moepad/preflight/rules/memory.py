@@ -38,7 +38,7 @@ def _mixer_weights(d: Deployment, kind: Heads, groups: int, heads: int) -> int:
 
 
 def _layers_bits(d: Deployment) -> float:
-    """Of all decoder layers, without their routed experts."""
+    """The bits of all decoder layers, without their routed experts."""
     around, ranks, matrices = d.model.around, d.layout.tp, 2 + d.model.gated
     own = around.own
     bits = own.whole_bits + own.cut_bits / ranks
@@ -79,7 +79,7 @@ def weights_gib(d: Deployment, layer: StockLayer | None) -> float:
 
 
 def kv_bytes(d: Deployment) -> float:
-    """For each token, at 16 bits, and with no sliding window."""
+    """The KV cache of one token, at 16 bits and with no sliding window."""
     _, keys, rotary = d.model.around.latent
     sizes = (
         layers * (keys + rotary if kind.mixer is Mixer.MLA else 2 * groups * kind.columns)

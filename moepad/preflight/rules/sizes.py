@@ -51,7 +51,7 @@ class StockLayer(NamedTuple):
 
     @property
     def built(self) -> Built:
-        """As the planner takes it."""
+        """This layer in the form that the planner takes."""
         d, name, unit = self.d, self.backend.name.value, self.d.quant.encoding.unit
         finer = falls_back(d) or refines_blocks(d)
         slow = finer and name == "TRITON"
@@ -77,7 +77,7 @@ class StockLayer(NamedTuple):
 
     @property
     def padding_gib(self) -> tuple[float, ...]:
-        """For each shard."""
+        """The padding of each shard."""
         if widths := self.own_widths:
             hidden, ranks = self.d.model.hidden, len(widths)
             lost = self.gib(self.allocated.hidden, sum(widths)) - self.gib(hidden, sum(self.live))
