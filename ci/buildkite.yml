@@ -1,4 +1,4 @@
-# Upload with `buildkite-agent pipeline upload ci/buildkite.yml`. Settings: docs/developing.md.
+# Upload with `buildkite-agent pipeline upload ci/buildkite.yml`. Settings: docs/ci.md.
 steps:
   - label: cpu lane
     key: cpu
@@ -72,5 +72,5 @@ steps:
     agents:
       queue: ${MOEPAD_CPU_QUEUE:-default}
     timeout_in_minutes: 240
-    artifact_paths: [.sweep/reports/*, docs/revert.md]
+    artifact_paths: [.sweep/reports/*, docs/results/releases.md]
     retry: *never

@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. Settings: docs/developing.md.
+# Copy to .github/workflows/. Settings: docs/ci.md.
 # Nothing here retries: that would hide a NaN that comes and goes.
 name: moepad
 
@@ -153,4 +153,4 @@ jobs:
           include-hidden-files: true
           path: |
             .sweep/reports/
-            docs/revert.md
+            docs/results/releases.md
