@@ -4,6 +4,7 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from moepad.cli import output
@@ -60,6 +61,8 @@ def _findings(findings: Sequence[Finding], verbose: bool) -> list[list[str]]:
 
 
 def _verdict(row: Row) -> str:
+    if row.verdict == "mended" and row.report.left_out:
+        return "checked-in-part"
     return "needs-plugin" if row.verdict == "clean" and row.report.needs_plugin else row.verdict
 
 
@@ -198,7 +201,7 @@ def _ranking(report: Report, verbose: bool) -> list[list[str]]:
             [
                 f"{place}=" if places[place] > 1 else str(place),
                 each.d.layout.name,
-                report.verdict_of(each).value,
+                _verdict(Row("", replace(report, result=each))),
                 layer.backend.name if layer else "-",
                 f"{layer.fullest.live} in {layer.fullest.allocated}" if layer else "-",
                 f"{each.padding_gib:.1f} GiB" if layer else "-",

@@ -137,7 +137,7 @@ def test_the_lane_script_and_the_summary_on_the_cpu_lane(checkout):
     assert "not tested:** b200" in run(checkout / "ci/summary.sh", MOEPAD_SKIP_LANES="b200").stdout
 
     assert run(checkout / "ci/lane.sh", "cpu", "typo", **settings).returncode == 2
-    assert not list(reports.iterdir())
+    assert not json.loads((reports / "cpu.json").read_text())["complete"]
     assert run(checkout / "ci/summary.sh").returncode == 3
 
 

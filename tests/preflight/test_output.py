@@ -31,7 +31,7 @@ def test_uneven_ranks_get_a_bar_each(model, run):
 
 def test_json(model, run):
     data = json.loads(run(model("deepseek-v4.1-flash"), FLASH_TP4, "--json")[1])
-    assert (data["schema"], data["verdict"], data["vllm"]) == (1, "not-modelled", "0.32.0")
+    assert (data["schema"], data["verdict"], data["vllm"]) == (1, "mended", "0.32.0")
     finding = data["findings"][0]
     assert finding.keys() == {
         "id",

@@ -43,5 +43,5 @@ def work(rank, folder, tasks, journal, lane, deadline):
 
     checkpoint.expert_tensors = spoiled
     if sabotage == "activation":
-        routed.activations.Activation.known = False
+        routed.activations.ReferenceActivation.known = False
     worker.work(rank, folder, tasks, journal, lane, deadline)

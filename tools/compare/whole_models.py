@@ -105,8 +105,8 @@ def _build(
         all2all_backend="allgather_reducescatter",
         distributed_executor_backend="mp",
     ).create_engine_config()
-    ranks = Turns(config, torch.device("meta"), layout.tp, layout.dp)
-    with set_current_vllm_config(config), ranks.rank(0):
+    meta = torch.device("meta")
+    with set_current_vllm_config(config), Turns(config, meta, layout.tp, layout.dp).rank(0):
         model = build_model(config, config.model_config)
         if (judgement := judge_built(config, model)).verdict not in (CLEAN, MENDED):
             raise fix_log.RefusedError(judgement.words)

@@ -21,7 +21,7 @@ WHEN = {
 
 def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]:
     serve = d.serve
-    model_draft = serve.draft and not serve.draft.startswith(("ngram", "suffix"))
+    model_draft = serve.draft_is_a_model
     flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
     for each in predicted:
         feature = obstacle(each.fix_id, flags | {"quantization": serve.quantization})

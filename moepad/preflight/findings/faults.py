@@ -1,6 +1,6 @@
 """When stock vLLM has a fault that one of the plugin's fixes is for, and when the fix mends it.
 
-A new fix needs one function here and its line in FAULTS. Docstrings go into docs/reference.md.
+A new fix needs one function here and its line in FAULTS. Docstrings go into the reference.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Findings that have no fix in the plugin and are more than a size's multiple.
 
-A function's name is its finding's id, and its docstring goes into docs/reference.md.
+A function's name is its finding's id, and its docstring goes into the reference.
 """
 
 from collections.abc import Callable

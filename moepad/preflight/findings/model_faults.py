@@ -1,6 +1,6 @@
 """Faults in a model's own code, or in its collectives, whatever kernel its experts get.
 
-A function's name is its finding's id, and its docstring goes into docs/reference.md.
+A function's name is its finding's id, and its docstring goes into the reference.
 """
 
 from collections.abc import Iterator

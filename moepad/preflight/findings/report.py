@@ -24,7 +24,6 @@ HOW_TO_TELL = (
     "moepad prove"
 )
 _NO_ERROR = "no known padding error on stock vLLM"
-EXIT_CODES = {Verdict.BROKEN: Exit.PROBLEM, Verdict.NOT_MODELLED: Exit.UNDETERMINED}
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,19 @@ class Report:
     def verdict(self) -> Verdict:
         if any(finding.is_fatal for finding in self.findings):
             return Verdict.BROKEN
-        if self.not_modelled:
+        if self._reasons_to_doubt:
             return Verdict.NOT_MODELLED
-        return self.result.verdict if self.result else Verdict.DENSE
+        if any(finding.severity == "error" for finding in self.findings):
+            return Verdict.MENDED  # of what was checked, even if a part was left out
+        if self.left_out:
+            return Verdict.NOT_MODELLED
+        return Verdict.CLEAN if self.result else Verdict.DENSE
 
     @property
     def exit_code(self) -> Exit:
-        return EXIT_CODES.get(self.verdict, Exit.FINE)
+        if self.verdict is Verdict.BROKEN:
+            return Exit.PROBLEM
+        return Exit.UNDETERMINED if self.not_modelled else Exit.FINE
 
     @property
     def strict_exit_code(self) -> Exit:
@@ -68,14 +73,19 @@ class Report:
         return self.result.findings if self.result else self.dense_findings
 
     @property
-    def not_modelled(self) -> str | None:
-        """Why the rules cannot establish that it runs right. None if they can."""
+    def _reasons_to_doubt(self) -> list[str]:
+        """Why even what was checked may have been judged wrongly."""
         no_rules = self.result.not_modelled if self.result else self.unreadable
         may_not_fit = (f for f in self.findings if (f.id, f.severity) == (DOES_NOT_FIT, "warning"))
-        reasons = [no_rules, *self.doubts, *(finding.detail for finding in may_not_fit)]
-        if self.left_out and not no_rules:
+        return list(filter(None, [no_rules, *self.doubts, *(f.detail for f in may_not_fit)]))
+
+    @property
+    def not_modelled(self) -> str | None:
+        """Why the rules cannot establish that it runs right. None if they can."""
+        reasons = self._reasons_to_doubt
+        if self.left_out and not (self.result and self.result.not_modelled):
             reasons.append(f"not checked: {'; '.join(self.left_out)}")
-        return "; ".join(filter(None, reasons)) or None
+        return "; ".join(reasons) or None
 
     @property
     def price(self) -> Price | None:
@@ -123,7 +133,7 @@ class Report:
         verdict, needed = self.verdict, self._ids("warning", handled=True)
         if verdict is Verdict.DENSE:
             return "no MoE layers, and TP divides the heads, the MLP and the vocabulary"
-        if verdict is Verdict.NOT_MODELLED:
+        if self.exit_code is Exit.UNDETERMINED:
             sentences = [f"cannot tell: {self.not_modelled}"]
             mended = (finding for finding in self.findings if finding.handled)
             needs = (each.id for each in mended if each.severity == "error" or each.needs_a_fix)

@@ -37,6 +37,10 @@ class Serve(NamedTuple):
     other_flags: Mapping[str, object] = {}
     """Those that have no bearing on the routed experts, by long name."""
 
+    @property
+    def draft_is_a_model(self) -> bool:
+        return bool(self.draft) and not self.draft.startswith(("ngram", "suffix"))
+
     def switch(self, name: str) -> bool | None:
         """One of vLLM's on-or-off variables; None if it is unset."""
         return self.env[name].lower() in ("1", "true") if name in self.env else None

@@ -129,14 +129,12 @@ def why_incomplete(d: Deployment) -> str | None:
 
 def open_questions(d: Deployment) -> Iterator[str]:
     """What the rules had to assume, so that their verdict is not established."""
-    model, draft = d.model, d.serve.draft
+    model = d.model
     if model.family is UNKNOWN:
         yield (
             f"the model type '{model.model_type}' is not known: assumed vLLM's common layer and "
             f"loader, {model.activation} experts without bias and {model.routing} routing"
         )
-    if draft and not draft.endswith("mtp") and not draft.startswith(("ngram", "suffix")):
-        yield f"the {plain(draft)} draft is a model of its own, and was not checked"
 
 
 def remarks(d: Deployment, backend: Backend | None) -> Iterator[str]:
