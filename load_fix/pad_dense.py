@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from moepad.load_fix.reshard import (
+    adapters,
     dense,
     faults,
     hidden_size,
@@ -23,7 +24,7 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 
 FIX = Fix(
     id=PAD_DENSE,
-    symptom="TP does not divide a MoE model's dense MLP or shared expert, or cuts its quantisation "
+    symptom="TP does not divide a dense MLP or a shared expert, or cuts its quantisation "
     "groups: `Failed to find a kernel that can implement the WNA16 linear layer`, `not divisible "
     "by`, or a crash in the first call; or either is cut under sequence parallelism, with no error",
     upstream="https://github.com/vllm-project/vllm/issues/12256",
@@ -35,6 +36,7 @@ FIX = Fix(
     ),
     patches=(
         *dense.PATCHES,
+        *adapters.PATCHES,
         *through_transformers.PATCHES,
         *whole_mlps.PATCHES,
         *saved_shards.PATCHES,

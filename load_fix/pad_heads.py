@@ -2,14 +2,22 @@
 
 from functools import partial
 
-from moepad.load_fix.reshard import head_counts, heads, saved_shards, through_transformers
+from moepad.load_fix.reshard import (
+    adapters,
+    head_counts,
+    heads,
+    kv_transfer,
+    own_code,
+    saved_shards,
+    through_transformers,
+)
 from moepad.shared.fix import Fix
 from moepad.shared.plan import PAD_HEADS
 from moepad.shared.signs import ModelPart, Sign, cut_in
 
 FIX = Fix(
     id=PAD_HEADS,
-    symptom="TP does not fit a MoE model's attention heads: `Total number of attention heads must "
+    symptom="TP does not fit the attention heads: `Total number of attention heads must "
     "be divisible by tensor parallel size`, or an assertion on its KV heads",
     upstream="https://github.com/vllm-project/vllm/issues/5367",
     retirement="vLLM takes a TP size that does not divide the heads",
@@ -21,8 +29,9 @@ FIX = Fix(
     ),
     patches=(
         *head_counts.PATCHES,
-        head_counts.EXPLAINING,
-        *heads.OF_MODELS,
+        *own_code.PATCHES,
+        *adapters.PATCHES,
+        *kv_transfer.PATCHES,
         *through_transformers.PATCHES,
         *saved_shards.PATCHES,
     ),

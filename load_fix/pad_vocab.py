@@ -32,7 +32,7 @@ def _wrap_init(original: Function) -> Function:
             return
         except AssertionError:
             ranks, padded = (getattr(layer, n, 1) for n in ("tp_size", "org_vocab_size_padded"))
-            if padded % ranks == 0 or not engine_setting("model_config.is_moe"):
+            if padded % ranks == 0 or not features.may_pad(engine_setting("model_config")):
                 raise
         reason = f"vLLM pads the vocabulary to {padded}, which {ranks} TP ranks do not divide"
         features.require_plain_server(PAD_VOCAB, reason)
@@ -49,7 +49,7 @@ def _wrap_init(original: Function) -> Function:
 
 FIX = Fix(
     id=PAD_VOCAB,
-    symptom="TP does not divide a MoE model's vocabulary: `... is not divisible by ...`",
+    symptom="TP does not divide the vocabulary: `... is not divisible by ...`",
     upstream="https://github.com/vllm-project/vllm/issues/31474",
     retirement="vLLM pads the vocabulary to a multiple of the TP size",
     signs=(

@@ -40,7 +40,7 @@ def _wrap_update(original: Function) -> Function:
 
 
 def _why_replicated(build: ModelBuild) -> str:
-    replicated = getattr(build.model, "use_data_parallel", False)
+    replicated = getattr(build.model, "use_data_parallel", True)  # Gemma-3 leaves it to its tower
     return vars(build.model_config.hf_config).get(_REASON, "") if replicated else ""
 
 
@@ -58,8 +58,7 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 
 FIX = Fix(
     id=REPLICATE_VISION,
-    symptom="TP does not divide the heads of a MoE model's vision tower: `... is not "
-    "divisible by ...`",
+    symptom="TP does not divide the heads of a vision tower: `... is not divisible by ...`",
     upstream="https://github.com/vllm-project/vllm/issues/24004",
     retirement="vLLM replicates such a tower by itself, as it does Kimi-K2.5's",
     signs=cut_in(ModelPart.VISION),

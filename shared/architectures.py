@@ -14,6 +14,10 @@ class Architecture(NamedTuple):
     """Whether vLLM's own code for it runs with more ranks than KV heads."""
     state: Mixer | None = None
     """Its layers that keep a state in place of a KV cache."""
+    dense: bool = False
+    """Whether it has no MoE layers."""
+    mtp: str = ""
+    """The architecture of its MTP draft, which has layers like its own."""
 
 
 # Wrong padding is silent. So an entry needs a whole engine that has matched TP1 and Transformers:
@@ -23,41 +27,71 @@ PADDED = {
     "MixtralForCausalLM": Architecture("Mixtral", "mixtral"),
     "Qwen2MoeForCausalLM": Architecture("Qwen1.5-MoE and Qwen2-MoE", "qwen2_moe"),
     "Qwen3MoeForCausalLM": Architecture("Qwen3-MoE", "qwen3_moe"),
-    "Qwen3NextForCausalLM": Architecture("Qwen3-Next", "qwen3_next", state=Mixer.GATED_DELTA_NET),
-    "Qwen3_5MoeForConditionalGeneration": Architecture(
-        "Qwen3.5-MoE", "qwen3_5_moe", state=Mixer.GATED_DELTA_NET
+    "Qwen3NextForCausalLM": Architecture(
+        "Qwen3-Next", "qwen3_next", state=Mixer.GATED_DELTA_NET, mtp="Qwen3NextMTP"
     ),
-    "Glm4MoeForCausalLM": Architecture("GLM-4.5 to 4.7", "glm4_moe"),
-    "Glm4MoeLiteForCausalLM": Architecture("GLM-4.7-Flash", "glm4_moe_lite", mla=True),
+    "Qwen3_5MoeForConditionalGeneration": Architecture(
+        "Qwen3.5-MoE", "qwen3_5_moe", state=Mixer.GATED_DELTA_NET, mtp="Qwen3_5MoeMTP"
+    ),
+    "Glm4MoeForCausalLM": Architecture("GLM-4.5 to 4.7", "glm4_moe", mtp="Glm4MoeMTPModel"),
+    "Glm4MoeLiteForCausalLM": Architecture(
+        "GLM-4.7-Flash", "glm4_moe_lite", mla=True, mtp="Glm4MoeLiteMTPModel"
+    ),
     "GptOssForCausalLM": Architecture("gpt-oss", "gpt_oss", replicates_kv=False),
     "DeepseekV2ForCausalLM": Architecture("DeepSeek-V2", "deepseek_v2", mla=True),
     "DeepseekV3ForCausalLM": Architecture(
-        "DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True
+        "DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True, mtp="DeepSeekMTPModel"
     ),
     "KimiK25ForConditionalGeneration": Architecture("Kimi-K2.5", "kimi_k25", mla=True),
     "MiniMaxM2ForCausalLM": Architecture("MiniMax-M2", "minimax_m2"),
-    "NemotronHForCausalLM": Architecture("Nemotron-H", "nemotron_h", state=Mixer.MAMBA),
-    "Gemma4ForConditionalGeneration": Architecture("Gemma-4", "gemma4"),
+    "NemotronHForCausalLM": Architecture(
+        "Nemotron-H", "nemotron_h", state=Mixer.MAMBA, mtp="NemotronHMTPModel"
+    ),
+    "Gemma4ForConditionalGeneration": Architecture("Gemma-4", "gemma4", mtp="Gemma4MTPModel"),
+    "LlamaForCausalLM": Architecture("Llama", "llama", dense=True),
+    "MistralForCausalLM": Architecture("Mistral", "mistral", dense=True),
+    "Qwen2ForCausalLM": Architecture("Qwen2", "qwen2", dense=True),
+    "Qwen3ForCausalLM": Architecture("Qwen3", "qwen3", dense=True),
+    "Qwen3_5ForConditionalGeneration": Architecture(
+        "Qwen3.5", "qwen3_5", state=Mixer.GATED_DELTA_NET, dense=True, mtp="Qwen3_5MTP"
+    ),
+    "GemmaForCausalLM": Architecture("Gemma", "gemma", dense=True),
+    "Gemma2ForCausalLM": Architecture("Gemma-2", "gemma2", dense=True),
+    "Gemma3ForCausalLM": Architecture("Gemma-3", "gemma3_text", dense=True),
+    "Gemma3ForConditionalGeneration": Architecture("Gemma-3", "gemma3", dense=True),
 }
+# The same holds for a draft, whose logits must have matched TP1's in tests/load_fix/test_drafts.py.
+DRAFTS = {
+    **{each.mtp: each for each in PADDED.values() if each.mtp},
+    **dict.fromkeys(
+        ("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3"),
+        PADDED["LlamaForCausalLM"],
+    ),
+    **dict.fromkeys(
+        ("Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM"),
+        PADDED["DeepseekV3ForCausalLM"],
+    ),
+}
+"""By the name of a draft's architecture, the one whose heads it has."""
 ANY_HIDDEN_SIZE = (*PADDED, "KimiK3ForConditionalGeneration")
 """Those that are right at a TP size which does not divide their hidden size. Kimi-K3 is, with
 `latent-moe-tail`."""
 COVERED = (
-    *PADDED,
+    *(name for name, each in PADDED.items() if not each.dense),
     *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM"),
     *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     *("KimiK3ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
     *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
 )
-"""Those whose every layer `check` has rules for. The sweep holds them to vLLM's own build."""
-CHECKED_LOADERS = (*COVERED, "DeepseekV41ForCausalLM", "Qwen3_5MoeForCausalLM")
+"""The MoE models whose every layer `check` has rules for. The sweep compares them with vLLM's."""
+CHECKED_LOADERS = (*PADDED, *COVERED, "DeepseekV41ForCausalLM", "Qwen3_5MoeForCausalLM")
 """Those whose weight loader is known to put each rank's share into padded tensors."""
 ALWAYS_FUSED_HIDDEN = (512, 1024, 2048, 4096)
 """The hidden sizes at which vLLM fuses norms with an AITER all-reduce that has disabled itself. At
 any other it takes that all-reduce for an old one, and stands down."""
 SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576)
 """The numbers of experts that vLLM has compiled DeepSeek-V4's router for."""
-REPLICATED_TOWERS = ("qwen3_5_moe", "qwen3_vl_moe", "glm4v_moe")
+REPLICATED_TOWERS = ("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "glm4v_moe", "gemma3")
 """By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
 
 COUNTS = {
@@ -139,7 +173,8 @@ def tower_misfit(outer: Config, ranks: int, kimi_copes: bool = True) -> str:
     it replicates Kimi-K2.5's by itself."""
     known = (*REPLICATED_TOWERS, *(["kimi_k25"] if not kimi_copes else []))
     tower = outer.get("vision_config") if outer.get("model_type") in known else None
-    heads = (("num_heads", "heads"), ("vt_num_attention_heads", "heads"))
+    keys = ("num_heads", "num_attention_heads", "vt_num_attention_heads")
+    heads = ((key, "heads") for key in keys)
     for key, words in (*heads, ("intermediate_size", "MLP columns")):
         if isinstance(tower, dict) and isinstance(size := tower.get(key), int) and size % ranks:
             return f"the vision tower's {size} {words} do not divide among {ranks} TP ranks"

@@ -6,13 +6,13 @@ from typing import Any
 
 from moepad.shared.fix import Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.formats import is_a
-from moepad.shared.layers import kinds_of_layers
+from moepad.shared.layers import engine_setting, kinds_of_layers
 from moepad.shared.patching import Hooks
 
 UTILS = "vllm.model_executor.model_loader.utils"
 _steps: dict[Step, list[Hooks]] = {}
 """Fixes may share a step. It runs once, until the last of them gives up."""
-_under_way = ContextVar("building", default=False)
+_under_way: ContextVar[ModelBuild | None] = ContextVar("building", default=None)
 
 
 def add(steps: Sequence[Step], owner: Hooks) -> None:
@@ -25,6 +25,12 @@ def _run(build: ModelBuild, *stages: Stage) -> None:
     for step in sorted(_steps, key=lambda step: step.stage):
         if step.stage in stages and not all(owner.abandoned for owner in _steps[step]):
             step.run(build)
+
+
+def current_model_config() -> Any:
+    """The ModelConfig of what is being built. vLLM builds a draft under its target's VllmConfig."""
+    build = _under_way.get()
+    return build.model_config if build else engine_setting("model_config")
 
 
 def built(config: Any, model_config: Any, model: Any) -> ModelBuild:
@@ -42,7 +48,8 @@ def _wrap_initialize(original: Function) -> Function:
         )
         if config is None:
             return original(*args, **kwargs)
-        build, token = ModelBuild(config, model_config or config.model_config), _under_way.set(True)
+        build = ModelBuild(config, model_config or config.model_config)
+        token = _under_way.set(build)
         try:
             _run(build, Stage.BEFORE)
             build = built(config, build.model_config, original(*args, **kwargs))

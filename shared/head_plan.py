@@ -28,6 +28,11 @@ class Mixer(str, Enum):
         return self in (Mixer.GATED_DELTA_NET, Mixer.MAMBA)
 
     @property
+    def is_cached(self) -> bool:
+        """Whether the KV cache or the state is laid out by head. MLA's is the same for all."""
+        return self is not Mixer.MLA
+
+    @property
     def fix_id(self) -> str:
         return PAD_MAMBA_HEADS if self.has_state else PAD_HEADS
 

@@ -22,3 +22,8 @@ def padded_heads(text: Config) -> PaddedHeads:
     record = text.get(KEY) or {"plans": [], "given": {}}
     plans = [HeadPlan(Mixer(mixer), *rest) for mixer, *rest in record["plans"]]
     return PaddedHeads(plans, record["given"])
+
+
+def plans_of(model: Any) -> list[HeadPlan]:
+    """Those that a ModelConfig has been padded by."""
+    return padded_heads(vars(model.hf_text_config)).plans if model else []

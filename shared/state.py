@@ -16,6 +16,17 @@ class Share(NamedTuple):
     columns: range
 
 
+class Axis(NamedTuple):
+    """One dimension of a matrix on one rank."""
+
+    logical: int
+    columns: range
+    """The checkpoint's, which come first. Zeros follow."""
+    width: int
+    ranks: int = 1
+    rank: int = 0
+
+
 class Reading(Enum):
     FAILED = "failed"
     """The check raised, so nothing is known of the padding."""
@@ -57,6 +68,8 @@ class LayerState(NamedTuple):
     """Whether weights have been converted for the kernel before. Only the first can be dummies."""
     stock_pad: int | None = None
     """The `intermediate_pad` that vLLM asked for, before we first lowered it."""
+    axes: tuple[Axis, ...] = ()
+    """Of a widened linear layer: the dimension that TP cuts, in each matrix that it stacks."""
     zero_fill: ZeroFill | None = None
     """Left by the weights' conversion for the kernel that is built next, which takes it."""
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.pad_experts.held import held_experts, in_words
-from moepad.load_fix.reshard.widen import Axis, widened
+from moepad.load_fix.reshard.widen import widened
 from moepad.shared import fix_log
 from moepad.shared.expert_shares import PAD_EXPERTS
 from moepad.shared.fix import Function, Patch
 from moepad.shared.layers import logical_experts, routed_layers
-from moepad.shared.state import state_of
+from moepad.shared.state import Axis, state_of
 
 if TYPE_CHECKING:
     from torch import Tensor

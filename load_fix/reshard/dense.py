@@ -16,12 +16,12 @@ from moepad.load_fix.reshard import features, finished, ranks
 from moepad.load_fix.reshard.late_faults import late_fault
 from moepad.load_fix.reshard.linears import LINEAR, cut_sizes, is_cut, is_row_parallel, widen_linear
 from moepad.load_fix.reshard.mlp import why_no_mlp
-from moepad.load_fix.reshard.widen import REFUSALS, Axis
+from moepad.load_fix.reshard.widen import REFUSALS
 from moepad.shared import fix_log
 from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.layers import engine_setting
 from moepad.shared.plan import ALIGN_SHARDS, DENSE_TILE, PAD_DENSE, dense_width
-from moepad.shared.state import state_of
+from moepad.shared.state import Axis, LayerState, remember, state_of
 
 _CUT_BLOCK = re.compile(r"(?:divisible by weight quantization block_k =|FP8.* divisible by) (\d+)")
 
@@ -95,6 +95,21 @@ def _settle(module: Any) -> None:
         _pad(records, name, fix_id, tile or DENSE_TILE, faults[-1])
 
 
+def _exchanges_its_columns(call: inspect.BoundArguments) -> bool:
+    """Whether the layer takes and gives whole tensors, as the projections of MTP's input do."""
+    given = call.arguments
+    return bool(given.get("gather_output")) or given.get("input_is_parallel") is False
+
+
+def _note_whole(linear: Any, size: int, refusal: str) -> None:
+    reason = f"TP cannot cut the {size} columns of {linear.prefix}"
+    features.require_plain_server(PAD_DENSE, f"{reason} ({refusal})")
+    fix_log.commit(PAD_DENSE)
+    remember(linear, LayerState(resharded_by=PAD_DENSE))
+    effect = f"TP cannot cut a projection of {size} columns, so each rank holds all of it"
+    fix_log.took_effect(PAD_DENSE, id(linear), effect)
+
+
 def _wrap_init(argument: str, original: Function) -> Function:
     signature = inspect.signature(original)
 
@@ -102,7 +117,7 @@ def _wrap_init(argument: str, original: Function) -> Function:
         as_given = dict(vars(linear))
         # A layer that stacks matrices is seen in its own constructor, not in that of its base.
         stacked = argument == "output_size" and "output_sizes" in as_given
-        if stacked or not engine_setting("model_config.is_moe"):
+        if stacked or not features.may_pad(engine_setting("model_config")):
             original(linear, *args, **kwargs)
             return
         call = signature.bind(None, *args, **kwargs)
@@ -128,6 +143,11 @@ def _wrap_init(argument: str, original: Function) -> Function:
                 raise
             refusal = " ".join(str(error).split())[:160].rstrip(".") or "vLLM refuses it"
         if not is_doubtful():
+            return
+        if refusal and _exchanges_its_columns(call) and fix_log.is_patched(PAD_DENSE):
+            call.arguments["disable_tp"] = True
+            build(linear, None)
+            _note_whole(linear, sizes[0], refusal)
             return
         if refusal:
             try:
@@ -155,7 +175,7 @@ def _leave_orphans(build: ModelBuild) -> None:
 
 def unmended_faults(build: ModelBuild) -> Iterator[Fault]:
     """While the fix is applied, it pads or refuses each of these as it is built."""
-    if fix_log.is_installed(PAD_DENSE) or not build.model_config.is_moe:
+    if fix_log.is_installed(PAD_DENSE) or not features.may_pad(build.config.model_config):
         return
     for linear in filter(is_cut, build.model.modules()):
         sizes = cut_sizes(linear)

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from moepad.shared import fix_log
+from moepad.shared.architectures import PADDED
 from moepad.shared.features import obstacle
 from moepad.shared.patching import module_exists
 
@@ -16,8 +17,8 @@ _FIELDS = {
     "model-impl": "model_config.model_impl",
     "quantization": "model_config.quantization",
     "weight-transfer-config": "weight_transfer_config.backend",
-    "speculative-config": "speculative_config.draft_model_config",
-    "kv-transfer-config": "kv_transfer_config.kv_connector",
+    "fully-sharded-loras": "lora_config.fully_sharded_loras",
+    "kv-offloading-backend": "cache_config.kv_offloading_backend",
     "kv-offloading-size": "cache_config.kv_offloading_size",
     "calculate-kv-scales": "cache_config.calculate_kv_scales",
     "decode-context-parallel-size": "parallel_config.decode_context_parallel_size",
@@ -31,6 +32,18 @@ def refusal(fix_id: str, reason: str, feature: str) -> fix_log.RefusedError:
     )
 
 
+def may_pad(model: Any) -> bool:
+    """Whether the layers around the experts may be padded, given a model's ModelConfig. A dense
+    model must be on the list."""
+    return bool(model) and (model.is_moe or model.architecture in PADDED)
+
+
+def draft_of(config: Any) -> Any:
+    """The draft's ModelConfig. None without a draft, and for n-grams, which need no model."""
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    return None if draft is config.model_config else draft
+
+
 def server_flags(config: Any = None) -> dict[str, object]:
     """The server's flags, in the form that `obstacle` takes. `config` is a VllmConfig, by default
     the current one."""
@@ -41,8 +54,10 @@ def server_flags(config: Any = None) -> dict[str, object]:
     for name, path in _FIELDS.items():
         with suppress(AttributeError):  # a feature that is off, or that this release lacks
             flags[name] = attrgetter(path)(config)
-    if flags.get("speculative-config") is config.model_config:  # n-grams, and no model
-        del flags["speculative-config"]
+    if draft_of(config):
+        flags["speculative-config"] = config.speculative_config.method
+    if transfer := getattr(config, "kv_transfer_config", None):
+        flags["kv-transfer-config"] = vars(transfer)
     if backend := flags.get("weight-transfer-config"):
         if backend == "sparse_nccl" and not module_exists(_SPARSE_PATCHES):
             backend = "sparse_nccl in this release"  # it writes straight into the parameters
@@ -50,6 +65,8 @@ def server_flags(config: Any = None) -> dict[str, object]:
     return flags
 
 
-def require_plain_server(fix_id: str, reason: str, config: Any = None) -> None:
-    if feature := obstacle(fix_id, server_flags(config)):
+def require_plain_server(
+    fix_id: str, reason: str, config: Any = None, cache_has_heads: bool = True
+) -> None:
+    if feature := obstacle(fix_id, server_flags(config), cache_has_heads):
         raise refusal(fix_id, reason, feature)

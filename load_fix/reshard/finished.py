@@ -26,7 +26,9 @@ def watch(settle: Callable[[Any], None]) -> None:
     def taken_in(parent: Any, name: str, module: Any) -> None:
         if module is not None:
             settle(module)
-        if _is_rebuilt_by(parent, name, module):
+        old_and_new = (parent._modules.get(name), module)
+        replaces_a_linear = all(is_a(type(each), "LinearBase") for each in old_and_new)
+        if replaces_a_linear or _is_rebuilt_by(parent, name, module):
             parent._modules[name] = module  # as torch is about to
             settle(parent)
 

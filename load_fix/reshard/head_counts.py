@@ -1,10 +1,11 @@
 """Tells vLLM of more heads than the checkpoint has, before it sizes anything from its config."""
 
+import operator
 from typing import Any
 
-from moepad.load_fix.reshard import features
+from moepad.load_fix.reshard import features, kv_transfer
 from moepad.shared import fix_log, padded_heads
-from moepad.shared.architectures import COUNTS, PADDED, read_heads
+from moepad.shared.architectures import COUNTS, DRAFTS, PADDED, Architecture, read_heads
 from moepad.shared.fix import Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.head_plan import HeadPlan, Heads, Mixer, plan_heads, working_sizes
 from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
@@ -12,8 +13,12 @@ from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
 CONFIG = "vllm.config.vllm"
 
 
+def _known(model: Any) -> Architecture | None:
+    return PADDED.get(model.architecture) or DRAFTS.get(model.architecture)
+
+
 def _kinds(model: Any) -> list[Heads]:
-    known, text = PADDED.get(model.architecture), model.hf_text_config.to_dict()
+    known, text = _known(model), model.hf_text_config.to_dict()
     if known is None or text.get("index_topk"):  # sparse attention has heads of its own
         return []
     return read_heads(known, model.hf_config.to_dict(), text, model.quantization or "")
@@ -41,46 +46,75 @@ def _plans(model: Any, ranks: int) -> tuple[list[HeadPlan], list[Heads]]:
     ], kinds
 
 
-def _pad(config: Any) -> None:
-    model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
-    if done := padded_heads.padded_heads(vars(model.hf_text_config)).plans:
+def _pad(model: Any, ranks: int) -> None:
+    """Once: vLLM copies a VllmConfig many times, and the copies share their ModelConfigs."""
+    if done := padded_heads.plans_of(model):
         if done[0].ranks != ranks:
             raise fix_log.RefusedError(
                 f"moepad: {done[0].mixer.fix_id}: this ModelConfig's heads are padded for "
                 f"TP{done[0].ranks}. Make a new one for TP{ranks}."
             )
         return
-    if ranks == 1 or not model.is_moe:
+    if ranks == 1 or not _known(model):
         return
     owner = PAD_HEADS if fix_log.is_patched(PAD_HEADS) else PAD_MAMBA_HEADS
     plans, kinds = fix_log.decide(owner, _plans, model, ranks) or ([], [])
-    for each in plans:
-        features.require_plain_server(each.mixer.fix_id, each.reason, config)
     if plans:
         _write(model.hf_text_config, plans, kinds)
         model.model_arch_config = model.get_model_arch_config()
 
 
+def _require_draft_to_follow(target: Any, draft: Any) -> None:
+    """MTP's layers are built from the target's config or from the draft's, or from both. Gemma-4's
+    also read the target's KV cache. So the two must hold the same heads in the same places."""
+    own, theirs = padded_heads.plans_of(target), padded_heads.plans_of(draft)
+    if not (plan := next(iter([*own, *theirs]), None)):
+        return
+    known, feature = _known(draft), f"a draft of the architecture {draft.architecture}"
+    if known is None:
+        raise features.refusal(plan.mixer.fix_id, plan.reason, feature)
+    places = ([each._replace(reason="") for each in plans] for plans in (own, theirs))
+    if known.mtp == draft.architecture and operator.ne(*places):
+        feature = "an MTP draft whose heads or their format differ from the model's"
+        raise features.refusal(plan.mixer.fix_id, plan.reason, feature)
+
+
+def _pad_engine(config: Any) -> None:
+    """vLLM builds a draft on the target's ranks, whatever its `draft_tensor_parallel_size`."""
+    target, draft = config.model_config, features.draft_of(config)
+    models = [target, draft] if draft else [target]
+    for model in models:
+        _pad(model, config.parallel_config.tensor_parallel_size)
+    plans = [plan for model in models for plan in padded_heads.plans_of(model)]
+    for plan in plans:
+        features.require_plain_server(plan.mixer.fix_id, plan.reason, config, plan.mixer.is_cached)
+    if draft:
+        _require_draft_to_follow(target, draft)
+    if cached := [plan for plan in plans if plan.mixer.is_cached]:
+        kv_transfer.require_handshake(config, cached[0])
+
+
 def _wrap_update(original: Function) -> Function:
     def try_verify_and_update_config(config: Any, *args: Any, **kwargs: Any) -> Any:
         if config.model_config is not None:
-            _pad(config)
+            _pad_engine(config)
         return original(config, *args, **kwargs)
 
     return try_verify_and_update_config
 
 
 def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
-    """The message for a MoE model whose heads do not fit, and are not padded."""
+    """The message for a model whose heads do not fit, and are not padded."""
     heads, groups = (
         model.model_arch_config.total_num_attention_heads,
         model.get_total_num_kv_heads(),
     )
-    if not model.is_moe or not heads or ranks in working_sizes(heads, groups, ranks):
+    if not heads or ranks in working_sizes(heads, groups, ranks):
         return None
     reason = f"{heads} attention heads with {groups} key-value heads do not fit {ranks} TP ranks"
     if model.runner_type == "draft":
-        return features.refusal(PAD_HEADS, reason, "--speculative-config")
+        feature = f"a draft of the architecture {model.architecture}"
+        return features.refusal(PAD_HEADS, reason, feature)
     return fix_log.RefusedError(
         f"moepad: {PAD_HEADS}: {reason}, and padded heads have not been shown to be right for "
         f"{model.architecture}. --tensor-parallel-size may be "
@@ -95,12 +129,16 @@ def _explain(error: Exception | None, model: Any, parallel: Any) -> None:
         isinstance(error, ValueError) and "heads" in str(error)
     ):
         ranks = parallel.tensor_parallel_size
-        if refusal := fix_log.decide(PAD_HEADS, _refusal, model, ranks):
+        if fix_log.is_patched(PAD_HEADS) and (
+            refusal := fix_log.decide(PAD_HEADS, _refusal, model, ranks)
+        ):
             raise refusal from error
 
 
 def _wrap_verify(original: Function) -> Function:
     def verify(model: Any, parallel_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if model.runner_type == "draft":  # which vLLM checks before there is a VllmConfig
+            _pad(model, parallel_config.tensor_parallel_size)
         try:
             return original(model, parallel_config, *args, **kwargs)
         except Exception as error:
@@ -114,11 +152,13 @@ def _explain_build(build: ModelBuild) -> None:
     _explain(build.error, build.model_config, build.config.parallel_config)
 
 
-PATCHES = (Patch(CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)),)
-EXPLAINING = Patch(
-    "vllm.config.model",
-    "ModelConfig.verify_with_parallel_config",
-    _wrap_verify,
-    ("self", "parallel_config"),
+PATCHES = (
+    Patch(CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)),
+    Patch(
+        "vllm.config.model",
+        "ModelConfig.verify_with_parallel_config",
+        _wrap_verify,
+        ("self", "parallel_config"),
+    ),
 )
 EXPLAINING_STEP = Step(Stage.FAILED, _explain_build)

@@ -4,9 +4,7 @@ Whatever TP cuts in such a layer is cut by slot, so its padded size tells the ch
 keys and values differ, where several slots have the same KV head.
 """
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.reshard import finished, ranks
@@ -19,26 +17,24 @@ from moepad.load_fix.reshard.linears import (
     widen_linear,
     widening_of_vector,
 )
-from moepad.load_fix.reshard.widen import Axis, Before, loader_of, precede_each
+from moepad.load_fix.reshard.widen import Before, loader_of, precede_each
 from moepad.shared import fix_log
-from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
+from moepad.shared.building import current_model_config
+from moepad.shared.fix import Fault, ModelBuild, Stage, Step
 from moepad.shared.formats import is_a
 from moepad.shared.head_plan import HeadPlan, Mixer
-from moepad.shared.layers import engine_setting
 from moepad.shared.padded_heads import padded_heads
-from moepad.shared.state import state_of
+from moepad.shared.state import Axis, state_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MODELS = "vllm.model_executor.models"
 
-
-def _plans(text: Any) -> dict[Mixer, HeadPlan]:
+def plans_by_mixer(text: Any) -> dict[Mixer, HeadPlan]:
     return {each.mixer: each for each in padded_heads(vars(text) if text else {}).plans}
 
 
-def _axis(plan: HeadPlan, rank: int, padded: int, keys: bool = False) -> Axis:
+def slot_axis(plan: HeadPlan, rank: int, padded: int, keys: bool = False) -> Axis:
     size = padded // plan.padded[0]
     held, count = plan.held(rank), plan.groups * plan.parts
     if keys:
@@ -50,14 +46,14 @@ def _axis(plan: HeadPlan, rank: int, padded: int, keys: bool = False) -> Axis:
 def _plan_for(module: Any, output: Any) -> HeadPlan | None:
     from vllm.model_executor.models.utils import extract_layer_index
 
-    text = engine_setting("model_config.hf_text_config")
-    plans = _plans(text)
+    text = getattr(current_model_config(), "hf_text_config", None)
+    plans = plans_by_mixer(text)
     if is_a(type(module), "MambaBase"):
         return next((each for each in plans.values() if each.mixer.has_state), None)
     if not any(is_a(type(each), "AttentionLayerBase") for each in module.modules()):
         return None
     full = plans.get(Mixer.GLOBAL_ATTENTION)
-    if full and text.layer_types[extract_layer_index(output.prefix)] == "full_attention":
+    if text and full and text.layer_types[extract_layer_index(output.prefix)] == "full_attention":
         return full
     return plans.get(Mixer.ATTENTION) or plans.get(Mixer.MLA)
 
@@ -86,7 +82,7 @@ def _widen_vectors(
     for key, owner in {"": module, **norms}.items():
         befores = {}
         for own, vector in owner.named_parameters(recurse=False):
-            axis = _axis(plan, rank, len(vector) * plan.ranks, keys=key == "k_norm")
+            axis = slot_axis(plan, rank, len(vector) * plan.ranks, keys=key == "k_norm")
             before = widening_of_vector(f"{plan.mixer.fix_id}: {name}.{key or own}", axis, note)
             if key and not plan.mixer.has_state:
                 before = _keeping_the_mean(owner, plan, before)
@@ -96,10 +92,20 @@ def _widen_vectors(
     follow_heads(module, name, plan, {module, *norms.values()})
 
 
+def _unwidened(module: Any) -> dict[str, Any]:
+    """Its linear layers that follow the heads. Qwen3.5 replicates `in_proj_ba` when quantised."""
+    linears = (
+        (key, each) for key, each in module.named_children() if is_cut(each) or key == "in_proj_ba"
+    )
+    return {key: linear for key, linear in linears if not state_of(linear).share}
+
+
 def _settle(module: Any) -> None:
+    """It is called again if the model replaces one of the linear layers, as EAGLE3 does."""
     output = next((each for each in module.children() if is_row_parallel(each)), None)
-    if output is None or not is_cut(output) or state_of(output).share:
+    if output is None or not is_cut(output) or not (linears := _unwidened(module)):
         return
+    is_new = not state_of(output).share
     if (plan := _plan_for(module, output)) is None:
         return
     fix_id, rank, name = plan.mixer.fix_id, output.tp_rank, output.prefix.rpartition(".")[0]
@@ -110,20 +116,20 @@ def _settle(module: Any) -> None:
         f", padded with zeros to {plan.slots * each}" if plan.slots > len(held) else ""
     )
     note = ranks.when_loaded(fix_id, name, plan.groups * plan.parts, held, effect)
-    for key, linear in module.named_children():
-        if is_cut(linear) or key == "in_proj_ba":  # which Qwen3.5 replicates when quantised
-            sizes, qkv = cut_sizes(linear), is_a(type(linear), "QKVParallelLinear")
-            if key == "conv1d" and plan.mixer is Mixer.GATED_DELTA_NET:
-                sizes = [module.key_dim, module.key_dim, module.value_dim]
-            axes = [_axis(plan, rank, size, qkv and n > 0) for n, size in enumerate(sizes)]
-            widen_linear(linear, fix_id, axes, note)
-    _widen_vectors(module, name, plan, rank, note)
+    for key, linear in linears.items():
+        sizes, qkv = cut_sizes(linear), is_a(type(linear), "QKVParallelLinear")
+        if key == "conv1d" and plan.mixer is Mixer.GATED_DELTA_NET:
+            sizes = [module.key_dim, module.key_dim, module.value_dim]
+        axes = [slot_axis(plan, rank, size, qkv and n > 0) for n, size in enumerate(sizes)]
+        widen_linear(linear, fix_id, axes, note)
+    if is_new:
+        _widen_vectors(module, name, plan, rank, note)
 
 
 def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
     """A layer that was built at the padded size, and missed, would load other heads' weights."""
     owners = (m for m in model.modules() if any(state_of(each).share for each in m.children()))
-    widened = {each for owner in owners for each in owner.modules()}
+    widened = {each for owner in owners if not _unwidened(owner) for each in owner.modules()}
     fix_ids = {mixer.has_state: mixer.fix_id for mixer in plans}
     for name, module in model.named_modules():
         fix_id = fix_ids.get(is_a(type(module), "MambaBase"))
@@ -135,82 +141,23 @@ def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
 
 
 def _watch(build: ModelBuild) -> None:
-    if _plans(build.config.model_config.hf_text_config):
+    if plans_by_mixer(build.model_config.hf_text_config):
         finished.watch(_settle)
 
 
 def _check(build: ModelBuild) -> None:
     from vllm.distributed import get_tensor_model_parallel_world_size
 
-    plans = _plans(build.config.model_config.hf_text_config)
+    plans = plans_by_mixer(build.model_config.hf_text_config)
     if plans and get_tensor_model_parallel_world_size() > 1:  # `prove` surveys the model unsharded
         _require_all_widened(build.model, plans)
 
 
 def faults(fix_id: str, build: ModelBuild) -> Iterator[Fault]:
     """The process that padded the config may have had the fix, where this one has not."""
-    for each in _plans(build.config.model_config.hf_text_config).values():
+    for each in plans_by_mixer(build.model_config.hf_text_config).values():
         if each.mixer.fix_id == fix_id:
             yield Fault(each.reason, f"Use {UNPADDED}")
 
 
-class _HeadCount(int):
-    """A padded number of heads, for a constructor that sizes them as `hidden_size // heads`."""
-
-    head_dim: int
-
-    def __rfloordiv__(self, _: int) -> int:
-        return self.head_dim
-
-
-def _wrap_deriving(original: Function) -> Function:
-    signature = inspect.signature(original)
-
-    def init(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
-        plan = _plans(engine_setting("model_config.hf_text_config")).get(Mixer.ATTENTION)
-        if plan:
-            count = call.arguments["num_heads"] = _HeadCount(call.arguments["num_heads"])
-            count.head_dim = call.arguments["hidden_size"] // plan.heads
-        original(*call.args, **call.kwargs)
-        for module in args[0].modules() if plan else ():
-            own = vars(module)
-            own |= {key: int(value) for key, value in own.items() if type(value) is _HeadCount}
-
-    return init
-
-
-def _wrap_sinks(original: Function) -> Function:
-    """In most releases gpt-oss slices its sinks itself, with no loader."""
-
-    def load_weights(
-        model: Any, weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any
-    ) -> Any:
-        from vllm.distributed import get_tensor_model_parallel_rank
-
-        plan = _plans(model.config).get(Mixer.ATTENTION)
-        sinks = (each for name, each in model.named_parameters() if name.endswith("sinks"))
-        # A reload gives a loader to every parameter, but only this fix's is wrapped.
-        if not plan or any(hasattr(loader_of(each), "__wrapped__") for each in sinks):
-            return original(model, weights, *args, **kwargs)
-        axis = _axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
-        widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)
-
-        def widened() -> Iterator[tuple[str, Any]]:
-            for name, tensor in weights:
-                yield name, widen({"loaded_weight": tensor}) if name.endswith("sinks") else tensor
-
-        return original(model, widened(), *args, **kwargs)
-
-    return load_weights
-
-
 STEPS = (Step(Stage.BEFORE, _watch), Step(Stage.CHECK, _check))
-_deriving = functools.partial(
-    Patch, wrap=_wrap_deriving, reads=("self", "hidden_size", "num_heads"), optional=True
-)
-OF_MODELS = (
-    _deriving(f"{_MODELS}.granitemoe", "GraniteMoeAttention.__init__"),
-    _deriving(f"{_MODELS}.qwen2_moe", "Qwen2MoeAttention.__init__"),
-    Patch(f"{_MODELS}.gpt_oss", "GptOssModel.load_weights", _wrap_sinks, ("self", "weights"), True),
-)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.reshard.features import UNPADDED
-from moepad.load_fix.reshard.widen import Axis, Before, precede_each, widened
+from moepad.load_fix.reshard.widen import Before, precede_each, widened
 from moepad.shared import fix_log
 from moepad.shared.formats import is_a, orders_activations
 from moepad.shared.layers import method_of
-from moepad.shared.state import LayerState, Share, remember
+from moepad.shared.state import Axis, LayerState, Share, remember
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,7 +103,8 @@ def widen_linear(linear: Any, fix_id: str, axes: Sequence[Axis], note: Callable[
         # A method may repeat the scales of a block for each of its rows, as it loads them.
         blocks = (size for size in _BLOCKS if "scale" in name and _keeps_whole(axes, size))
         befores[name] = _widening(f"{subject}.{name}", axes, dim, (step, *blocks), whole, note)
-    remember(linear, LayerState(Share(axes[0].logical, axes[0].columns), fix_id))
+    share = Share(axes[0].logical, axes[0].columns)
+    remember(linear, LayerState(share, fix_id, axes=tuple(axes)))
     precede_each(linear, befores)
 
 

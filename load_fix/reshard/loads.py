@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from moepad.load_fix.reshard import ranks, saved_shards
 from moepad.load_fix.reshard.features import server_flags
 from moepad.load_fix.reshard.halves import repeated
-from moepad.load_fix.reshard.widen import Axis, Before, loaders_of, precede_each, preceded, widened
+from moepad.load_fix.reshard.widen import Before, loaders_of, precede_each, preceded, widened
 from moepad.shared import fix_log
 from moepad.shared.features import load_obstacle
 from moepad.shared.formats import Encoding, weight_and_scale
@@ -24,7 +24,7 @@ from moepad.shared.layers import (
     matrix_tensors,
 )
 from moepad.shared.protocols import RoutedExperts
-from moepad.shared.state import remember, state_of
+from moepad.shared.state import Axis, remember, state_of
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,27 +9,17 @@ from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from fractions import Fraction
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from moepad.load_fix.lora_columns import padded
 from moepad.shared.fix import Function
+from moepad.shared.state import Axis
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 REFUSALS = (ValueError, AssertionError, NotImplementedError)
 """How vLLM turns a size down. Anything else, such as running out of memory, is not about that."""
-
-
-class Axis(NamedTuple):
-    """One dimension of a matrix on one rank."""
-
-    logical: int
-    columns: range
-    """The checkpoint's, which come first. Zeros follow."""
-    width: int
-    ranks: int = 1
-    rank: int = 0
 
 
 def widened(

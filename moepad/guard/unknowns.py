@@ -30,12 +30,13 @@ def _loaders(build: ModelBuild) -> Iterator[str]:
 
 
 def of(build: ModelBuild) -> Iterator[str]:
-    """What the guard does not know of a model that has, or should have, routed experts."""
+    """What the guard does not know of a model that is padded, or should have routed experts."""
     name, stages = (
         build.model_config.architecture,
         build.config.parallel_config.pipeline_parallel_size,
     )
-    if not build.layers and not (stages > 1 and name in CHECKED_LOADERS):  # a stage may have none
+    stage_may_have_none = stages > 1 and name in CHECKED_LOADERS
+    if build.model_config.is_moe and not build.layers and not stage_may_have_none:
         yield f"the experts of {name} are not in vLLM's own MoE layer"
     try:
         for layer in build.layers:

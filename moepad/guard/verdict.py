@@ -137,7 +137,7 @@ def judge(build: ModelBuild, found: Sequence[Found]) -> Judgement:
     if left := [each for each in found if each.is_left]:
         deferred = all(fix_log.is_installed(each.fix_id) for each in left)
         result = broken(left, excused=deferred and _loads_no_real_weights(build))
-    elif not (build.layers or build.model_config.is_moe):
+    elif not (build.layers or build.model_config.is_moe or found):
         return NO_EXPERTS
     elif reasons := [*(each.fault.detail for each in doubts), *unknowns.of(build)]:
         mended = ", ".join(dict.fromkeys(each.id for each in found))

@@ -15,12 +15,13 @@ from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.gpu_memory import memory_of
 from moepad.preflight.inputs.gpus import Gpu, UnknownGpuError, resolve_gpu
 from moepad.preflight.inputs.layout import Layout
-from moepad.preflight.inputs.model import Model, read_model
+from moepad.preflight.inputs.model import Model, read_dense_model, read_model
 from moepad.preflight.inputs.serve import MOST_GPUS, Serve
 from moepad.preflight.inputs.source import load_config, signs_of_quantisation
 from moepad.preflight.names import Chip
 from moepad.preflight.releases import release_of_image, resolve_release
 from moepad.preflight.rules.at_load import deployment
+from moepad.preflight.rules.coverage import left_out
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.scope import check_backend_name, open_questions, remarks
 from moepad.preflight.text import plain
@@ -92,10 +93,8 @@ def judge(
         experts = read_model(config, with_draft=bool(serve.draft))
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
-    if experts is None:  # unless what was not understood names another model
-        doubted = tuple(asked.place.doubts)
-        findings = tuple(dense_findings(config, serve.layout.tp))
-        return Report(name, assumptions=doubted, doubts=doubted, dense_findings=findings)
+    if experts is None:
+        return _judge_dense(name, config, asked, gpu, release.minor)
 
     card, modelled = named or _card(None)
     notes = [release.assumption] if release.assumption else []
@@ -133,6 +132,18 @@ def judge(
         release_assumed=release.assumption is not None,
         doubts=tuple(doubts),
     )
+
+
+def _judge_dense(name: str, config: Json, asked: Command, gpu: str | None, release: int) -> Report:
+    """It needs no GPU. If one is named, the weights must fit it."""
+    card, modelled = _card(UNNAMED_GPU if gpu is None else gpu)
+    serve = asked.serve._replace(other_flags=asked.line.others)
+    d = deployment(read_dense_model(config), card, release, serve)
+    d = replace(d, memory=memory_of(gpu, card) if modelled else None)
+    findings, doubts = tuple(dense_findings(d)), list(asked.place.doubts)
+    if any(finding.handled for finding in findings):  # or stock vLLM runs it, as it always has
+        doubts += (f"not checked: {part}" for part in left_out(d))
+    return Report(name, assumptions=tuple(doubts), doubts=tuple(doubts), dense_findings=findings)
 
 
 def _nearest_to_fitting(d: Deployment, ranks: int, pipelines: bool) -> Assessment | None:

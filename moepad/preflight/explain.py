@@ -94,8 +94,9 @@ def _cure(report: Report, finding: Finding) -> str:
 
 def _doubt(fault: Known, start: Start, report: Report | None) -> str:
     """Why the plugin's fix for this error may not apply to this model."""
-    if fault.id in plan.WHOLE_MODEL and report and not (report.result or report.unreadable):
-        return "the plugin does not mend it: it pads only MoE models"
+    dense = report and not (report.result or report.unreadable)
+    if fault.id in plan.WHOLE_MODEL and dense and start.architecture not in PADDED:
+        return "the plugin does not mend it: it pads only some dense architectures"
     untried = start.architecture and start.architecture not in ANY_HIDDEN_SIZE
     if fault.id in (plan.PAD_DENSE, plan.PAD_VOCAB) and untried:
         return (

@@ -43,7 +43,7 @@ _MLA = _DEEPSEEK | {
     "v_head_dim": 128,
 }
 _V3 = _MLA | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-_DELTA_NET = _QWEN | _SHARED | {
+_DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 128,
     "num_key_value_heads": 2,
@@ -56,6 +56,18 @@ _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.
 _MROPE |= {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
 _YARN = {"rope_type": "yarn", "rope_theta": 150000.0, "factor": 4.0, "truncate": False}
 _YARN |= {"original_max_position_embeddings": 128, "beta_fast": 32.0, "beta_slow": 1.0}
+_QWEN_TOWER = {"vision_config": {"depth": 1, "hidden_size": 128, "intermediate_size": 256,
+    "num_heads": 4, "out_hidden_size": 256, "num_position_embeddings": 16}}  # fmt: skip
+_GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": WINDOW,
+    "head_dim": 64,
+}
+_GEMMA4 = _GEMMA | {"global_head_dim": 128, "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}  # fmt: skip
+_GEMMA4_TOWER = {"vision_config": {"num_hidden_layers": 1, "hidden_size": 64,
+    "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32,
+    "position_embedding_size": 16}}  # fmt: skip
 
 # By name: the architecture, its model type, its language model's settings, and any around those.
 MODELS = {
@@ -67,11 +79,9 @@ MODELS = {
     "qwen2": ("Qwen2MoeForCausalLM", "qwen2_moe", _QWEN | _SHARED | {"num_attention_heads": 4}),
     "qwen3": ("Qwen3MoeForCausalLM", "qwen3_moe", _QWEN | {"head_dim": 128, "mlp_only_layers": [0],
         "num_key_value_heads": 2}),
-    "qwen3-next": ("Qwen3NextForCausalLM", "qwen3_next", _DELTA_NET),
+    "qwen3-next": ("Qwen3NextForCausalLM", "qwen3_next", _QWEN | _SHARED | _DELTA_NET),
     "qwen3.5": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe",
-        _DELTA_NET | {"rope_parameters": _MROPE},
-        {"vision_config": {"depth": 1, "hidden_size": 128, "intermediate_size": 256, "num_heads": 4,
-            "out_hidden_size": 256, "num_position_embeddings": 16}}),
+        _QWEN | _SHARED | _DELTA_NET | {"rope_parameters": _MROPE}, _QWEN_TOWER),
     "glm-4.5": ("Glm4MoeForCausalLM", "glm4_moe", _DEEPSEEK | {"head_dim": 128,
         "attention_bias": True, "use_qk_norm": True}),
     "glm-4.7-flash": ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", _V3 | {"num_attention_heads": 10,
@@ -92,14 +102,28 @@ MODELS = {
         "mamba_head_dim": 64, "n_groups": 4, "ssm_state_size": 128, "chunk_size": 16,
         "moe_shared_expert_intermediate_size": 512,
         "time_step_min": 1e-6}),  # to which only Transformers clamps
-    "gemma-4": ("Gemma4ForConditionalGeneration", "gemma4", {"enable_moe_block": True,
-        "num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": 256,
-        "layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW,
-        "head_dim": 64, "global_head_dim": 128, "num_global_key_value_heads": 1,
-        "attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
-        {"vision_config": {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64,
-            "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32,
-            "position_embedding_size": 16}}),
+    "gemma-4": ("Gemma4ForConditionalGeneration", "gemma4", _GEMMA4 | {"enable_moe_block": True,
+        "num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": 256},
+        _GEMMA4_TOWER),
+    "llama": ("LlamaForCausalLM", "llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("MistralForCausalLM", "mistral", {"sliding_window": WINDOW, "head_dim": 64}),
+    "qwen2-dense": ("Qwen2ForCausalLM", "qwen2", {"num_key_value_heads": 2,
+        "tie_word_embeddings": True}),
+    "qwen3-dense": ("Qwen3ForCausalLM", "qwen3", {"head_dim": 64}),
+    "qwen3.5-dense": ("Qwen3_5ForConditionalGeneration", "qwen3_5",
+        _DELTA_NET | {"rope_parameters": _MROPE}, _QWEN_TOWER),
+    "gemma": ("GemmaForCausalLM", "gemma", {"head_dim": 64, "num_key_value_heads": 1}),
+    "gemma-2": ("Gemma2ForCausalLM", "gemma2", _GEMMA | {"attn_logit_softcapping": None}),
+    "gemma-3-text": ("Gemma3ForCausalLM", "gemma3_text", _GEMMA),
+    "gemma-3": ("Gemma3ForConditionalGeneration", "gemma3", _GEMMA, {"mm_tokens_per_image": 4,
+        "image_token_index": 997, "boi_token_index": 995, "eoi_token_index": 996,
+        "vision_config": {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256,
+            "num_attention_heads": 4, "image_size": 32, "patch_size": 8,
+            "vision_use_head": False}}),
+    "gemma-4-dense": ("Gemma4ForConditionalGeneration", "gemma4", _GEMMA4 | {
+        "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB,
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
+        "layer_types": _GEMMA["layer_types"] * 2}, _GEMMA4_TOWER),
 }  # fmt: skip
 _TENSORS = {
     "gptq": "qweight qzeros scales",

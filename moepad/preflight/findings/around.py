@@ -21,10 +21,16 @@ WHEN = {
 
 def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]:
     serve = d.serve
-    model_draft = serve.draft_is_a_model
+    method = "mtp" if serve.draft.endswith("mtp") else serve.draft
+    model_draft = method if serve.draft_is_a_model else ""
     flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
+    flags |= {
+        "quantization": serve.quantization,
+        "fully-sharded-loras": serve.is_on("fully-sharded-loras"),
+    }
+    cache_has_heads = any(heads.mixer.is_cached for heads, _ in d.model.around.heads)
     for each in predicted:
-        feature = obstacle(each.fix_id, flags | {"quantization": serve.quantization})
+        feature = obstacle(each.fix_id, flags, cache_has_heads)
         why_not = why_inactive(each.fix_id, serve.env) or each.obstacle
         if feature and not why_not:
             why_not = f"padding does not work with {plain(feature, 80)}"

@@ -1,37 +1,23 @@
-"""What stops a model without MoE layers under tensor parallelism."""
+"""The findings of a model without MoE layers."""
 
 from collections.abc import Iterator
 
-from moepad.preflight.findings.finding import Finding, record_of
-from moepad.preflight.inputs.fields import number
-from moepad.preflight.inputs.files import Json
-from moepad.preflight.inputs.model import text_config
-from moepad.shared import plan
-from moepad.shared.padding import round_up
-
-_NOT_PADDED = "the plugin does not mend it: it pads only MoE models"
+from moepad.preflight.findings.around import around_findings
+from moepad.preflight.findings.finding import Finding
+from moepad.preflight.findings.fit import fit_findings
+from moepad.preflight.rules.around import misfits
+from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.memory import weights_gib
 
 
-def _misfits(text: Json, ranks: int) -> Iterator[tuple[str, str]]:
-    def size(*keys: str) -> int:
-        """0 where the config does not say, or has a size for each layer."""
-        single = {key: text[key] for key in keys if not isinstance(text.get(key), list | None)}
-        return number(single, *keys, default=0, least=0)
-
-    heads, kv_heads = size("num_attention_heads", "n_head"), size("num_key_value_heads")
-    if heads % ranks:
-        yield plan.PAD_HEADS, f"{heads} attention heads do not divide among {ranks} TP ranks"
-    elif kv_heads % ranks and ranks % kv_heads:
-        yield plan.PAD_HEADS, f"{kv_heads} key-value heads do not fit {ranks} TP ranks"
-    if (columns := size("intermediate_size")) % ranks:
-        yield plan.PAD_DENSE, f"the MLP's {columns} columns do not divide among {ranks} TP ranks"
-    if (rows := round_up(size("vocab_size"), plan.VOCAB_TILE)) % ranks:
-        yield plan.PAD_VOCAB, f"the vocabulary's {rows} rows do not divide among {ranks} TP ranks"
-
-
-def dense_findings(config: Json, ranks: int) -> Iterator[Finding]:
-    for fix_id, reason in _misfits(text_config(config), ranks):
-        upstream = record_of(fix_id)[1]
-        yield Finding(
-            fix_id, "error", reason, "vLLM refuses to start", upstream, False, _NOT_PADDED
-        )
+def dense_findings(d: Deployment) -> Iterator[Finding]:
+    """Only a listed architecture is padded, and only its weights are estimated."""
+    around = d.model.around
+    findings = around_findings(d, list(misfits(d)))
+    if not around.padded:
+        words = f"the plugin does not mend it: it does not pad {around.architecture}"
+        yield from (each._replace(handled=False, plugin=words) for each in findings)
+        return
+    yield from findings
+    if d.memory:
+        yield from fit_findings(d, d.memory, weights_gib(d, None))

@@ -46,7 +46,7 @@ class Known(NamedTuple):
 
     def finding(self, layer: str) -> Finding:
         plugin = f"the plugin mends it with {self.fix_id}" if self.fix_id else NO_FIX
-        plugin += ", in a MoE model" if self.fix_id in plan.WHOLE_MODEL else ""
+        plugin += ", in a model that it pads" if self.fix_id in plan.WHOLE_MODEL else ""
         detail = f"the log has its error, in the {layer}"
         handled = bool(self.fix_id)
         return Finding(self.id, "error", detail, self.symptom, self.upstream, handled, plugin)

@@ -8,6 +8,7 @@ from moepad.preflight.inputs.families import FAMILIES, UNKNOWN, Family, family_o
 from moepad.preflight.inputs.fields import first_key, items, number, section, whole, word
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.quant import (
+    BF16,
     Quant,
     is_quantised,
     read_draft_quants,
@@ -39,6 +40,8 @@ SHARED_SIZES = (
     "moe_shared_expert_intermediate_size",
     "share_expert_dim",
 )
+_VARYING = ("num_attention_heads", "num_key_value_heads")
+"""Some dense models have a list of these, with an entry for each layer."""
 ACTIVATIONS = {
     "": Activation.SILU,
     "silu": Activation.SILU,
@@ -140,6 +143,38 @@ def read_model(outer: Json, with_draft: bool = False) -> Model | None:
         draft_quants=read_draft_quants(outer, text, family, layers) if with_draft else (),
         around=read_around(outer, text, layers, moe_layers, shared),
         expert_groups=number(text, "n_group", "num_expert_group", default=1, least=0),
+    )
+
+
+def read_dense_model(outer: Json) -> Model:
+    """A model for which `read_model` gives None. It has no experts, and the rest may be missing."""
+    text = {
+        key: value
+        for key, value in text_config(outer).items()
+        if key not in _VARYING or not isinstance(value, list)
+    }
+    layers = number(text, "num_hidden_layers", "num_layers", "n_layer", default=1)
+    hidden = number(text, "hidden_size", default=0)
+    return Model(
+        model_type=plain(word(outer, "model_type") or "unnamed"),
+        family=UNKNOWN,
+        hidden=hidden,
+        intermediate=0,
+        experts=0,
+        top_k=0,
+        moe_layers=0,
+        heads=number(text, "num_attention_heads", "n_head", default=0),
+        kv_heads=number(text, "num_key_value_heads", default=0),
+        activation=Activation.SILU,
+        routing=Routing.SOFTMAX,
+        scales_routes=False,
+        clamped=False,
+        rank_floor=0,
+        quants=(BF16,),
+        shared_size=0,
+        shared_block=0,
+        quantised=is_quantised(outer, text),
+        around=read_around(outer, text, layers, 0, 0),
     )
 
 

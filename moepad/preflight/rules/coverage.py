@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.tower import TOWERS_THAT_COPE, cuts_tower
 from moepad.preflight.text import plain
-from moepad.shared.architectures import COVERED, REPLICATED_TOWERS
+from moepad.shared.architectures import COVERED, PADDED, REPLICATED_TOWERS
 
 
 def why_padding_may_not_suffice(d: Deployment) -> str | None:
@@ -23,7 +23,7 @@ def why_padding_may_not_suffice(d: Deployment) -> str | None:
 def left_out(d: Deployment) -> Iterator[str]:
     """A separate draft, and the parts that TP cuts and that no rule has judged."""
     around, ranks = d.model.around, d.layout.tp
-    name, covered = around.architecture or "this model", around.architecture in COVERED
+    name, covered = around.architecture or "this model", around.architecture in (*COVERED, *PADDED)
     if d.serve.draft_is_a_model and not d.serve.draft.endswith("mtp"):
         yield f"the {plain(d.serve.draft)} draft, which is a model of its own"
     if ranks == 1:

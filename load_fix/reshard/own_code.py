@@ -1,0 +1,99 @@
+"""The models whose own code sizes or loads something by the config's number of heads."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from moepad.load_fix.reshard.heads import plans_by_mixer, slot_axis
+from moepad.load_fix.reshard.linears import widening_of_vector
+from moepad.load_fix.reshard.widen import loader_of
+from moepad.shared.building import current_model_config
+from moepad.shared.fix import Function, Patch
+from moepad.shared.head_plan import Mixer
+from moepad.shared.padded_heads import padded_heads
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MODELS = "vllm.model_executor.models"
+
+
+class _HeadCount(int):
+    """A padded number of heads, for a constructor that sizes them as `hidden_size // heads`."""
+
+    head_dim: int
+
+    def __rfloordiv__(self, _: int) -> int:
+        return self.head_dim
+
+
+def _wrap_deriving(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        text = getattr(current_model_config(), "hf_text_config", None)
+        plan = plans_by_mixer(text).get(Mixer.ATTENTION)
+        if plan:
+            count = call.arguments["num_heads"] = _HeadCount(call.arguments["num_heads"])
+            count.head_dim = call.arguments["hidden_size"] // plan.heads
+        original(*call.args, **call.kwargs)
+        for module in args[0].modules() if plan else ():
+            own = vars(module)
+            own |= {key: int(value) for key, value in own.items() if type(value) is _HeadCount}
+
+    return init
+
+
+def _wrap_sinks(original: Function) -> Function:
+    """In most releases gpt-oss slices its sinks itself, with no loader."""
+
+    def load_weights(
+        model: Any, weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any
+    ) -> Any:
+        from vllm.distributed import get_tensor_model_parallel_rank
+
+        plan = plans_by_mixer(model.config).get(Mixer.ATTENTION)
+        sinks = (each for name, each in model.named_parameters() if name.endswith("sinks"))
+        # A reload gives a loader to every parameter, but only this fix's is wrapped.
+        if not plan or any(hasattr(loader_of(each), "__wrapped__") for each in sinks):
+            return original(model, weights, *args, **kwargs)
+        axis = slot_axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
+        widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)
+
+        def widened() -> Iterator[tuple[str, Any]]:
+            for name, tensor in weights:
+                yield name, widen({"loaded_weight": tensor}) if name.endswith("sinks") else tensor
+
+        return original(model, widened(), *args, **kwargs)
+
+    return load_weights
+
+
+def _wrap_remap(original: Function) -> Function:
+    """Mistral's own format permutes the checkpoint's q and k, head by head."""
+
+    def maybe_remap_mistral(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if given := padded_heads(vars(model.config)).given:
+            model, config = copy.copy(model), copy.copy(model.config)
+            vars(config).update({key: count for key, count in given.items() if count})
+            model.config = config
+        return original(model, *args, **kwargs)
+
+    return maybe_remap_mistral
+
+
+_deriving = functools.partial(
+    Patch, wrap=_wrap_deriving, reads=("self", "hidden_size", "num_heads"), optional=True
+)
+PATCHES = (
+    _deriving(f"{_MODELS}.granitemoe", "GraniteMoeAttention.__init__"),
+    _deriving(f"{_MODELS}.qwen2_moe", "Qwen2MoeAttention.__init__"),
+    _deriving(f"{_MODELS}.qwen2", "Qwen2Attention.__init__"),
+    Patch(
+        f"{_MODELS}.mistral", "MistralForCausalLM.maybe_remap_mistral", _wrap_remap, ("self",), True
+    ),
+    Patch(f"{_MODELS}.gpt_oss", "GptOssModel.load_weights", _wrap_sinks, ("self", "weights"), True),
+)
