@@ -1,10 +1,11 @@
-"""lora-slice: slice a MoE LoRA adapter where the base weights were sliced."""
+"""lora-slice: slice a LoRA adapter where the base weights were sliced."""
 
 import inspect
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
+from moepad.load_fix import lora_rows
 from moepad.load_fix.lora_columns import DOWN, GATE_AND_UP, LORA, Slicer, is_misplaced, lora_patches
 from moepad.shared.fix import Fault, Fix, ModelBuild
 from moepad.shared.layers import TRACK_STREAMED_EXPERTS, live_columns
@@ -30,6 +31,7 @@ def _would_misplace(slicer: Slicer, build: ModelBuild, runner: Any) -> bool:
 def _faults(build: ModelBuild) -> Iterator[Fault]:
     if build.config.lora_config is None:
         return
+    yield from lora_rows.faults(build)
     for runner in build.model.modules():
         layer: Any = getattr(runner, "routed_experts", None)
         if layer not in build.layers or state_of(config := layer.moe_config).resharded_by:
@@ -46,10 +48,10 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 
 FIX = Fix(
     id=_ID,
-    symptom="a MoE LoRA adapter gives wrong output with no error under TP: it is sliced at other "
-    "columns than the base weights",
+    symptom="a LoRA adapter for the experts, or for Qwen3-Next's Gated DeltaNet layers, gives "
+    "wrong output with no error under TP: it is sliced at other columns than the base weights",
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/lora/layers/fused_moe.py",
     retirement="vLLM slices and pads every adapter like its base weights, at every TP size",
     faults=_faults,
-    patches=(*lora_patches(lambda _: _ID), TRACK_STREAMED_EXPERTS),
+    patches=(*lora_patches(lambda _: _ID), lora_rows.patch(_ID), TRACK_STREAMED_EXPERTS),
 )

@@ -64,16 +64,20 @@ PADDED = {
 DRAFTS = {
     **{each.mtp: each for each in PADDED.values() if each.mtp},
     **dict.fromkeys(
-        ("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3"),
+        (
+            *("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3"),
+            "Eagle3MiniMaxM2ForCausalLM",
+        ),
         PADDED["LlamaForCausalLM"],
     ),
+    "Eagle3Qwen3ForCausalLM": PADDED["Qwen3ForCausalLM"],
     **dict.fromkeys(
         ("Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM"),
         PADDED["DeepseekV3ForCausalLM"],
     ),
 }
 """By the name of a draft's architecture, the one whose heads it has."""
-ANY_HIDDEN_SIZE = (*PADDED, "KimiK3ForConditionalGeneration")
+ANY_HIDDEN_SIZE = (*PADDED, *DRAFTS, "KimiK3ForConditionalGeneration")
 """Those that are right at a TP size which does not divide their hidden size. Kimi-K3 is, with
 `latent-moe-tail`."""
 COVERED = (

@@ -31,9 +31,11 @@ _ACROSS_LAYOUTS = re.compile(
 
 def unknown_load(flags: Mapping[str, object], more_formats: Collection[str] = ()) -> str:
     """The way in for weights that is not known to pass through their loaders, if there is one."""
-    load_format = flags.get("load-format") or "auto"
-    if load_format not in (*_CHECKPOINT_FORMATS, *_SHARDED_FORMATS, "dummy", *more_formats):
+    known = (*_CHECKPOINT_FORMATS, *_SHARDED_FORMATS, "dummy", *more_formats)
+    if (load_format := flags.get("load-format") or "auto") not in known:
         return f"--load-format {load_format}"
+    if (own := flags.get("draft-load-format") or "auto") not in known:
+        return f"{own} in the draft_load_config of --speculative-config"
     named = re.search(r"backend\W+([\w .-]+)", str(flags.get("weight-transfer-config")))
     if named and named[1] not in _TRANSFERS:
         return f"the weight transfer backend {named[1]}"

@@ -14,6 +14,7 @@ _SPARSE_PATCHES = "vllm.model_executor.model_loader.checkpoint_weight_patch"
 _FIELDS = {
     "enable-lora": "lora_config",
     "load-format": "load_config.load_format",
+    "draft-load-format": "speculative_config.draft_load_config.load_format",
     "model-impl": "model_config.model_impl",
     "quantization": "model_config.quantization",
     "weight-transfer-config": "weight_transfer_config.backend",

@@ -17,6 +17,7 @@ Part = Literal[
     "all-reduce",
     "gpt-oss in BF16",
     "gpt-oss's sinks",
+    "adapted projection",
 ]
 
 GPT_OSS = {
@@ -98,4 +99,5 @@ CONFIGS: dict[Part, dict[str, Any]] = {
     "all-reduce": _MODEL | {"hidden_size": 512},
     "gpt-oss in BF16": _SMALL_GPT_OSS,
     "gpt-oss's sinks": _SMALL_GPT_OSS,
+    "adapted projection": _MODEL | _FOUR_HEADS,
 }

@@ -24,6 +24,7 @@ INT4 = Experts("gptq-int4", 1024, 1024, count=4, full_size=(32, 4))
 CUT_INT4 = replace(INT4, quant="ct-int4", intermediate=384)
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRTLLM, CUTLASS = "flashinfer_trtllm", "flashinfer_cutlass"
 UNEVEN = ((7, 2), (0, 3), (1, 1), (0, 0))
 PREFILL_THEN_DECODE = ((96,), (1,), (7,), (64,))
@@ -250,6 +251,8 @@ CASES = (
     sequence_parallel("shared-expert-tp2-dp2-ep", "pad-dense", part="shared expert"),
     sequence_parallel("one-token-tp2-dp2-ep", "sequence-parallel-row", part="one token",
                       probe=True),
+    silently("one-matrix-lora-tp2", "lora-slice", part="adapted projection", tp=2, lora=True,
+             probe=True),
     silently("latent-moe-tp3", "latent-moe-tail", part="latent MoE", probe=True),
     silently("latent-moe-tp2-dp2", "latent-moe-tail", part="latent MoE", tp=2, dp=2),
     at_tp3("control-latent-moe-tp2", "latent-moe-tail", part="latent MoE", tp=2, faults=(),
@@ -280,6 +283,8 @@ CASES = (
     granite("serve-granite-tp3"),
     granite("serve-granite-tp6", tp=6),
     granite("serve-granite-tp3-ep", fix="pad-experts", ep=True, backend=CUTLASS),
+    at_tp3("serve-smollm2-tp2", "pad-heads", tp=2, server=True, trained=SMOLLM2),
+    at_tp3("serve-smollm2-tp4", "pad-heads", tp=4, server=True, trained=SMOLLM2),
 )
 # fmt: on
 BY_ID = {case.id: case for case in CASES}

@@ -26,6 +26,25 @@ _ON_THE_CPU = {
     **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if compat.has_v1_runner() else {}),
     "TORCHDYNAMO_DISABLE": "1",
 }
+_INTERPRETED = {
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+}
+
+
+@dataclass
+class Drafted:
+    tokens: list
+    logprobs: list
+    """The draft's own, for each of its steps."""
+    acceptance: float
+    acted: set
+
+    def distance_from(self, other, steps=None):
+        """The worst over the draft's steps, or over so many of the first."""
+        pairs = zip(self.logprobs[:steps], other.logprobs[:steps], strict=True)
+        return max(abs(a - b).max() for a, b in pairs)
 
 
 @dataclass
@@ -77,37 +96,84 @@ class Engines:
         self._run("add_processor", folder / "model", target, module="rank_images")
         return target
 
+    def with_adapter(self, folder, target, adapted):
+        self._run("write", folder, target, adapted, module="small_adapters")
+        return target
+
+    def with_tokenizer(self, folder, target):
+        self._run("add_tokenizer", folder / "model", target, module="rank_features")
+        return target
+
+    def in_mistrals_format(self, folder, target):
+        self._run("in_mistrals_format", folder / "model", target)
+        return target
+
+    def with_mtp(self, folder, target):
+        self._run("add_mtp", folder / "model", target, module="small_drafts")
+        return target
+
+    def eagle(self, folder, target, method):
+        self._run("write_eagle", folder / "model", target, method, module="small_drafts")
+        return target
+
+    def draft(self, model, ranks, speculative, reload=False, **settings):
+        settings["speculative_config"] = {"num_speculative_tokens": 2} | speculative
+        arguments = (model, ranks, free_port(), settings, reload)
+        results = self._run("draft", *arguments, ranks=ranks, module="rank_drafts")
+        return Drafted(*results[0].value)
+
+    def classes_of_drafts(self):
+        return self._run("classes", module="rank_drafts")[0].value
+
+    def use(self, function, model, ranks, **settings):
+        """What a function of rank_features.py gives on the first rank."""
+        arguments = (model, ranks, free_port(), settings)
+        return self._run(function, *arguments, ranks=ranks, module="rank_features")[0].value
+
+    def nixl_hashes(self, model, *sizes, env=None):
+        return self._run("nixl_hashes", model, sizes, env=env, module="rank_features")[0].value
+
     def guarded(self, function, folder, *args, ranks=1):
         """What a function of rank_guarded_engine.py gives on the first rank."""
         arguments = (folder / "model", free_port(), *args)
         return self._run(function, *arguments, ranks=ranks, module="rank_guarded_engine")[0].value
 
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
-        """`ranks` counts the processes: TP times any `data_parallel_size`."""
+        """`ranks` counts the processes: TP times any sizes of DP and PP."""
         arguments = (model or folder / "model", ranks, free_port(), settings, then)
         results = self._run("serve", *arguments, ranks=ranks, env=env)
-        tp, guard = ranks // settings.get("data_parallel_size", 1), results[0].value[2]
-        answers = [answer for each in results[::tp] for answer in each.value[0]]
+        group, guard = ranks // settings.get("data_parallel_size", 1), results[0].value[2]
+        answers = [answer for each in results[::group] for answer in each.value[0]]
         [expected] = self._run("reference", folder, [tokens for tokens, _ in answers])
         got = [row for _, row in answers]
-        rows = zip(got, expected.value, strict=True)
+        rows = ((row, all_[-len(row) :]) for row, all_ in zip(got, expected.value, strict=True))
         errors = [abs(a - b) for pair in rows for a, b in zip(*pair, strict=True)]
         effects = [each.value[1] for each in results]
         assert all(each.keys() == effects[0].keys() for each in effects), effects
         figures = f"worst {max(errors):.4f}, mean {mean(errors):.4f}"
-        print(f"{folder.name} TP{tp} {settings} {env}: {figures}")
+        print(f"{folder.name} on {ranks} {settings} {env}: {figures}")
         fp8 = "fp8" in f"{folder.name}{settings}"
         worst, typical = (0.8, 0.15) if fp8 else (0.3, 0.04) if self.real else (0.02, 0.005)
         return Served(got, max(errors) < worst and mean(errors) < typical, effects[0], guard)
 
 
-@pytest.fixture(scope="session")
-def engines(request):
-    lane = find_lane(request.config.getoption("--lane"))
+def _host(lane, on_the_cpu, preload):
     path = os.pathsep.join(filter(None, [str(PROGRAMS), os.environ.get("PYTHONPATH")]))
     env = _ENGINE | {"PYTHONPATH": path}
-    given = (lane, env) if lane.real else (CPU, env | _ON_THE_CPU, "rank_engine:preload_cpu")
-    with Host(*given) as host:
+    return Host(lane, env) if lane.real else Host(CPU, env | on_the_cpu, f"rank_engine:{preload}")
+
+
+@pytest.fixture(scope="session")
+def engines(request):
+    with _host(find_lane(request.config.getoption("--lane")), _ON_THE_CPU, "preload_cpu") as host:
+        yield Engines(host)
+
+
+@pytest.fixture(scope="session")
+def triton_engines(request):
+    """Engines that can run vLLM's Triton kernels: without a GPU, in Triton's interpreter."""
+    lane = find_lane(request.config.getoption("--lane"))
+    with _host(lane, _ON_THE_CPU | _INTERPRETED, "preload_interpreted") as host:
         yield Engines(host)
 
 

@@ -80,7 +80,7 @@ def test_it_agrees_with_a_start_that_serves(engines, model, dry_run, ranks, verd
 @pytest.mark.parametrize(
     ("settings", "env", "words"),
     [
-        ({"enable_lora": True}, {}, "padding does not work with --enable-lora"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, {}, "with --fully-sharded-loras"),
         ({}, {DISABLE: "pad-vocab"}, "1024 is not divisible by 3"),
     ],
     ids=["by the plugin", "by vLLM"],

@@ -68,6 +68,47 @@ def test_block_fp8_on_flashinfer_with_uneven_shares(gpu_engines, dp, plugin, eag
     assert not plugin or "FLASHINFER_CUTLASS" in served.effects["pad-experts"][0]
 
 
+@pytest.mark.parametrize("method", ["mtp", "eagle3"])
+def test_a_quantised_moe_with_a_draft(gpu_engines, compiled, method, tmp_path):
+    """Graphs hide the draft's logits. So those are compared eagerly, and its acceptance here."""
+    speculative = {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":  # of one layer, whose draft is usually right
+        one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+        folder = gpu_engines.checkpoint("glm-4.5", "fp8-block", **one_layer)
+        model = gpu_engines.with_mtp(folder, tmp_path / "model")
+    else:
+        folder = gpu_engines.checkpoint("qwen3", "fp8-block", num_hidden_layers=3)
+        draft = gpu_engines.eagle(gpu_engines.checkpoint("llama"), tmp_path / "draft", method)
+        model, speculative["model"] = folder / "model", str(draft)
+    assert gpu_engines.serve(folder, 3, model, speculative_config=speculative, **compiled).is_right
+    one = gpu_engines.draft(model, 1, speculative, enforce_eager=True)
+    eager = gpu_engines.draft(model, 3, speculative, enforce_eager=True)
+    assert eager.distance_from(one, steps=1) < 0.8
+    in_graphs = gpu_engines.draft(model, 3, speculative, **compiled)
+    assert in_graphs.acceptance == pytest.approx(one.acceptance, abs=0.2)
+
+
+def test_a_quantised_moe_with_an_adapter(gpu_engines, compiled, tmp_path):
+    folder = gpu_engines.checkpoint("qwen3", "fp8-block")
+    merged = gpu_engines.with_adapter(folder, tmp_path / "fp8", "_proj|embed_tokens|lm_head")
+    lora = {"enable_lora": True, "max_lora_rank": 8, **compiled}
+    for ranks in (1, 3):
+        served = gpu_engines.serve(merged, ranks, folder / "model", merged / "adapter", **lora)
+        assert served.is_right and ("pad-heads" in served.effects) == (ranks == 3)
+
+
+def test_sleep_and_wake(gpu_engines):
+    folder = gpu_engines.checkpoint("qwen3-next")
+    served = gpu_engines.serve(folder, 3, then="sleep", enable_sleep_mode=True)
+    assert served.is_right and "pad-heads" in served.effects
+
+
+def test_a_prefix_comes_back_from_the_host(gpu_engines):
+    model = gpu_engines.checkpoint("qwen3", max_position_embeddings=2048) / "model"
+    (_, computed), (cached, got) = gpu_engines.use("twice", model, 3, kv_offloading_size=0.5)
+    assert cached > 0 and got == pytest.approx(computed, abs=0.3)
+
+
 def test_a_rank_of_zero_heads_stays_finite_in_fp8(gpu_engines):
     folder = gpu_engines.checkpoint("qwen3")
     assert gpu_engines.serve(folder, 3, quantization="fp8", kv_cache_dtype="fp8").is_right

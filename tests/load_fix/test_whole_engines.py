@@ -63,8 +63,21 @@ def test_a_size_that_stock_runs_keeps_every_bit(engines):
     assert not ours.effects and ours.distance_from(stock) <= 0.01 * engines.real
 
 
-def test_images_through_a_replicated_tower_give_what_they_give_at_tp1(engines, tmp_path):
-    folder = engines.with_images(engines.checkpoint("qwen3.5"), tmp_path)
+def test_mistrals_own_format_is_permuted_by_the_checkpoints_heads(engines, tmp_path):
+    folder = engines.checkpoint("mistral")
+    model = engines.in_mistrals_format(folder, tmp_path)
+    assert engines.serve(folder, 3, model, load_format="mistral").is_right
+
+
+def test_a_dense_model_that_stock_runs_is_left_alone(engines):
+    folder = engines.checkpoint("llama")
+    stock, ours = engines.serve(folder, 2, env={DISABLE: "all"}), engines.serve(folder, 2)
+    assert not ours.effects and ours.distance_from(stock) <= 0.01 * engines.real
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3"])
+def test_images_through_a_replicated_tower_give_what_they_give_at_tp1(engines, name, tmp_path):
+    folder = engines.with_images(engines.checkpoint(name), tmp_path)
     (one, _), (three, acted) = (engines.see(folder, ranks) for ranks in (1, 3))
     assert "replicate-vision" in acted
     assert abs(three - one).max() < 0.1 * abs(one[0] - one[1]).max()

@@ -23,7 +23,8 @@ EAGLE = '--speculative-config {"method":"eagle3","model":"a/b"}'
         ("gpt-oss-120b", "--gpu h100 --vllm 0.32.0 --frobnicate", 3, "no known vLLM has"),
         ("gpt-oss-120b", f"--gpu h100 --vllm 0.32.0 {EAGLE}", 3, "a model of its own"),
         ("dense", "-tp 2", 0, "no MoE layers"),
-        ("dense", "-tp 3", 1, "pad-heads"),
+        ("dense", "-tp 3", 0, "pad-heads"),
+        ("dense", "-tp 3 VLLM_MOEPAD_DISABLE=pad-heads", 1, "pad-heads"),
     ],
 )
 def test_the_exit_code_and_the_verdict_agree(model, run, spec, flags, code, words):
@@ -42,9 +43,10 @@ def test_the_exit_code_and_the_verdict_agree(model, run, spec, flags, code, word
         ({"intermediate_size": 1001}, "1001 columns"),
     ],
 )
-def test_a_dense_model_that_tp_cannot_cut(model, run, changes, words):
-    code, out, _ = run(model("dense", **changes), "-tp 2")
-    assert code == 1 and words in out
+def test_a_dense_model_that_tp_cannot_cut_is_mended_if_it_is_listed(model, run, changes, words):
+    for architecture, expected in (("LlamaForCausalLM", 0), ("Phi3ForCausalLM", 1)):
+        code, out, _ = run(model("dense", architectures=[architecture], **changes), "-tp 2")
+        assert code == expected and words in out
 
 
 @pytest.mark.parametrize(("installed", "code"), [(None, 0), ("0.32.0", 0), ("0.40.0", 3)])

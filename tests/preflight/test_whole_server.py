@@ -65,19 +65,51 @@ def test_each_part_is_named_and_mended_only_by_its_own_fix(judged, spec, flags, 
     assert [name for name in off if not off[name]] == [fix]
 
 
+def draft(**settings):
+    return f"--speculative-config '{json.dumps(settings)}'"
+
+
+def transfer(connector, **extra):
+    settings = {"kv_connector": connector, "kv_connector_extra_config": extra}
+    return f"--kv-transfer-config '{json.dumps(settings)}'"
+
+
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "named"),
     [
-        "--enable-lora",
-        "--load-format tensorizer",
-        """--speculative-config '{"method": "mtp"}'""",
-        """--kv-transfer-config '{"kv_connector": "NixlConnector"}'""",
-        "--decode-context-parallel-size 3",
+        ("--enable-lora", None),
+        ("--enable-lora --fully-sharded-loras", "--fully-sharded-loras"),
+        ("--load-format tensorizer", "--load-format tensorizer"),
+        (draft(method="mtp"), None),
+        (draft(method="qwen3_next_mtp"), None),
+        (draft(method="ngram"), None),
+        (draft(method="eagle3", model="a/b"), None),
+        (draft(method="medusa", model="a/b"), "medusa"),
+        (draft(method="mtp", draft_load_config={"load_format": "tensorizer"}), "tensorizer"),
+        ("--kv-offloading-size 8", None),
+        ("--kv-offloading-size 8 --kv-offloading-backend lmcache", "lmcache"),
+        (transfer("NixlConnector"), None),
+        (transfer("NixlConnector", enforce_handshake_compat=False), "enforce_handshake_compat"),
+        (transfer("OffloadingConnector", cpu_bytes_to_use=8), None),
+        (transfer("OffloadingConnector", canonical_layout=True), "canonical_layout"),
+        (transfer("MooncakeConnector"), "MooncakeConnector"),
+        ("--decode-context-parallel-size 3", "--decode-context-parallel-size"),
     ],
 )
-def test_what_cannot_follow_padded_heads_is_named(judged, flags):
+def test_a_feature_follows_padded_heads_or_is_named(judged, flags, named):
     [heads] = (f for f in judged("qwen3-235b", f"-tp 3 {flags}").findings if f.id == "pad-heads")
-    assert not heads.handled and flags.split()[0] in heads.plugin
+    assert (not heads.handled and named in heads.plugin) if named else heads.handled
+
+
+def test_mlas_cache_goes_through_any_connector(judged):
+    assert errors(judged("deepseek-v3", f"-tp 3 {transfer('MooncakeConnector')}"))["pad-heads"]
+
+
+def test_qwen3_nexts_adapters_need_the_plugin_under_tp(judged):
+    def fixes(flags):
+        return {finding.id for finding in judged("qwen3-next", flags).findings}
+
+    assert "lora-slice" in fixes("-tp 2 --enable-lora") - fixes("-tp 2") - fixes("--enable-lora")
 
 
 def test_heads_of_another_architecture_are_an_error_with_the_sizes_that_work(judged):

@@ -2,9 +2,12 @@
 
 import json
 import os
+import runpy
+import shutil
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 import small_models
 
@@ -14,6 +17,12 @@ PROMPTS = [
     [(7 * i * i + 13 * n) % 900 + 3 for i in range(n - 1)] + [small_models.VOCAB - 1]
     for n in (75, 5, 37)
 ]
+_MISTRALS_NAMES = {
+    "model.": "", "lm_head": "output", "embed_tokens": "tok_embeddings", "self_attn": "attention",
+    "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm",
+    "mlp": "feed_forward", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3",
+    **{f"{each}_proj": f"w{each}" for each in "qkvo"},
+}  # fmt: skip
 _kept = []
 """An engine that is collected shuts NCCL down, which waits for ever on its live CUDA graphs."""
 _FOR_ALL = (
@@ -45,6 +54,17 @@ def preload_cpu():
             import_module(name)
 
 
+def preload_interpreted():
+    """vLLM's CPU convolution for Mamba cannot take back a draft. Its Triton one can."""
+    preload_cpu()
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+    from vllm.platforms import current_platform
+
+    with patch.object(type(current_platform), "is_cpu", lambda _: False):
+        on_a_gpu = runpy.run_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
+    mamba_mixer2.causal_conv1d_update = on_a_gpu["causal_conv1d_update"]
+
+
 def write(rank, scratch, name, folder, quant, changes):
     small_models.write(name, folder, quant, **changes)
 
@@ -71,6 +91,22 @@ def add_shared_expert(rank, scratch, source, target):
     save_file(tensors, target / "model.safetensors")
     config["shared_expert_intermediate_size"] = config["moe_intermediate_size"]
     (target / "config.json").write_text(json.dumps(config))
+
+
+def in_mistrals_format(rank, scratch, source, target):
+    """Its rotary embedding pairs neighbouring rows of q and k, where Transformers' pairs halves."""
+    from safetensors.torch import load_file, save_file
+
+    config, tensors = json.loads((source / "config.json").read_text()), {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2))
+            tensor = halves.transpose(1, 2).flatten(0, 2)
+        for theirs, own in _MISTRALS_NAMES.items():
+            name = name.replace(theirs, own)
+        tensors[name] = tensor
+    save_file(tensors, target / "consolidated.safetensors")
+    shutil.copy(source / "config.json", target)
 
 
 def reference(rank, scratch, folder, texts):
@@ -118,28 +154,49 @@ def _on_one_gpu(rank, mla):
     }
 
 
-def _answers(llm):
-    """Each text's tokens, and the logprob of every one after the first."""
+def _answers(llm, adapter=None):
+    """Each text's tokens, and the logprobs of the last of them: as a rule, of all but the first."""
     from vllm import SamplingParams
 
-    first = llm.llm_engine.vllm_config.parallel_config.data_parallel_rank % len(PROMPTS)
+    config = llm.llm_engine.vllm_config
+    first = config.parallel_config.data_parallel_rank % len(PROMPTS)
     prompts = PROMPTS[first:] + PROMPTS[:first]  # so that DP ranks have different batches
+    # With these vLLM cannot score a prompt, or not on the first rank.
+    stages = config.parallel_config.pipeline_parallel_size
+    of_prompts = None if config.lora_config or stages > 1 else 0
     asked = SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0
+        temperature=0,
+        max_tokens=NEW_TOKENS,
+        ignore_eos=True,
+        logprobs=0,
+        prompt_logprobs=of_prompts,
     )
     found, results = [], []
     for batch in (prompts, PROMPTS[1:2]):  # the second has steps of one token
-        results += llm.generate([{"prompt_token_ids": p} for p in batch], asked, use_tqdm=False)
+        batch = [{"prompt_token_ids": prompt} for prompt in batch]
+        results += llm.generate(batch, asked, use_tqdm=False, lora_request=adapter)
     for result in results:
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
-        scores = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-        found.append((tokens, [s[t].logprob for t, s in zip(tokens[1:], scores, strict=True)]))
+        scores = [*(result.prompt_logprobs or [])[1:], *result.outputs[0].logprobs]
+        scored = zip(tokens[-len(scores) :], scores, strict=True)
+        found.append((tokens, [score[token].logprob for token, score in scored]))
     return found
 
 
 def _scramble(model):
     for each in model.parameters():
         each.data.fill_(3)
+
+
+def _sleep_and_wake(llm):
+    """Level 1 keeps the weights on the host. Level 2 drops them, and their padding too."""
+    llm.sleep(level=1)
+    llm.wake_up()
+    llm.sleep(level=2)
+    llm.wake_up(tags=["weights"])
+    llm.apply_model(_scramble)
+    llm.collective_rpc("reload_weights")
+    llm.wake_up(tags=["kv_cache"])
 
 
 def _patch_sparsely(folder, model):
@@ -173,33 +230,40 @@ def start(rank, folder, ranks, port, settings):
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
     given["skip_tokenizer_init"] = True
-    tp = ranks // settings.get("data_parallel_size", 1)
-    given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK} | settings
+    tp = ranks // settings.get("data_parallel_size", 1) // settings.get("pipeline_parallel_size", 1)
+    given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK}
+    given |= {"max_model_len": 128, "enable_prefix_caching": False}
     llm = LLM(
         str(folder),
         distributed_executor_backend="external_launcher",
-        max_model_len=128,
         max_num_seqs=4,
         kv_cache_memory_bytes=2**26,
-        enable_prefix_caching=False,
         seed=0,
-        **given,
+        **given | settings,
     )
     _kept.append(llm)
     return llm
 
 
 def serve(rank, scratch, folder, ranks, port, settings, then):
-    """`then` is `reload`, a checkpoint to update to, or an empty folder to save the shards in."""
+    """`then` is `reload`, `sleep`, an adapter to load while serving, a checkpoint to update to, or
+    an empty folder to save the shards in."""
+    from vllm.lora.request import LoRARequest
+
     from moepad.shared import fix_log
 
-    llm = start(rank, folder, ranks, port, settings)
+    llm, adapter = start(rank, folder, ranks, port, settings), None
     if then == "reload":
         llm.apply_model(_scramble)
         llm.collective_rpc("reload_weights")
+    elif then == "sleep":
+        _sleep_and_wake(llm)
+    elif then and (then / "adapter_config.json").exists():
+        _answers(llm)
+        adapter = LoRARequest("adapter", 1, str(then))
     elif then and (then / "model.safetensors").exists():
         llm.apply_model(partial(_patch_sparsely, then))
     elif then:
         llm.collective_rpc("save_sharded_state", args=(str(then),))
     acted = {name: entry.effects for name, entry in fix_log.engine.fixes.items() if entry.layers}
-    return _answers(llm), acted, fix_log.engine.snapshot()["guard"]
+    return _answers(llm, adapter), acted, fix_log.engine.snapshot()["guard"]

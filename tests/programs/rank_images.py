@@ -1,4 +1,4 @@
-"""A whole engine of the small Qwen3.5 with its vision tower, which is shown two images."""
+"""A whole engine of the small Qwen3.5 or Gemma-3 with its vision tower, which sees two images."""
 
 import json
 import shutil
@@ -7,27 +7,51 @@ import numpy
 import rank_engine
 import small_models
 
-MARKS = {"vision_start": 990, "vision_end": 991, "image_pad": 992, "video_pad": 993}
+QWEN_MARKS = {"vision_start": 990, "vision_end": 991, "image_pad": 992, "video_pad": 993}
+GEMMA_MARKS = {"boi": 995, "eoi": 996, "image": 997}
 SIDE = 64
 
 
-def add_processor(rank, scratch, source, target):
+def _is_gemma(folder):
+    return "gemma3" in (folder / "config.json").read_text()
+
+
+def _tokenizer(marks, **more):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    shutil.copytree(source, target, dirs_exist_ok=True)
-    config = json.loads((target / "config.json").read_text())
-    config |= {f"{name.removesuffix('_pad')}_token_id": n for name, n in MARKS.items()}
-    (target / "config.json").write_text(json.dumps(config))
-    marks = {n: f"<|{name}|>" for name, n in MARKS.items()}
+    marks = {n: f"<|{name}|>" for name, n in marks.items()}
+    marks |= {980 + n: "\n" * n for n in range(1, 5)}  # which Gemma puts around an image
     words = {marks.get(n, f"w{n}"): n for n in range(small_models.VOCAB)}
     tokenizer = Tokenizer(models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(list(marks.values()))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w2", **more)
+
+
+def _gemmas_processor():
+    import transformers
+
+    named = {f"{name}_token": f"<|{name}|>" for name in GEMMA_MARKS}
+    tokenizer = _tokenizer(GEMMA_MARKS, extra_special_tokens=named)
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    return transformers.Gemma3Processor(images, tokenizer, image_seq_length=4)
+
+
+def add_processor(rank, scratch, source, target):
+    import transformers
+
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    if _is_gemma(source):
+        _gemmas_processor().save_pretrained(target)
+        return
+    config = json.loads((target / "config.json").read_text())
+    config |= {f"{name.removesuffix('_pad')}_token_id": n for name, n in QWEN_MARKS.items()}
+    (target / "config.json").write_text(json.dumps(config))
     sizes = {"patch_size": 16, "size": {"shortest_edge": SIDE**2, "longest_edge": SIDE**2}}
     transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**sizes),
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w2"),
+        _tokenizer(QWEN_MARKS),
         transformers.Qwen3VLVideoProcessor(**sizes),
     ).save_pretrained(target)
 
@@ -41,7 +65,8 @@ def see(rank, scratch, folder, ranks, port):
     settings = {"language_model_only": False, "skip_tokenizer_init": False}
     settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
     llm = rank_engine.start(rank, folder, ranks, port, settings)
-    text = "w5 <|vision_start|><|image_pad|><|vision_end|> w7 w300 w41 w9"
+    image = "<|boi|>" if _is_gemma(folder) else "<|vision_start|><|image_pad|><|vision_end|>"
+    text = f"w5 {image} w7 w300 w41 w9"
     pixels = numpy.random.default_rng(0).integers(0, 256, (2, SIDE, SIDE, 3), numpy.uint8)
     prompts = [{"prompt": text, "multi_modal_data": {"image": Image.fromarray(p)}} for p in pixels]
     asked = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from moepad.harness.encodings import CHECKPOINTS
 
-VOCAB, WINDOW, EXPERTS = 1000, 16, 4
+VOCAB, HIDDEN, WINDOW, EXPERTS = 1000, 256, 16, 4
 _COMMON = {
     "vocab_size": VOCAB,
-    "hidden_size": 256,
+    "hidden_size": HIDDEN,
     "intermediate_size": 640,
     "num_hidden_layers": 2,
     "num_attention_heads": 8,
@@ -227,6 +227,10 @@ def write(name, folder, quant="", **changes):
     if name == "kimi-k2.5":  # its language model is DeepSeek-V3's
         config = {"model_type": "kimi_k25", "text_config": config}
         tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
+    if name == "gemma-3":  # as published
+        tensors = {
+            re.sub("^vision_tower", r"\g<0>.vision_model", key): t for key, t in tensors.items()
+        }
     (folder / "model").mkdir()
     config["architectures"] = [MODELS[name][0]]
     (folder / "model/config.json").write_text(json.dumps(config))

@@ -37,7 +37,7 @@ def ask(server: Server, dp: int) -> Stages:
         return dict(live.post(f"{server.url}/{path}", body, server.time_left))
 
     prompt, stages = post("tokenize", prompt=PROMPT)["tokens"], {}
-    for stage, method in (("load", ""), (SPARSE, "patch_experts"), ("reload", "reload_weights")):
+    for stage, method in (("load", ""), (SPARSE, "patch_columns"), ("reload", "reload_weights")):
         if not method or False not in post("collective_rpc", method=method)["results"]:
             stages[stage] = [complete(server, prompt, rank) for rank in range(dp)]
     return stages

@@ -7,12 +7,14 @@ from unittest import mock
 import torch
 
 from moepad.harness import compat
+from moepad.harness.oracle import weights
 from moepad.matrix.standins import aiter_collectives
 from moepad.shared.patching import module_exists
 
 _KIMI_RUNNER = "vllm.models.kimi_k3.nvidia.latent_moe_runner"
 _FUSIONS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
 _LATENT = 128
+LORA_RANK = 8
 
 
 class _UpProjection(torch.nn.Module):
@@ -58,6 +60,31 @@ class LatentMoE(torch.nn.Module):
 
     def forward(self, states: torch.Tensor) -> Any:
         return self.experts(states, states[:, : self._experts].contiguous())
+
+
+class AdaptedProjection(torch.nn.Module):
+    """What a LoRA adapter adds to a merged layer that is one matrix, as in Qwen3-Next."""
+
+    def __init__(self, config: Any) -> None:
+        from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+
+        super().__init__()
+        self._lora, text = config.lora_config, config.model_config.hf_text_config
+        self.in_proj_qkvz = MergedColumnParallelLinear(
+            text.hidden_size, [text.intermediate_size], False, prefix="in_proj_qkvz"
+        )
+
+    def forward(self, states: torch.Tensor) -> Any:
+        from vllm.distributed import tensor_model_parallel_all_gather
+        from vllm.lora.layers import ColumnParallelLinearWithLoRA
+
+        linear = self.in_proj_qkvz
+        adapted = ColumnParallelLinearWithLoRA(linear)
+        adapted.create_lora_weights(1, self._lora)
+        shapes = ((LORA_RANK, linear.input_size), (linear.output_size, LORA_RANK))
+        adapted.set_lora(0, *(weights.normal(*shape, seed=1) for shape in shapes))
+        a, b = adapted.lora_a_stacked[0][0, 0], adapted.lora_b_stacked[0][0, 0]
+        return tensor_model_parallel_all_gather(states @ a.T @ b.T)
 
 
 class AllReduceAndNorm(torch.nn.Module):

@@ -115,6 +115,7 @@ _SUBJECTS: dict[parts.Part, _Subject] = {
     "all-reduce": _Subject(_itself, blocks.AllReduceAndNorm),
     "gpt-oss in BF16": _Subject(_last_mlp, routes=True, load=_load_gpt_oss_experts),
     "gpt-oss's sinks": _Subject(_sinks, load=_load_sinks),
+    "adapted projection": _Subject(_itself, blocks.AdaptedProjection),
 }
 
 
@@ -129,7 +130,7 @@ def _built(case: Case, part: parts.Part, folder: Path) -> tuple[Any, Turns, list
             case.tp, case.dp, case.ep, all2all_backend="allgather_reducescatter"
         ),
         "triton",
-        0,
+        blocks.LORA_RANK if case.lora else 0,
         compilation_config=CompilationConfig(custom_ops=["none"]),
     )
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):

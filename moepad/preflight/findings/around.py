@@ -25,6 +25,7 @@ def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]
     model_draft = method if serve.draft_is_a_model else ""
     flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
     flags |= {
+        "draft-load-format": serve.draft_load_format,
         "quantization": serve.quantization,
         "fully-sharded-loras": serve.is_on("fully-sharded-loras"),
     }

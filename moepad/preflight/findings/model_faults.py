@@ -109,6 +109,14 @@ def gpt_oss_reload(d: Deployment) -> PredictedFault | None:
     return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
 
 
+def lora_slice(d: Deployment) -> PredictedFault | None:
+    """A warning with `--enable-lora` under TP: Qwen3-Next's adapters for `in_proj_qkvz` and
+    `in_proj_ba` are cut at other rows than the weights."""
+    if d.serve.lora and d.layout.tp > 1 and d.model.around.architecture.startswith("Qwen3Next"):
+        return PredictedFault("warning", "only if an adapter covers in_proj_qkvz or in_proj_ba")
+    return None
+
+
 def router_expert_count(d: Deployment) -> Finding | None:
     """Error: DeepSeek-V4's router has no kernel for this number of experts."""
     if d.model.routing is not Routing.DEEPSEEK_V4 or d.model.experts in SOFTPLUS_ROUTER_COUNTS:
@@ -129,7 +137,7 @@ SIGNS = {
         (Sign("Unsupported expert number"),),
     )
 }
-WITH_A_FIX = (sequence_parallel_row, latent_moe_tail, aiter_all_reduce, gpt_oss_reload)
+WITH_A_FIX = (sequence_parallel_row, latent_moe_tail, aiter_all_reduce, gpt_oss_reload, lora_slice)
 
 
 def model_findings(d: Deployment) -> Iterator[Finding]:

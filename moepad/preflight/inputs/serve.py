@@ -34,6 +34,7 @@ class Serve(NamedTuple):
     draft: str = ""
     """The method of speculative decoding, if there is any."""
     draft_backend: str = ""
+    draft_load_format: str = ""
     other_flags: Mapping[str, object] = {}
     """Those that have no bearing on the routed experts, by long name."""
 
@@ -75,10 +76,12 @@ def read_serve(flags: Json, env: Mapping[str, str]) -> Serve:
     eplb = as_object("eplb-config", flags.get("eplb-config"))
     backend = text_flag(flags, "moe-backend") or text_flag(kernel, "moe_backend") or "auto"
     draft = as_object("speculative-config", flags.get("speculative-config"))
+    draft_load = as_object("speculative-config", draft.get("draft_load_config"))
     method = text_flag(draft, "method") or text_flag(flags, "spec-method")
     return Serve(
         draft=method or ("draft_model" if draft.get("model") else ("mtp" if draft else "")),
         draft_backend=text_flag(draft, "moe_backend").lower().replace("-", "_"),
+        draft_load_format=text_flag(draft_load, "load_format"),
         layout=layout,
         moe_backend=backend.lower().replace("-", "_"),
         all2all_backend=text_flag(flags, "all2all-backend") or "auto",

@@ -1,0 +1,53 @@
+"""A LoRA adapter on padded heads, dense layers, the vocabulary and the experts at once."""
+
+import pytest
+
+from moepad.shared.settings import DISABLE
+
+LORA = {"enable_lora": True, "max_lora_rank": 8}
+LINEAR = r"(?<!kv_b)_proj(_with_mqa|_qkvz?|_z|_ba|_a|_b)?"
+"""At any TP size, vLLM's MLA leaves an adapter of `kv_b_proj` out of a decode."""
+WITH_VOCAB = f"{LINEAR}|embed_tokens|lm_head"
+
+
+def adapted(engines, name, modules, ranks, target, **more):
+    """It is right if it matches Transformers on the merged checkpoint."""
+    folder = engines.checkpoint(name)
+    merged = engines.with_adapter(folder, target, modules)
+    return engines.serve(merged, ranks, folder / "model", merged / "adapter", **LORA, **more)
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("qwen3", WITH_VOCAB),
+        ("llama", WITH_VOCAB),
+        ("nemotron-h", WITH_VOCAB),
+        ("qwen3.5-dense", WITH_VOCAB),  # whose `in_proj_qkv` packs three matrices
+        ("qwen3-next", LINEAR),
+        ("deepseek-v3", LINEAR),
+    ],
+    ids=lambda each: {LINEAR: "linear", WITH_VOCAB: "with vocabulary"}.get(each),
+)
+def test_tp3_matches_the_merged_checkpoint_at_tp1(engines, name, modules, tmp_path):
+    three, merged = adapted(engines, name, modules, 3, tmp_path), engines.serve(tmp_path, 1)
+    assert three.is_right and {"pad-heads", "pad-dense", "pad-vocab"} <= three.effects.keys()
+    if not engines.real:  # or rounding may choose other tokens
+        for ours, theirs in zip(three.logprobs, merged.logprobs, strict=True):
+            assert ours == pytest.approx(theirs[-len(ours) :], abs=1e-3)
+
+
+@pytest.mark.fault("one-matrix-lora-tp2")
+@pytest.mark.parametrize("disabled", ["", "lora-slice"], ids=["on", "off"])
+def test_qwen3_next_at_a_size_that_needs_no_padding(engines, disabled, tmp_path):
+    served = adapted(engines, "qwen3-next", LINEAR, 2, tmp_path, env={DISABLE: disabled})
+    assert served.is_right == (not disabled)
+    assert (served.guard["verdict"] == "broken") == bool(disabled)
+
+
+def test_an_adapter_for_another_model_is_refused_by_name(engines, tmp_path):
+    """It has the twelve heads that vLLM is told of, and would load with no error."""
+    other = engines.checkpoint("qwen3-dense", num_attention_heads=12, num_key_value_heads=6)
+    adapter = engines.with_adapter(other, tmp_path, "o_proj") / "adapter"
+    with pytest.raises(RuntimeError, match=r"does not fit model.layers.\d.self_attn.o_proj"):
+        engines.serve(engines.checkpoint("qwen3-dense"), 3, then=adapter, **LORA)

@@ -1,0 +1,103 @@
+"""A draft beside padded heads. A wrong draft would only lower acceptance, and leave the output as
+it is. So these compare the draft's own logprobs with TP1's."""
+
+import json
+
+import pytest
+
+from moepad.shared.architectures import DRAFTS
+
+MTP = {
+    "DeepSeekMTPModel": "deepseek-v3",
+    "Glm4MoeMTPModel": "glm-4.5",
+    "Glm4MoeLiteMTPModel": "glm-4.7-flash",
+    "Qwen3NextMTP": "qwen3-next",
+    "Qwen3_5MoeMTP": "qwen3.5",
+    "Qwen3_5MTP": "qwen3.5-dense",
+    "NemotronHMTPModel": "nemotron-h",
+    "Gemma4MTPModel": "gemma-4",
+}
+"""By the draft's architecture, its small target."""
+EAGLE = {
+    "EagleLlamaForCausalLM": ("eagle", "qwen3", "llama"),
+    "Eagle3LlamaForCausalLM": ("eagle3", "gpt-oss", "llama"),
+    "Eagle3Qwen3ForCausalLM": ("eagle3", "minimax-m2", "qwen3-dense"),
+    "Eagle3DeepseekV2ForCausalLM": ("eagle3", "deepseek-v3", "deepseek-v3"),
+}
+"""By the draft's architecture: its method, its target, and the model whose first layer it has."""
+
+
+def same_draft(engines, model, speculative, **settings):
+    """At TP3 as at TP1. In BF16 the two may choose other tokens, so one step is compared."""
+    try:
+        one = engines.draft(model, 1, speculative, enforce_eager=True)
+    except RuntimeError as error:
+        pytest.skip(f"this vLLM does not run it on one rank here: {str(error).splitlines()[0]}")
+    three = engines.draft(model, 3, speculative, enforce_eager=True, **settings)
+    assert not one.acted and "pad-heads" in three.acted
+    if engines.real:
+        assert three.distance_from(one, steps=1) < 0.3
+    else:
+        assert three.distance_from(one) < 1e-3
+        assert (three.tokens, three.acceptance) == (one.tokens, one.acceptance)
+    return three
+
+
+def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
+    classes = triton_engines.classes_of_drafts()
+    tested = {classes.get(name) for name in (*MTP, *EAGLE)}
+    assert {classes.get(name) for name in DRAFTS} == tested
+
+
+@pytest.mark.parametrize("name", MTP.values())
+def test_mtp(triton_engines, name, tmp_path):
+    model = triton_engines.with_mtp(triton_engines.checkpoint(name), tmp_path / "model")
+    own = {"model": str(model / "assistant")} if name == "gemma-4" else {}
+    same_draft(triton_engines, model, {"method": "mtp", **own})
+
+
+@pytest.mark.parametrize(("method", "target", "layer"), EAGLE.values())
+def test_eagle(triton_engines, method, target, layer, tmp_path):
+    draft = triton_engines.eagle(triton_engines.checkpoint(layer), tmp_path / "draft", method)
+    model = triton_engines.checkpoint(target, num_hidden_layers=3) / "model"
+    same_draft(triton_engines, model, {"method": method, "model": str(draft)})
+
+
+def test_a_model_as_its_own_draft_is_always_accepted(triton_engines):
+    model = triton_engines.checkpoint("qwen3-dense") / "model"
+    three = same_draft(triton_engines, model, {"method": "draft_model", "model": str(model)})
+    assert three.acceptance > 0.9
+
+
+def test_mtp_that_is_usually_right_is_usually_accepted(triton_engines, tmp_path):
+    folder = triton_engines.checkpoint("glm-4.5", num_hidden_layers=1, first_k_dense_replace=0)
+    model = triton_engines.with_mtp(folder, tmp_path / "model")
+    speculative = {"method": "mtp", "draft_tensor_parallel_size": 1}
+    assert same_draft(triton_engines, model, speculative).acceptance > 0.5
+
+
+def test_new_weights_reach_a_drafts_padded_layers(triton_engines, tmp_path):
+    model = triton_engines.with_mtp(triton_engines.checkpoint("glm-4.5"), tmp_path / "model")
+    same_draft(triton_engines, model, {"method": "mtp"}, reload=True)
+
+
+def test_a_draft_that_tp_cannot_cut_beside_a_target_that_it_can(triton_engines, tmp_path):
+    fits = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 384}
+    draft = triton_engines.checkpoint("llama", hidden_size=384) / "model"
+    target = triton_engines.checkpoint("qwen3-dense", **fits) / "model"
+    same_draft(triton_engines, target, {"method": "draft_model", "model": str(draft)})
+
+
+@pytest.mark.parametrize(
+    ("method", "architecture", "words"),
+    [
+        ("draft_model", "Phi3ForCausalLM", "a draft of the architecture Phi3ForCausalLM"),
+        ("medusa", "MedusaModel", "medusa in --speculative-config"),
+    ],
+)
+def test_other_drafts_are_refused_by_name(engines, method, architecture, words, tmp_path):
+    model = engines.checkpoint("llama") / "model"
+    config = json.loads((model / "config.json").read_text()) | {"architectures": [architecture]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(RuntimeError, match=words):
+        engines.draft(model, 3, {"method": method, "model": str(tmp_path)})
