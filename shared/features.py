@@ -19,7 +19,7 @@ DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
 """The methods of speculative decoding that run a model beside padded heads."""
 NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 """These compare the two engines before they exchange anything."""
-_OWN_PAGES = ("SimpleCPUOffloadConnector", "OffloadingConnector")
+OWN_PAGES = ("SimpleCPUOffloadConnector", "OffloadingConnector")
 """These give each rank back the pages that it stored itself."""
 _ACROSS_LAYOUTS = re.compile(
     r"canonical_layout\W+true|enforce_handshake_compat\W+false"
@@ -56,7 +56,7 @@ def kv_cache_obstacle(flags: Mapping[str, object]) -> str:
             return f"--kv-offloading-backend {backend}"
     transfer = str(flags.get("kv-transfer-config") or "")
     connector = re.search(r"kv_connector\W+(?!None|null)(\w+)", transfer)
-    if connector and connector[1] not in (*_OWN_PAGES, *NIXL):
+    if connector and connector[1] not in (*OWN_PAGES, *NIXL):
         return f"{connector[1]} in --kv-transfer-config"
     if setting := _ACROSS_LAYOUTS.search(transfer):
         return f"{re.split('[^a-z_]', setting[0])[0]} in --kv-transfer-config"

@@ -17,6 +17,13 @@ def adapted(engines, name, modules, ranks, target, **more):
     return engines.serve(merged, ranks, folder / "model", merged / "adapter", **LORA, **more)
 
 
+def assert_same_logprobs(engines, served, merged):
+    """In BF16 the two may choose other tokens, so there only the first is compared."""
+    count, limit = (1, 0.3) if engines.real else (None, 1e-3)
+    for ours, theirs in zip(served.logprobs, merged.logprobs, strict=True):
+        assert ours[:count] == pytest.approx(theirs[-len(ours) :][:count], abs=limit)
+
+
 @pytest.mark.parametrize(
     ("name", "modules"),
     [
@@ -32,9 +39,7 @@ def adapted(engines, name, modules, ranks, target, **more):
 def test_tp3_matches_the_merged_checkpoint_at_tp1(engines, name, modules, tmp_path):
     three, merged = adapted(engines, name, modules, 3, tmp_path), engines.serve(tmp_path, 1)
     assert three.is_right and {"pad-heads", "pad-dense", "pad-vocab"} <= three.effects.keys()
-    if not engines.real:  # or rounding may choose other tokens
-        for ours, theirs in zip(three.logprobs, merged.logprobs, strict=True):
-            assert ours == pytest.approx(theirs[-len(ours) :], abs=1e-3)
+    assert_same_logprobs(engines, three, merged)
 
 
 @pytest.mark.fault("one-matrix-lora-tp2")

@@ -92,7 +92,7 @@ def test_a_draft_that_tp_cannot_cut_beside_a_target_that_it_can(triton_engines, 
     ("method", "architecture", "words"),
     [
         ("draft_model", "Phi3ForCausalLM", "a draft of the architecture Phi3ForCausalLM"),
-        ("medusa", "MedusaModel", "medusa in --speculative-config"),
+        ("dflash", "DFlashDraftModel", "dflash in --speculative-config"),
     ],
 )
 def test_other_drafts_are_refused_by_name(engines, method, architecture, words, tmp_path):

@@ -77,6 +77,12 @@ def test_it_agrees_with_a_start_that_serves(engines, model, dry_run, ranks, verd
     assert all(fix in dry.said for fix in real.effects if fix.startswith("pad-"))
 
 
+@pytest.mark.parametrize(("ranks", "words"), [(3, "pad-heads"), (2, "no MoE")])
+def test_a_dense_model_is_judged_too(engines, dry_run, ranks, words):
+    dry = dry_run(engines.checkpoint("llama") / "model", "-tp", ranks)
+    assert dry.code == 0 and words in dry.said and (dry.verdict == "mended") == (ranks == 3)
+
+
 @pytest.mark.parametrize(
     ("settings", "env", "words"),
     [

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from moepad.preflight.findings.wins import FILE as WINS_FILE
-from tools import RESULTS, STORED
+from tools import RESULTS, ROOT, STORED
 from tools.hunt import grid, judge
-from tools.pages import benchmark, fix_index, hunt, rule_tables, speed_chart
+from tools.pages import benchmark, fix_index, hunt, models, rule_tables, speed_chart
 
 
 def texts() -> dict[Path, str]:
@@ -19,7 +19,9 @@ def texts() -> dict[Path, str]:
         RESULTS / "hunt.md": hunt.page(list(grid.grid()), judge.read(STORED / "hunt.jsonl")),
         WINS_FILE: [benchmark.wins_json(run)],
     }
-    return {path: "\n".join(lines) + "\n" for path, lines in pages.items()}
+    readme = ROOT / "README.md"
+    whole = {path: "\n".join(lines) + "\n" for path, lines in pages.items()}
+    return whole | {readme: models.in_readme(readme.read_text())}
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ REPORTS = WORK / "reports"
 RELEASES = tuple(KNOWN.values())
 NEWEST = "newest"
 _LOAD_PATHS = ("load_paths", "fail_closed", "pad_experts", "around_padded_heads")
-_OF_THE_NEWEST = ("guarded_engines", "other_loads", "converted_shards")
+_OF_THE_NEWEST = ("guarded_engines", "other_loads", "converted_shards", "drafts")
 COMMANDS = {
     "verify": ("-m", "moepad", "verify", "--lane", "cpu", "--json"),
     "preflight": ("-m", "tools.compare", "--json"),
