@@ -98,6 +98,7 @@ def test_a_draft_that_tp_cannot_cut_beside_a_target_that_it_can(triton_engines, 
 def test_other_drafts_are_refused_by_name(engines, method, architecture, words, tmp_path):
     model = engines.checkpoint("llama") / "model"
     config = json.loads((model / "config.json").read_text()) | {"architectures": [architecture]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    fits = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 384}
+    (tmp_path / "config.json").write_text(json.dumps(config | fits))
     with pytest.raises(RuntimeError, match=words):
         engines.draft(model, 3, {"method": method, "model": str(tmp_path)})
