@@ -137,7 +137,9 @@ def _explain(error: Exception | None, model: Any, parallel: Any) -> None:
 
 def _wrap_verify(original: Function) -> Function:
     def verify(model: Any, parallel_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if model.runner_type == "draft":  # which vLLM checks before there is a VllmConfig
+        # vLLM checks a draft before there is a VllmConfig, and again for each copy of that. It then
+        # gives the draft's own TP size, which may not be the one that the draft is built at.
+        if model.runner_type == "draft" and not padded_heads.plans_of(model):
             _pad(model, parallel_config.tensor_parallel_size)
         try:
             return original(model, parallel_config, *args, **kwargs)

@@ -72,7 +72,8 @@ def test_a_model_as_its_own_draft_is_always_accepted(triton_engines):
 def test_mtp_that_is_usually_right_is_usually_accepted(triton_engines, tmp_path):
     folder = triton_engines.checkpoint("glm-4.5", num_hidden_layers=1, first_k_dense_replace=0)
     model = triton_engines.with_mtp(folder, tmp_path / "model")
-    speculative = {"method": "mtp", "draft_tensor_parallel_size": 1}
+    # For a backend of the draft's own, vLLM copies its config and checks it again, against TP1.
+    speculative = {"method": "mtp", "draft_tensor_parallel_size": 1, "moe_backend": "triton"}
     assert same_draft(triton_engines, model, speculative).acceptance > 0.5
 
 
