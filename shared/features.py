@@ -66,6 +66,10 @@ def kv_cache_obstacle(flags: Mapping[str, object]) -> str:
 def _heads_obstacles(flags: Mapping[str, object], cache_has_heads: bool) -> Iterator[str]:
     if (method := flags.get("speculative-config")) and method not in DRAFT_METHODS:
         yield f"{method} in --speculative-config"
+    sharded = "sharded" in str(flags.get("load-format"))
+    if method == "mtp" and sharded and not flags.get("draft-load-format"):
+        # Saved shards hold the target alone.
+        yield f"--load-format {flags['load-format']} beside MTP that has no draft_load_config"
     if cache_has_heads:
         yield kv_cache_obstacle(flags)
     if flags.get("calculate-kv-scales"):

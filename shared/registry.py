@@ -24,6 +24,7 @@ FIX_MODULES = {
     "sequence-parallel-row": "moepad.load_fix.sequence_parallel_row",
     "gpt-oss-reload": "moepad.load_fix.gpt_oss_reload",
     "converted-shards": "moepad.load_fix.converted_shards",
+    "lora-reload": "moepad.load_fix.lora_reload",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/developing.md has

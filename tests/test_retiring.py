@@ -35,6 +35,7 @@ DEPLOYMENTS = {
     "aiter-all-reduce": "qwen3-235b --gpu mi355x --vllm 0.32.0 -tp 3 VLLM_ROCM_USE_AITER=1",
     "sequence-parallel-row": "deepseek-v3 --gpu h200 --vllm 0.32.0 -tp 4 -dp 2 -ep --enforce-eager",
     "gpt-oss-reload": "gpt-oss-120b --gpu h100 --vllm 0.32.0",
+    "lora-reload": "qwen3-235b --gpu h200 --vllm 0.32.0 -tp 4 --enable-lora",
     "converted-shards": "qwen3-235b --gpu h200 --vllm 0.32.0 -dp 8 -ep --load-format sharded_state",
 }
 GPTQ = (

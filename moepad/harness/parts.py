@@ -18,6 +18,7 @@ Part = Literal[
     "gpt-oss in BF16",
     "gpt-oss's sinks",
     "adapted projection",
+    "adapted experts",
 ]
 
 GPT_OSS = {
@@ -53,6 +54,16 @@ _EVERY_EXPERT = {"num_experts_per_tok": 4}
 """So that rounding cannot choose others."""
 _SMALL_GPT_OSS = _TEXT | _EVERY_EXPERT | GPT_OSS | {"num_local_experts": 4}
 _FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
+_DEEPSEEK = {
+    **_TEXT | _EVERY_EXPERT | _FOUR_HEADS,
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 0,
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 0),  # for plain attention
+}
 _ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 8, 8]}
 _TOWER = {"depth": 1, "hidden_size": 256, "intermediate_size": 192, "num_heads": 4}
 
@@ -82,22 +93,12 @@ CONFIGS: dict[Part, dict[str, Any]] = {
     | _EVERY_EXPERT
     | _FOUR_HEADS
     | {"shared_expert_intermediate_size": 192},
-    "one token": _TEXT
-    | _EVERY_EXPERT
-    | _FOUR_HEADS
-    | {
-        "architectures": ["DeepseekV2ForCausalLM"],
-        "model_type": "deepseek_v2",
-        "n_routed_experts": 4,
-        "n_group": 1,
-        "topk_group": 1,
-        "first_k_dense_replace": 0,
-        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 0),  # for plain attention
-    },
+    "one token": _DEEPSEEK,
     "latent MoE": _MODEL | _EVERY_EXPERT,
     # vLLM fuses only at the hidden sizes that it takes an old AITER to know.
     "all-reduce": _MODEL | {"hidden_size": 512},
     "gpt-oss in BF16": _SMALL_GPT_OSS,
     "gpt-oss's sinks": _SMALL_GPT_OSS,
     "adapted projection": _MODEL | _FOUR_HEADS,
+    "adapted experts": _DEEPSEEK,
 }

@@ -263,6 +263,8 @@ CASES = (
              probe=True),
     silently("gpt-oss-sinks-reload", "gpt-oss-reload", part="gpt-oss's sinks", tp=1, reload=True,
              probe=True),
+    at_tp3("lora-experts-reload", "lora-reload", part="adapted experts", tp=1, lora=True,
+           reload=True, faults=("wrong", "error"), error="KeyError", probe=True),
 
     saved("saved-bf16-cutlass", experts=EIGHT, backend=CUTLASS, probe=True),
     saved("saved-fp8-block-cutlass", experts=replace(EIGHT, quant="fp8-block"), backend=CUTLASS),

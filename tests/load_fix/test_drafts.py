@@ -2,6 +2,7 @@
 it is. So these compare the draft's own logprobs with TP1's."""
 
 import json
+import shutil
 
 import pytest
 
@@ -27,13 +28,13 @@ EAGLE = {
 """By the draft's architecture: its method, its target, and the model whose first layer it has."""
 
 
-def same_draft(engines, model, speculative, **settings):
+def same_draft(engines, model, speculative, at_tp3=None, **settings):
     """At TP3 as at TP1. In BF16 the two may choose other tokens, so one step is compared."""
     try:
         one = engines.draft(model, 1, speculative, enforce_eager=True)
     except RuntimeError as error:
         pytest.skip(f"this vLLM does not run it on one rank here: {str(error).splitlines()[0]}")
-    three = engines.draft(model, 3, speculative, enforce_eager=True, **settings)
+    three = engines.draft(at_tp3 or model, 3, speculative, enforce_eager=True, **settings)
     assert not one.acted and "pad-heads" in three.acted
     if engines.real:
         assert three.distance_from(one, steps=1) < 0.3
@@ -103,3 +104,15 @@ def test_other_drafts_are_refused_by_name(engines, method, architecture, words, 
     (tmp_path / "config.json").write_text(json.dumps(config | fits))
     with pytest.raises(RuntimeError, match=words):
         engines.draft(model, 3, {"method": method, "model": str(tmp_path)})
+
+
+def test_saved_shards_of_the_target_beside_the_checkpoints_draft(triton_engines, tmp_path):
+    folder, shards = triton_engines.checkpoint("glm-4.5"), tmp_path / "shards"
+    model = triton_engines.with_mtp(folder, tmp_path / "model")
+    shards.mkdir()
+    triton_engines.serve(folder, 3, model, then=shards)
+    shutil.copy(model / "config.json", shards)
+    with pytest.raises(RuntimeError, match="MTP that has no draft_load_config"):
+        triton_engines.draft(shards, 3, {"method": "mtp"}, load_format="sharded_state")
+    own = {"method": "mtp", "model": str(model), "draft_load_config": {"load_format": "auto"}}
+    same_draft(triton_engines, model, own, at_tp3=shards, load_format="sharded_state")

@@ -86,6 +86,7 @@ def transfer(connector, **extra):
         (draft(method="eagle3", model="a/b"), None),
         (draft(method="medusa", model="a/b"), "medusa"),
         (draft(method="mtp", draft_load_config={"load_format": "tensorizer"}), "tensorizer"),
+        (f"--load-format sharded_state {draft(method='mtp')}", "draft_load_config"),
         ("--kv-offloading-size 8", None),
         ("--kv-offloading-size 8 --kv-offloading-backend lmcache", "lmcache"),
         (transfer("NixlConnector"), None),

@@ -245,25 +245,38 @@ def start(rank, folder, ranks, port, settings):
     return llm
 
 
+def _reload_as_a_trainer(folder, worker):
+    """One that holds a PEFT model, in which the wrapped layers' names have `base_layer`."""
+    from safetensors.torch import load_file
+
+    weights = load_file(folder / "model.safetensors").items()
+    named = ((name.replace("_proj.", "_proj.base_layer."), each) for name, each in weights)
+    worker.reload_weights(weights_iterator=named)
+
+
 def serve(rank, scratch, folder, ranks, port, settings, then):
-    """`then` is `reload`, `sleep`, an adapter to load while serving, a checkpoint to update to, or
-    an empty folder to save the shards in."""
+    """`then` is a step, or a tuple of them: `reload`, `trainer's reload`, `sleep`, an adapter to
+    load while serving, a checkpoint to update to, or an empty folder to save the shards in."""
     from vllm.lora.request import LoRARequest
 
     from moepad.shared import fix_log
 
     llm, adapter = start(rank, folder, ranks, port, settings), None
-    if then == "reload":
-        llm.apply_model(_scramble)
-        llm.collective_rpc("reload_weights")
-    elif then == "sleep":
-        _sleep_and_wake(llm)
-    elif then and (then / "adapter_config.json").exists():
-        _answers(llm)
-        adapter = LoRARequest("adapter", 1, str(then))
-    elif then and (then / "model.safetensors").exists():
-        llm.apply_model(partial(_patch_sparsely, then))
-    elif then:
-        llm.collective_rpc("save_sharded_state", args=(str(then),))
+    for step in then if isinstance(then, tuple) else filter(None, [then]):
+        if step == "reload":
+            llm.apply_model(_scramble)
+            llm.collective_rpc("reload_weights")
+        elif step == "trainer's reload":
+            llm.apply_model(_scramble)
+            llm.collective_rpc(partial(_reload_as_a_trainer, folder))
+        elif step == "sleep":
+            _sleep_and_wake(llm)
+        elif (step / "adapter_config.json").exists():
+            _answers(llm)
+            adapter = LoRARequest("adapter", 1, str(step))
+        elif (step / "model.safetensors").exists():
+            llm.apply_model(partial(_patch_sparsely, step))
+        else:
+            llm.collective_rpc("save_sharded_state", args=(str(step),))
     acted = {name: entry.effects for name, entry in fix_log.engine.fixes.items() if entry.layers}
     return _answers(llm, adapter), acted, fix_log.engine.snapshot()["guard"]

@@ -91,6 +91,11 @@ class LayerPlatform(Pretence, Platform):  # type: ignore[misc]
         return "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        """Only ever constructed too, with the LoRA layers around a model."""
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
     def use_custom_op_collectives(cls) -> bool:
         return True
 

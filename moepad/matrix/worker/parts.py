@@ -92,6 +92,33 @@ def _load_gpt_oss_experts(model: Any, sign: int) -> None:
     )
 
 
+def _load_experts_by_name(model: Any, sign: int) -> None:
+    text = model.config
+    hidden, inner = text.hidden_size, text.moe_intermediate_size
+    shapes = {
+        "gate_proj": (inner, hidden),
+        "up_proj": (inner, hidden),
+        "down_proj": (hidden, inner),
+    }
+    model.load_weights(
+        (f"model.layers.{layer}.mlp.experts.{index}.{name}.weight", sign * _seeded(name, *shape))
+        for layer in range(text.num_hidden_layers)
+        for index in range(text.n_routed_experts)
+        for name, shape in shapes.items()
+    )
+
+
+def _expert_rows(model: Any, states: torch.Tensor) -> Any:
+    layer: Any = next(iter(routed_layers(model)))
+    return layer.w2_weight[0, : len(states)]
+
+
+def _wrap_for_lora(model: Any, config: Any) -> None:
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    LoRAModelRunnerMixin().load_lora_model(model, config, _CPU)
+
+
 def _load_sinks(model: Any, sign: int) -> None:
     text = model.config
     sinks = sign * _seeded("sinks", text.num_attention_heads)
@@ -116,6 +143,7 @@ _SUBJECTS: dict[parts.Part, _Subject] = {
     "gpt-oss in BF16": _Subject(_last_mlp, routes=True, load=_load_gpt_oss_experts),
     "gpt-oss's sinks": _Subject(_sinks, load=_load_sinks),
     "adapted projection": _Subject(_itself, blocks.AdaptedProjection),
+    "adapted experts": _Subject(_expert_rows, routes=True, load=_load_experts_by_name),
 }
 
 
@@ -172,6 +200,8 @@ def _load_subject(case: Case, subject: _Subject, model: Any, config: Any) -> Non
         for layer in routed_layers(model):
             layer.quant_method.process_weights_after_loading(layer)
     if subject.load and case.reload:
+        if case.lora:
+            _wrap_for_lora(model, config)
         reload.initialize_layerwise_reload(model)
         subject.load(model, 1)
         reload.finalize_layerwise_reload(model, config.model_config)

@@ -11,7 +11,7 @@ from moepad.shared.registry import FIX_IDS, load_fix, plugin_name
 from moepad.shared.settings import DISABLE, Settings
 
 SEVERITIES = ("error", "warning", "note")
-RELOADS = ("reload-padding", "gpt-oss-reload")
+RELOADS = ("reload-padding", "gpt-oss-reload", "lora-reload")
 """The fixes whose warnings hold only for a server that reloads its weights."""
 NO_FIX = "the plugin has no fix for this"
 

@@ -117,6 +117,13 @@ def lora_slice(d: Deployment) -> PredictedFault | None:
     return None
 
 
+def lora_reload(d: Deployment) -> PredictedFault | None:
+    """A warning with `--enable-lora`: a reload leaves the experts as they were."""
+    if not d.serve.lora:
+        return None
+    return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
+
+
 def router_expert_count(d: Deployment) -> Finding | None:
     """Error: DeepSeek-V4's router has no kernel for this number of experts."""
     if d.model.routing is not Routing.DEEPSEEK_V4 or d.model.experts in SOFTPLUS_ROUTER_COUNTS:
@@ -137,7 +144,14 @@ SIGNS = {
         (Sign("Unsupported expert number"),),
     )
 }
-WITH_A_FIX = (sequence_parallel_row, latent_moe_tail, aiter_all_reduce, gpt_oss_reload, lora_slice)
+WITH_A_FIX = (
+    sequence_parallel_row,
+    latent_moe_tail,
+    aiter_all_reduce,
+    gpt_oss_reload,
+    lora_slice,
+    lora_reload,
+)
 
 
 def model_findings(d: Deployment) -> Iterator[Finding]:
