@@ -107,8 +107,11 @@ def test_mlas_cache_goes_through_any_connector(judged):
 
 
 def test_qwen3_nexts_adapters_need_the_plugin_under_tp(judged):
+    gates = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+
     def fixes(flags):
-        return {finding.id for finding in judged("qwen3-next", flags).findings}
+        report = judged("qwen3-235b bf16", flags, architectures=["Qwen3NextForCausalLM"], **gates)
+        return {finding.id for finding in report.findings}
 
     assert "lora-slice" in fixes("-tp 2 --enable-lora") - fixes("-tp 2") - fixes("--enable-lora")
 
