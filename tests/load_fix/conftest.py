@@ -80,11 +80,11 @@ class Engines:
         return folder
 
     def negated(self, folder, target):
-        self._run("negate", folder / "model", target)
+        self._run("negate", folder / "model", target, module="small_variants")
         return target
 
     def with_shared_expert(self, folder, target):
-        self._run("add_shared_expert", folder / "model", target)
+        self._run("add_shared_expert", folder / "model", target, module="small_variants")
         return target
 
     def see(self, folder, ranks, env=None):
@@ -105,7 +105,7 @@ class Engines:
         return target
 
     def in_mistrals_format(self, folder, target):
-        self._run("in_mistrals_format", folder / "model", target)
+        self._run("in_mistrals_format", folder / "model", target, module="small_variants")
         return target
 
     def with_mtp(self, folder, target):

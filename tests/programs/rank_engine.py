@@ -1,9 +1,7 @@
 """A whole engine on a small checkpoint, one process for each rank, and Transformers beside it."""
 
-import json
 import os
 import runpy
-import shutil
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -17,12 +15,6 @@ PROMPTS = [
     [(7 * i * i + 13 * n) % 900 + 3 for i in range(n - 1)] + [small_models.VOCAB - 1]
     for n in (75, 5, 37)
 ]
-_MISTRALS_NAMES = {
-    "model.": "", "lm_head": "output", "embed_tokens": "tok_embeddings", "self_attn": "attention",
-    "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm",
-    "mlp": "feed_forward", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3",
-    **{f"{each}_proj": f"w{each}" for each in "qkvo"},
-}  # fmt: skip
 _kept = []
 """An engine that is collected shuts NCCL down, which waits for ever on its live CUDA graphs."""
 _FOR_ALL = (
@@ -67,46 +59,6 @@ def preload_interpreted():
 
 def write(rank, scratch, name, folder, quant, changes):
     small_models.write(name, folder, quant, **changes)
-
-
-def negate(rank, scratch, source, target):
-    from safetensors.torch import load_file, save_file
-
-    tensors = load_file(source / "model.safetensors")
-    save_file({name: -tensor for name, tensor in tensors.items()}, target / "model.safetensors")
-    (target / "config.json").write_text((source / "config.json").read_text())
-
-
-def add_shared_expert(rank, scratch, source, target):
-    """To the last layer of a Qwen3-MoE. vLLM has such a layer, and Transformers has none."""
-    from safetensors.torch import load_file, save_file
-
-    tensors = load_file(source / "model.safetensors")
-    mlp, config = "model.layers.1.mlp", json.loads((source / "config.json").read_text())
-    for name in ("gate_proj", "up_proj", "down_proj"):
-        tensors[f"{mlp}.shared_expert.{name}.weight"] = (
-            2 * tensors[f"{mlp}.experts.0.{name}.weight"]
-        )
-    tensors[f"{mlp}.shared_expert_gate.weight"] = tensors[f"{mlp}.gate.weight"][:1].clone()
-    save_file(tensors, target / "model.safetensors")
-    config["shared_expert_intermediate_size"] = config["moe_intermediate_size"]
-    (target / "config.json").write_text(json.dumps(config))
-
-
-def in_mistrals_format(rank, scratch, source, target):
-    """Its rotary embedding pairs neighbouring rows of q and k, where Transformers' pairs halves."""
-    from safetensors.torch import load_file, save_file
-
-    config, tensors = json.loads((source / "config.json").read_text()), {}
-    for name, tensor in load_file(source / "model.safetensors").items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            halves = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2))
-            tensor = halves.transpose(1, 2).flatten(0, 2)
-        for theirs, own in _MISTRALS_NAMES.items():
-            name = name.replace(theirs, own)
-        tensors[name] = tensor
-    save_file(tensors, target / "consolidated.safetensors")
-    shutil.copy(source / "config.json", target)
 
 
 def reference(rank, scratch, folder, texts):
