@@ -80,7 +80,7 @@ def test_ranking(model, run):
 
 
 def test_ranking_names_the_impossible_and_fails_if_all_are_broken(model, run):
-    flags = "--gpu h100 --gpus 6 --gpu-memory-utilization 0.14 --verbose"
+    flags = "--gpu h100 --vllm 0.32.0 --gpus 6 --gpu-memory-utilization 0.14 --verbose"
     code, out, _ = run(model("gpt-oss-120b ct-mxfp4"), flags)
     assert code == 1 and "Impossible: DP6: each GPU would hold" in out and "Best:" not in out
 
