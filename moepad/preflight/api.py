@@ -19,7 +19,7 @@ from moepad.preflight.inputs.model import Model, read_dense_model, read_model
 from moepad.preflight.inputs.serve import MOST_GPUS, Serve
 from moepad.preflight.inputs.source import load_config, signs_of_quantisation
 from moepad.preflight.names import Chip
-from moepad.preflight.releases import release_of_image, resolve_release
+from moepad.preflight.releases import Release, release_of_image, resolve_release
 from moepad.preflight.rules.at_load import deployment
 from moepad.preflight.rules.coverage import left_out
 from moepad.preflight.rules.deployment import Deployment
@@ -60,15 +60,17 @@ def _card(gpu: str | None) -> tuple[Gpu, bool]:
         return Gpu(error.name, Chip.SM90), False
 
 
-def _doubts(asked: Command, experts: Model) -> Iterator[str]:
+def _doubts(asked: Command, model: Model, release: Release) -> Iterator[str]:
     """What was assumed of the input itself."""
+    if release.is_unknown and release.assumption:
+        yield release.assumption
     yield from asked.place.doubts
     if asked.line.unknown:
         yield f"no known vLLM has {' '.join(asked.line.unknown)}: assumed no bearing on padding"
-    if not experts.quantised and (format := signs_of_quantisation(asked.config_source())):
+    if not model.quantised and (format := signs_of_quantisation(asked.config_source())):
         yield (
             f"the model's name says {format}, but it has no quantization_config, so "
-            "hf_quant_config.json seems to be missing: assumed 16-bit experts"
+            "hf_quant_config.json seems to be missing: assumed 16-bit weights"
         )
 
 
@@ -94,11 +96,11 @@ def judge(
     except NotModelledError as error:
         return Report(name, unreadable=str(error))
     if experts is None:
-        return _judge_dense(name, config, asked, gpu, release.minor)
+        return _judge_dense(name, config, asked, gpu, release)
 
     card, modelled = named or _card(None)
     notes = [release.assumption] if release.assumption else []
-    doubts = [*(notes if release.is_unknown else ()), *_doubts(asked, experts)]
+    doubts = list(_doubts(asked, experts, release))
     if card.rocm and serve.moe_backend.startswith("aiter") and USE_AITER not in serve.env:
         serve = serve._replace(env={**serve.env, USE_AITER: "1"})
         notes.append(f"assumed {USE_AITER}=1, without which vLLM refuses this --moe-backend")
@@ -134,14 +136,17 @@ def judge(
     )
 
 
-def _judge_dense(name: str, config: Json, asked: Command, gpu: str | None, release: int) -> Report:
+def _judge_dense(
+    name: str, config: Json, asked: Command, gpu: str | None, release: Release
+) -> Report:
     """It needs no GPU. If one is named, the weights must fit it."""
     card, modelled = _card(UNNAMED_GPU if gpu is None else gpu)
     serve = asked.serve._replace(other_flags=asked.line.others)
-    d = deployment(read_dense_model(config), card, release, serve)
+    d = deployment(read_dense_model(config), card, release.minor, serve)
     d = replace(d, memory=memory_of(gpu, card) if modelled else None)
     findings, doubts = tuple(dense_findings(d)), list(asked.place.doubts)
     if any(finding.handled for finding in findings):  # or stock vLLM runs it, as it always has
+        doubts = list(_doubts(asked, d.model, release))
         doubts += (f"not checked: {part}" for part in left_out(d))
     return Report(name, assumptions=tuple(doubts), doubts=tuple(doubts), dense_findings=findings)
 

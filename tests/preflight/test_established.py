@@ -24,6 +24,9 @@ EAGLE = '--speculative-config {"method":"eagle3","model":"a/b"}'
         ("gpt-oss-120b", f"--gpu h100 --vllm 0.32.0 {EAGLE}", 3, "a model of its own"),
         ("dense", "-tp 2", 0, "no MoE layers"),
         ("dense", "-tp 3", 0, "mends them all"),
+        ("dense", "-tp 3 --vllm 0.40.0", 3, "not a known release"),
+        ("dense", "-tp 3 --frobnicate", 3, "no known vLLM has"),
+        ("dense", "-tp 2 --vllm 0.40.0", 0, "no MoE layers"),
         ("dense", "-tp 3 VLLM_MOEPAD_DISABLE=pad-heads", 1, "pad-heads"),
     ],
 )
