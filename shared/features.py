@@ -48,7 +48,7 @@ def load_obstacle(flags: Mapping[str, object]) -> str:
     return unknown and f"{unknown} is not known to pass weights through vLLM's MoE loader"
 
 
-def kv_cache_obstacle(flags: Mapping[str, object]) -> str:
+def _kv_cache_obstacle(flags: Mapping[str, object]) -> str:
     """The feature that would take the heads of a padded KV cache for the checkpoint's, if any."""
     if flags.get("kv-offloading-size"):
         backend = flags.get("kv-offloading-backend") or "native"
@@ -71,7 +71,7 @@ def _heads_obstacles(flags: Mapping[str, object], cache_has_heads: bool) -> Iter
         # Saved shards hold the target alone.
         yield f"--load-format {flags['load-format']} beside MTP that has no draft_load_config"
     if cache_has_heads:
-        yield kv_cache_obstacle(flags)
+        yield _kv_cache_obstacle(flags)
     if flags.get("calculate-kv-scales"):
         yield "--calculate-kv-scales"
     if flags.get("model-impl") == "transformers":

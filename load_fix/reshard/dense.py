@@ -16,7 +16,7 @@ from moepad.load_fix.reshard import features, finished, ranks
 from moepad.load_fix.reshard.late_faults import late_fault
 from moepad.load_fix.reshard.linears import LINEAR, cut_sizes, is_cut, is_row_parallel, widen_linear
 from moepad.load_fix.reshard.mlp import why_no_mlp
-from moepad.load_fix.reshard.widen import REFUSALS
+from moepad.load_fix.reshard.widen import REFUSALS, refusal_in_brief
 from moepad.shared import fix_log
 from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.layers import engine_setting
@@ -141,7 +141,7 @@ def _wrap_init(argument: str, original: Function) -> Function:
         except REFUSALS as error:
             if not is_doubtful():
                 raise
-            refusal = " ".join(str(error).split())[:160].rstrip(".") or "vLLM refuses it"
+            refusal = refusal_in_brief(error) or "vLLM refuses it"
         if not is_doubtful():
             return
         if refusal and _exchanges_its_columns(call) and fix_log.is_patched(PAD_DENSE):

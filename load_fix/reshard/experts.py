@@ -19,7 +19,7 @@ from moepad.load_fix.reshard import (
 )
 from moepad.load_fix.reshard.experts_builder import ANY_FORMATS_WIDTH, ExpertsBuilder
 from moepad.load_fix.reshard.faults import WITH_EP
-from moepad.load_fix.reshard.widen import REFUSALS
+from moepad.load_fix.reshard.widen import REFUSALS, refusal_in_brief
 from moepad.shared import fix_log, plan
 from moepad.shared.fix import Fault, Function, Patch
 from moepad.shared.layers import (
@@ -231,7 +231,7 @@ def _build_as_stock(builder: ExpertsBuilder) -> str:
     except REFUSALS as error:  # not kept, since its frames would keep the weights alive
         if not fix_log.is_patched(ALIGN_SHARDS):
             raise
-        return " ".join(str(error).split())[:160].rstrip(".") or repr(error)
+        return refusal_in_brief(error) or repr(error)
     return ""
 
 

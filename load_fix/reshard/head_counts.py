@@ -64,15 +64,18 @@ def _pad(model: Any, ranks: int) -> None:
         model.model_arch_config = model.get_model_arch_config()
 
 
+def _unknown_draft(draft: Any, fix_id: str, reason: str) -> fix_log.RefusedError:
+    return features.refusal(fix_id, reason, f"a draft of the architecture {draft.architecture}")
+
+
 def _require_draft_to_follow(target: Any, draft: Any) -> None:
     """MTP's layers are built from the target's config or from the draft's, or from both. Gemma-4's
     also read the target's KV cache. So the two must hold the same heads in the same places."""
     own, theirs = padded_heads.plans_of(target), padded_heads.plans_of(draft)
     if not (plan := next(iter([*own, *theirs]), None)):
         return
-    known, feature = _known(draft), f"a draft of the architecture {draft.architecture}"
-    if known is None:
-        raise features.refusal(plan.mixer.fix_id, plan.reason, feature)
+    if (known := _known(draft)) is None:
+        raise _unknown_draft(draft, plan.mixer.fix_id, plan.reason)
     places = ([each._replace(reason="") for each in plans] for plans in (own, theirs))
     if known.mtp == draft.architecture and operator.ne(*places):
         feature = "an MTP draft whose heads or their format differ from the model's"
@@ -113,8 +116,7 @@ def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
         return None
     reason = f"{heads} attention heads with {groups} key-value heads do not fit {ranks} TP ranks"
     if model.runner_type == "draft":
-        feature = f"a draft of the architecture {model.architecture}"
-        return features.refusal(PAD_HEADS, reason, feature)
+        return _unknown_draft(model, PAD_HEADS, reason)
     return fix_log.RefusedError(
         f"moepad: {PAD_HEADS}: {reason}, and padded heads have not been shown to be right for "
         f"{model.architecture}. --tensor-parallel-size may be "

@@ -22,6 +22,11 @@ REFUSALS = (ValueError, AssertionError, NotImplementedError)
 """How vLLM turns a size down. Anything else, such as running out of memory, is not about that."""
 
 
+def refusal_in_brief(error: Exception) -> str:
+    """What vLLM said, to quote inside a sentence of ours. Empty for a bare assertion."""
+    return " ".join(str(error).split())[:160].rstrip(".")
+
+
 def widened(
     tensor: "Tensor",
     axes: Mapping[int, Axis],

@@ -79,13 +79,17 @@ class Engines:
             self._run("write", name, folder, quant, changes)
         return folder
 
-    def negated(self, folder, target):
-        self._run("negate", folder / "model", target, module="small_variants")
+    def _derive(self, program, source, target, *args):
+        """Has `module:function` write a checkpoint to `target` from the one in `source`."""
+        module, function = program.split(":")
+        self._run(function, source, target, *args, module=module)
         return target
 
+    def negated(self, folder, target):
+        return self._derive("small_variants:negate", folder / "model", target)
+
     def with_shared_expert(self, folder, target):
-        self._run("add_shared_expert", folder / "model", target, module="small_variants")
-        return target
+        return self._derive("small_variants:add_shared_expert", folder / "model", target)
 
     def see(self, folder, ranks, env=None):
         """The logprobs of a text after each of two images, and the fixes that acted."""
@@ -93,28 +97,22 @@ class Engines:
         return self._run("see", *arguments, ranks=ranks, env=env, module="rank_images")[0].value
 
     def with_images(self, folder, target):
-        self._run("add_processor", folder / "model", target, module="rank_images")
-        return target
+        return self._derive("rank_images:add_processor", folder / "model", target)
 
     def with_adapter(self, folder, target, adapted):
-        self._run("write", folder, target, adapted, module="small_adapters")
-        return target
+        return self._derive("small_adapters:write", folder, target, adapted)
 
     def with_tokenizer(self, folder, target):
-        self._run("add_tokenizer", folder / "model", target, module="rank_features")
-        return target
+        return self._derive("rank_features:add_tokenizer", folder / "model", target)
 
     def in_mistrals_format(self, folder, target):
-        self._run("in_mistrals_format", folder / "model", target, module="small_variants")
-        return target
+        return self._derive("small_variants:in_mistrals_format", folder / "model", target)
 
     def with_mtp(self, folder, target):
-        self._run("add_mtp", folder / "model", target, module="small_drafts")
-        return target
+        return self._derive("small_drafts:add_mtp", folder / "model", target)
 
     def eagle(self, folder, target, method):
-        self._run("write_eagle", folder / "model", target, method, module="small_drafts")
-        return target
+        return self._derive("small_drafts:write_eagle", folder / "model", target, method)
 
     def draft(self, model, ranks, speculative, reload=False, **settings):
         settings["speculative_config"] = {"num_speculative_tokens": 2} | speculative

@@ -127,7 +127,7 @@ def _times(timed: Timed) -> Iterator[str]:
         cell("us", "default") + (" (mended)" if mended else ""),
         cell("us", *EP),
     )
-    yield from (cell("us", "fast") * timed.acts, cell("us", "hybrid"))
+    yield from (cell("us", "fast") if timed.acts else "", cell("us", "hybrid"))
     yield from (cell("floor_us", "fast"), cell("floor_us", "ep"))
 
 

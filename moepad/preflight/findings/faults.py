@@ -35,6 +35,9 @@ class PredictedFault(NamedTuple):
     """Why the fix, though active, does not mend this case."""
 
 
+ON_RELOAD = PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
+
+
 def finalize_width(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Error through 0.32: TRTLLM's modular MXFP4 x BF16 kernel, with a padded hidden size."""
     modular = layer.backend == (Backend.FLASHINFER_TRTLLM_MXFP4_BF16, CallStyle.MODULAR)
@@ -64,7 +67,7 @@ def reload_padding(layer: StockLayer, _: Settings) -> PredictedFault | None:
     """Warning through 0.33: weights are created with padding, which a reload leaves dirty."""
     if layer.d.release > 33 or layer.created == (layer.hidden.live, min(layer.live)):
         return None
-    return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
+    return ON_RELOAD
 
 
 def split_quant_group(layer: StockLayer, _: Settings) -> PredictedFault | None:

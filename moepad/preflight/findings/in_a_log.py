@@ -55,7 +55,7 @@ class Known(NamedTuple):
 def _known(name: str, symptom: str, upstream: str, signs: tuple[Sign, ...], cure: str) -> Known:
     by_size = name in (*ABOUT_THE_SIZE, _SHARED_EXPERT_SPLIT)
     fix_id = name if name in FIX_IDS else plan.ALIGN_SHARDS if by_size else ""
-    of_experts = (ModelPart.EXPERTS, _WITH_EP * by_size)
+    of_experts = (ModelPart.EXPERTS, _WITH_EP if by_size else "")
     layer, way_round = _AROUND_THE_EXPERTS.get(name, of_experts)
     fix_id = fix_id if fix_id in FIX_IDS else ""
     return Known(name, symptom, upstream, signs, layer, fix_id, cure or way_round)

@@ -5,7 +5,7 @@ A function's name is its finding's id, and its docstring goes into the reference
 
 from collections.abc import Iterator
 
-from moepad.preflight.findings.faults import PredictedFault
+from moepad.preflight.findings.faults import ON_RELOAD, PredictedFault
 from moepad.preflight.findings.finding import Finding, of_a_fix
 from moepad.preflight.findings.limits import VLLM
 from moepad.preflight.inputs.families import GPT_OSS
@@ -106,7 +106,7 @@ def gpt_oss_reload(d: Deployment) -> PredictedFault | None:
     published = (d.quant.storage, d.quant.method) == (Storage.MXFP4, Method.NATIVE)
     if published and d.release > 32:
         return None
-    return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
+    return ON_RELOAD
 
 
 def lora_slice(d: Deployment) -> PredictedFault | None:
@@ -119,9 +119,7 @@ def lora_slice(d: Deployment) -> PredictedFault | None:
 
 def lora_reload(d: Deployment) -> PredictedFault | None:
     """A warning with `--enable-lora`: a reload leaves the experts as they were."""
-    if not d.serve.lora:
-        return None
-    return PredictedFault("warning", "only if weights are reloaded in place, as RL trainers do")
+    return ON_RELOAD if d.serve.lora else None
 
 
 def router_expert_count(d: Deployment) -> Finding | None:
