@@ -83,8 +83,10 @@ def test_a_quantised_moe_with_a_draft(gpu_engines, compiled, method, tmp_path):
     assert gpu_engines.serve(folder, 3, model, speculative_config=speculative, **compiled).is_right
     one = gpu_engines.draft(model, 1, speculative, enforce_eager=True)
     eager = gpu_engines.draft(model, 3, speculative, enforce_eager=True)
+    print(f"{method}: the draft at TP3 is at worst {eager.distance_from(one, steps=1):.4f} from TP1")
     assert eager.distance_from(one, steps=1) < 0.8
     in_graphs = gpu_engines.draft(model, 3, speculative, **compiled)
+    print(f"{method}: accepted {in_graphs.acceptance:.2f} in graphs, {one.acceptance:.2f} at TP1")
     assert in_graphs.acceptance == pytest.approx(one.acceptance, abs=0.2)
 
 
