@@ -157,6 +157,12 @@ def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = 
     return found
 
 
+def unlisted(name: str, text: Config) -> Architecture:
+    """What a language model's config suggests of an architecture that is on no list."""
+    states = (each for each in Mixer if each.has_state and text.get(COUNTS[each][1]))
+    return Architecture(name, "", mla=bool(text.get("kv_lora_rank")), state=next(states, None))
+
+
 def hidden_size_misfit(architecture: str, hidden: int, ranks: int) -> str:
     """Why no layer of the model may be padded for so many TP ranks. Empty if they may."""
     if hidden % ranks == 0 or architecture in ANY_HIDDEN_SIZE:

@@ -27,6 +27,10 @@ def _run(build: ModelBuild, *stages: Stage) -> None:
             step.run(build)
 
 
+def is_under_way() -> bool:
+    return _under_way.get() is not None
+
+
 def current_model_config() -> Any:
     """The ModelConfig of what is being built. vLLM builds a draft under its target's VllmConfig."""
     build = _under_way.get()

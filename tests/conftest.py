@@ -23,6 +23,7 @@ from moepad.shared.settings import VARIABLES
 
 TESTS = Path(__file__).parent
 sys.path.append(str(TESTS.parent))  # for `tools`, which is not installed
+sys.path.append(str(TESTS / "programs"))
 _SHARE_RESULTS = (
     "test_matrix.py",
     "test_revert.py",

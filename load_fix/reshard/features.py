@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from moepad.shared import fix_log
+from moepad.shared.admission import admitted_by
 from moepad.shared.architectures import PADDED
 from moepad.shared.features import obstacle
 from moepad.shared.patching import module_exists
@@ -35,8 +36,8 @@ def refusal(fix_id: str, reason: str, feature: str) -> fix_log.RefusedError:
 
 def may_pad(model: Any) -> bool:
     """Whether the layers around the experts may be padded, given a model's ModelConfig. A dense
-    model must be on the list."""
-    return bool(model) and (model.is_moe or model.architecture in PADDED)
+    model must be on the list, or admitted."""
+    return bool(model and (model.is_moe or model.architecture in PADDED or admitted_by(model)))
 
 
 def draft_of(config: Any) -> Any:

@@ -1,11 +1,20 @@
 """Tells vLLM of more heads than the checkpoint has, before it sizes anything from its config."""
 
 import operator
+from contextvars import ContextVar
 from typing import Any
 
 from moepad.load_fix.reshard import features, kv_transfer
-from moepad.shared import fix_log, padded_heads
-from moepad.shared.architectures import COUNTS, DRAFTS, PADDED, Architecture, read_heads
+from moepad.shared import admission, building, fix_log, padded_heads
+from moepad.shared.architectures import (
+    COUNTS,
+    DRAFTS,
+    PADDED,
+    Architecture,
+    hidden_size_misfit,
+    read_heads,
+    unlisted,
+)
 from moepad.shared.fix import Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.head_plan import HeadPlan, Heads, Mixer, plan_heads, working_sizes
 from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
@@ -13,8 +22,18 @@ from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
 CONFIG = "vllm.config.vllm"
 
 
-def _known(model: Any) -> Architecture | None:
+_verifying: ContextVar[Any] = ContextVar("verifying", default=None)
+"""The VllmConfig that was made last. vLLM checks its ModelConfig without passing it on."""
+
+
+def _listed(model: Any) -> Architecture | None:
     return PADDED.get(model.architecture) or DRAFTS.get(model.architecture)
+
+
+def _known(model: Any) -> Architecture | None:
+    if not _listed(model) and admission.admitted_by(model):
+        return unlisted(model.architecture, model.hf_text_config.to_dict())
+    return _listed(model)
 
 
 def _kinds(model: Any) -> list[Heads]:
@@ -64,18 +83,55 @@ def _pad(model: Any, ranks: int) -> None:
         model.model_arch_config = model.get_model_arch_config()
 
 
-def _unknown_draft(draft: Any, fix_id: str, reason: str) -> fix_log.RefusedError:
-    return features.refusal(fix_id, reason, f"a draft of the architecture {draft.architecture}")
+def _unknown_draft(config: Any, fix_id: str, reason: str) -> fix_log.RefusedError:
+    return fix_log.RefusedError(
+        f"moepad: {fix_id}: {reason}, and padding has not been shown to be right with a draft of "
+        f"the architecture {features.draft_of(config).architecture}. "
+        f"{admission.how_to_admit(config)}. Or drop the draft, or use {features.UNPADDED}."
+    )
 
 
-def _require_draft_to_follow(target: Any, draft: Any) -> None:
+def _heads_misfit(model: Any, ranks: int) -> str:
+    heads = model.model_arch_config.total_num_attention_heads
+    groups = model.get_total_num_kv_heads()
+    if not heads or ranks in working_sizes(heads, groups, ranks):
+        return ""
+    return f"{heads} attention heads with {groups} key-value heads do not fit {ranks} TP ranks"
+
+
+def _is_put_off(model: Any, ranks: int) -> bool:
+    """vLLM would refuse such a draft before there is a VllmConfig, which a proof may admit."""
+    heads = model.model_arch_config.total_num_attention_heads or 0
+    is_unknown_draft = model.runner_type == "draft" and not _known(model)
+    return bool(is_unknown_draft and heads % ranks and fix_log.is_patched(PAD_HEADS))
+
+
+def _admit(config: Any, models: list[Any]) -> None:
+    """A model under construction makes VllmConfigs for its parts, which follow the whole."""
+    target, ranks = models[0], config.parallel_config.tensor_parallel_size
+    if ranks == 1 or all(map(_known, models)) or building.is_under_way():
+        return
+    misfits = any(_heads_misfit(model, ranks) for model in models)
+    misfits |= bool(hidden_size_misfit(target.architecture, target.get_hidden_size(), ranks))
+    admission.admit_if_proved(config, models, misfits)
+    if admission.admitted_by(target) and config.lora_config:
+        name = next(model.architecture for model in models if not _listed(model))
+        reason = f"{name} is padded on the strength of a proof that loads no adapter"
+        raise features.refusal(PAD_HEADS, reason, "--enable-lora")
+
+
+def _require_draft_to_follow(config: Any, target: Any, draft: Any) -> None:
     """MTP's layers are built from the target's config or from the draft's, or from both. Gemma-4's
     also read the target's KV cache. So the two must hold the same heads in the same places."""
     own, theirs = padded_heads.plans_of(target), padded_heads.plans_of(draft)
+    known = _known(draft)
     if not (plan := next(iter([*own, *theirs]), None)):
+        ranks = config.speculative_config.draft_parallel_config.tensor_parallel_size
+        if _is_put_off(draft, ranks):
+            raise _unknown_draft(config, PAD_HEADS, _heads_misfit(draft, ranks))
         return
-    if (known := _known(draft)) is None:
-        raise _unknown_draft(draft, plan.mixer.fix_id, plan.reason)
+    if known is None:
+        raise _unknown_draft(config, plan.mixer.fix_id, plan.reason)
     places = ([each._replace(reason="") for each in plans] for plans in (own, theirs))
     if known.mtp == draft.architecture and operator.ne(*places):
         feature = "an MTP draft whose heads or their format differ from the model's"
@@ -86,13 +142,15 @@ def _pad_engine(config: Any) -> None:
     """vLLM builds a draft on the target's ranks, whatever its `draft_tensor_parallel_size`."""
     target, draft = config.model_config, features.draft_of(config)
     models = [target, draft] if draft else [target]
+    _verifying.set(config)
+    _admit(config, models)
     for model in models:
         _pad(model, config.parallel_config.tensor_parallel_size)
     plans = [plan for model in models for plan in padded_heads.plans_of(model)]
     for plan in plans:
         features.require_plain_server(plan.mixer.fix_id, plan.reason, config, plan.mixer.is_cached)
     if draft:
-        _require_draft_to_follow(target, draft)
+        _require_draft_to_follow(config, target, draft)
     if cached := [plan for plan in plans if plan.mixer.is_cached]:
         kv_transfer.require_handshake(config, cached[0])
 
@@ -106,35 +164,30 @@ def _wrap_update(original: Function) -> Function:
     return try_verify_and_update_config
 
 
-def _refusal(model: Any, ranks: int) -> fix_log.RefusedError | None:
+def _refusal(config: Any, model: Any) -> fix_log.RefusedError | None:
     """The message for a model whose heads do not fit, and are not padded."""
-    heads, groups = (
-        model.model_arch_config.total_num_attention_heads,
-        model.get_total_num_kv_heads(),
-    )
-    if not heads or ranks in working_sizes(heads, groups, ranks):
+    ranks = config.parallel_config.tensor_parallel_size
+    if not (reason := _heads_misfit(model, ranks)):
         return None
-    reason = f"{heads} attention heads with {groups} key-value heads do not fit {ranks} TP ranks"
     if model.runner_type == "draft":
-        return _unknown_draft(model, PAD_HEADS, reason)
+        return _unknown_draft(config, PAD_HEADS, reason)
+    heads = model.model_arch_config.total_num_attention_heads
+    sizes = ", ".join(map(str, working_sizes(heads, model.get_total_num_kv_heads())))
+    proof = "" if _known(model) else f" {admission.how_to_admit(config)}."
     return fix_log.RefusedError(
         f"moepad: {PAD_HEADS}: {reason}, and padded heads have not been shown to be right for "
-        f"{model.architecture}. --tensor-parallel-size may be "
-        f"{', '.join(map(str, working_sizes(heads, groups)))}. To use {ranks} GPUs, try "
-        f"--data-parallel-size {ranks} or --pipeline-parallel-size {ranks} in its place."
+        f"{model.architecture}.{proof} --tensor-parallel-size may be {sizes}. To use {ranks} GPUs, "
+        f"try --data-parallel-size {ranks} or --pipeline-parallel-size {ranks} in its place."
     )
 
 
-def _explain(error: Exception | None, model: Any, parallel: Any) -> None:
+def _explain(error: Exception | None, config: Any, model: Any) -> None:
     """Only once vLLM has refused, so that a model that copes with its heads is left alone."""
-    if isinstance(error, AssertionError) or (
-        isinstance(error, ValueError) and "heads" in str(error)
-    ):
-        ranks = parallel.tensor_parallel_size
-        if fix_log.is_patched(PAD_HEADS) and (
-            refusal := fix_log.decide(PAD_HEADS, _refusal, model, ranks)
-        ):
-            raise refusal from error
+    is_of_heads = isinstance(error, ValueError) and "heads" in str(error)
+    if not (is_of_heads or isinstance(error, AssertionError)) or not fix_log.is_patched(PAD_HEADS):
+        return
+    if refusal := fix_log.decide(PAD_HEADS, _refusal, config, model):
+        raise refusal from error
 
 
 def _wrap_verify(original: Function) -> Function:
@@ -146,14 +199,17 @@ def _wrap_verify(original: Function) -> Function:
         try:
             return original(model, parallel_config, *args, **kwargs)
         except Exception as error:
-            _explain(error, model, parallel_config)
+            if _is_put_off(model, parallel_config.tensor_parallel_size):
+                return None
+            if (config := _verifying.get()) and config.model_config is model:
+                _explain(error, config, model)
             raise
 
     return verify
 
 
 def _explain_build(build: ModelBuild) -> None:
-    _explain(build.error, build.model_config, build.config.parallel_config)
+    _explain(build.error, build.config, build.model_config)
 
 
 PATCHES = (

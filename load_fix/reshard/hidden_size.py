@@ -6,7 +6,7 @@ own code may cut its hidden size by TP and drop the rest, as Kimi-K3's does, and
 
 from typing import Any
 
-from moepad.shared import fix_log
+from moepad.shared import admission, fix_log
 from moepad.shared.architectures import hidden_size_misfit
 from moepad.shared.fix import ModelBuild, Stage, Step
 from moepad.shared.state import state_of
@@ -22,15 +22,15 @@ def _needed_fix(model: Any) -> str:
 def _check(build: ModelBuild) -> None:
     from vllm.distributed import get_tensor_model_parallel_world_size
 
-    if not (fix_id := _needed_fix(build.model)):
+    if admission.admitted_by(build.model_config) or not (fix_id := _needed_fix(build.model)):
         return
     config, ranks = build.config.model_config, get_tensor_model_parallel_world_size()
     if reason := hidden_size_misfit(config.architecture, config.get_hidden_size(), ranks):
         raise fix_log.RefusedError(
             f"moepad: {fix_id}: stock vLLM cannot run this model at TP{ranks}, and it is not "
-            f"padded, since {reason}. Use a --tensor-parallel-size that divides the hidden "
-            f"size. To use {ranks} GPUs, try --data-parallel-size {ranks} or "
-            f"--pipeline-parallel-size {ranks} in its place."
+            f"padded, since {reason}. {admission.how_to_admit(build.config)}. Or use a "
+            f"--tensor-parallel-size that divides the hidden size. To use {ranks} GPUs, try "
+            f"--data-parallel-size {ranks} or --pipeline-parallel-size {ranks} in its place."
         )
 
 

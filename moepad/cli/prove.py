@@ -8,7 +8,7 @@ from moepad.cli import arguments, output
 from moepad.cli.report_files import ReportFiles
 from moepad.preflight.inputs.command import read_command
 from moepad.prove import run
-from moepad.prove.results import UNKNOWN, Measurement, Proof, Side
+from moepad.prove.results import UNKNOWN, WHOLE, Measurement, Proof, Side
 from moepad.shared.errors import Exit
 from moepad.shared.text import printable
 
@@ -25,9 +25,10 @@ def _parser() -> arguments.Parser:
     parser = arguments.Parser(
         prog="moepad prove",
         usage="%(prog)s MODEL [--timeout S] [--json] [--junit FILE] [vllm serve flags]",
-        description="Measures whether a model's MoE layers compute right in this layout, on this "
-        "GPU and this vLLM. It needs one GPU and no weights. MODEL and the flags are as for "
-        "`check`.",
+        description="Measures whether a model computes right in this layout, on this GPU and this "
+        "vLLM: its MoE layers, and the whole model where more is padded. A pass lets the plugin "
+        "pad an architecture that is on no list. It needs one GPU and no weights. MODEL and the "
+        "flags are as for `check`.",
         epilog="Exit codes, for the side with the plugin: 0 right; 1 wrong, crashed or refused; "
         "2 bad input; 3 no GPU, or a layer that it cannot measure.",
         allow_abbrev=False,
@@ -38,7 +39,7 @@ def _parser() -> arguments.Parser:
         type=arguments.seconds,
         default=run.DEADLINE,
         metavar="S",
-        help="for each layer",
+        help="for each layer, and each step of the whole model",
     )
     add("--json", action="store_true", help="print the result as JSON")
     add("--junit", type=Path, metavar="FILE", help="also write it as JUnit XML")
@@ -56,6 +57,10 @@ def _progress(name: str, side: Side) -> None:
         output.progress(f"{name} {done}/{len(names)}: {names[done - 1]}: {_word(side.layers[-1])}")
     elif names:
         output.progress(f"{name}: measuring each kind of layer ({len(names)})")
+
+
+def _whole_progress(step: str) -> None:
+    output.progress(f"{WHOLE}: {step}")
 
 
 def _lines(proof: Proof) -> Iterator[str]:
@@ -78,7 +83,7 @@ def _lines(proof: Proof) -> Iterator[str]:
                 f"the reference lacks the activation of {name}, so it was compared with the "
                 "unsharded layer"
             )
-    if any(layer.reference for layer in proof.plugin.layers):
+    if any(layer.reference in ("plain", "unsharded") for layer in proof.plugin.layers):
         notes.append("each token's experts and their shares come from vLLM's own router")
     if notes:
         yield ""
@@ -92,6 +97,8 @@ def _result(proof: Proof) -> str:
         return f"cannot tell: {proof.problem or 'a layer was not measured'}"
     if not proof.plugin.layers:
         return "no MoE layers: nothing to measure"
+    if proof.admitted:
+        return "right, and admitted: the plugin now pads this config and layout on this install"
     needed = any(layer.exit_code == Exit.PROBLEM for layer in proof.stock.layers)
     return "right, but only with the plugin" if needed else "right"
 
@@ -101,7 +108,7 @@ def main(argv: list[str]) -> int:
     args, flags = _parser().parse_known_args(argv)
     command = read_command(None, flags, None)
     output.clean_up_on_sigterm()
-    proof = run.prove(command, args.timeout, _progress)
+    proof = run.prove(command, args.timeout, _progress, _whole_progress)
     code = files.finish("prove", proof.as_report(), proof.exit_code)
     if args.json:
         output.print_json(proof.as_json())

@@ -5,9 +5,9 @@ from functools import partial
 import wrapt
 
 from moepad.guard import engine, metrics, reloads, start
-from moepad.shared import building, fix_log
+from moepad.shared import admission, building, fix_log
 from moepad.shared.patching import Hooks
-from moepad.shared.settings import Settings
+from moepad.shared.settings import Guard, Settings
 
 
 def install() -> None:
@@ -21,7 +21,12 @@ def install() -> None:
         Hooks([patch], warn).start()
     warn = partial(fix_log.logger.warning, "moepad: there will be no metrics: %s")
     Hooks((*engine.PATCHES, *metrics.PATCHES), warn).start()
-    if Settings.from_env().dry_run:
+    settings = Settings.from_env()
+    if settings.guard is Guard.PROVE:
+        from moepad.guard import proof
+
+        admission.this_process.prove_now = proof.admit
+    if settings.dry_run:
         from moepad.guard.dry_run import launcher
 
         launcher.install()

@@ -1,7 +1,6 @@
 """`VLLM_MOEPAD_GUARD=prove`: runs `moepad prove` for this deployment, once for each node."""
 
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -9,95 +8,32 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import moepad
-from moepad.guard.live_config import serve_flags
-from moepad.shared import fix_log
+from moepad.shared import admission, fix_log
 from moepad.shared.judgement import BROKEN, RIGHT, UNKNOWN, Judgement
+from moepad.shared.live_config import prove_arguments
+from moepad.shared.proof_key import proof_key
 from moepad.shared.settings import GUARD, STRICT
 
-_PACKAGES = (
-    "vllm vllm-moepad torch triton flashinfer-python amd-aiter humming-kernels deep-gemm "
-    "compressed-tensors amd-quark transformers"
-)
-# Not every VLLM_* variable: some hold a port, a rank or a random name.
-_SETTINGS = re.compile(
-    r"AITER_.*|VLLM_.*(MOE|AITER|ROCM|FLASHINFER|GEMM|MARLIN|HUMMING|CUTLASS|TRITON|FP4|FP8|QUANT"
-    r"|INVARIANT|PLUGINS|TUNED).*"
-)
 _OF_THIS_RANK = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_.*|VLLM_DP_.*|TORCHELASTIC_.*")
 _NOT_THE_LAYERS_FAULT = re.compile(r"out of memory|OutOfMemory|hung for|Killed", re.IGNORECASE)
 _IMPORTED = time.time()
 
 
-def _flags(config: Any) -> dict[str, Any]:
-    model, draft = config.model_config, config.speculative_config
-    if callable(model.hf_overrides):
-        raise ValueError("hf_overrides is a function, which cannot be passed to another process")
-    flags = serve_flags(config) | {
-        "hf-overrides": model.hf_overrides,
-        "trust-remote-code": model.trust_remote_code,
-        "speculative-config": draft
-        and {
-            "method": draft.method,
-            "num_speculative_tokens": draft.num_speculative_tokens,
-            **({"model": draft.model} if draft.model != model.model else {}),
-        },
-    }
-    return {name: value for name, value in flags.items() if value}
-
-
-def _arguments(config: Any) -> Iterator[str]:
-    model = config.model_config
-    source = {
-        "model": model.model,
-        "revision": model.revision,
-        "hf-config-path": model.hf_config_path,
-    }
-    for name, value in (source | _flags(config)).items():
-        if value:
-            text = json.dumps(value) if isinstance(value, dict) else value
-            yield f"--{name}" if value is True else f"--{name}={text}"
-
-
-def _versions() -> Iterator[str]:
-    for name in _PACKAGES.split():
-        with suppress(PackageNotFoundError):
-            yield f"{name}=={version(name)}"
-    # A wheel from a checkout keeps its version number from one commit to the next.
-    digest = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(Path(moepad.__file__).parent, followlinks=True)):
-        for name in sorted(name for name in names if name.endswith(".py")):
-            digest.update(Path(folder, name).read_bytes())
-    yield digest.hexdigest()
-
-
-def cache_key(config: Any) -> str:
-    from vllm.platforms import current_platform
-
-    facts = {
-        "config": config.model_config.hf_config.to_dict() | {"_name_or_path": ""},
-        "flags": _flags(config),
-        "settings": {k: v for k, v in os.environ.items() if _SETTINGS.fullmatch(k)},
-        "versions": list(_versions()),
-        "gpu": current_platform.get_device_name(),
-    }
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
-
-
 def _environment() -> dict[str, str]:
-    """On this worker's GPU alone, since the machine's others may be someone else's."""
+    """On one GPU, since the machine's others may be someone else's: a worker's own, or in the
+    front end the first."""
     import torch
     from vllm.platforms import current_platform
 
     env = {k: v for k, v in os.environ.items() if not _OF_THIS_RANK.fullmatch(k)}
-    if torch.cuda.is_available():
-        name, index = current_platform.device_control_env_var, torch.cuda.current_device()
+    if torch.cuda.device_count():
+        name = current_platform.device_control_env_var
+        index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         own = env[name].split(",")[index] if env.get(name) else str(index)
         env |= {key: own for key in (name, "HIP_VISIBLE_DEVICES") if key == name or key in env}
     return env | {GUARD: "off", STRICT: "0"}
@@ -126,7 +62,7 @@ def read_result(stdout: str, stderr: str) -> Judgement:
 def _run(config: Any) -> Judgement:
     fix_log.logger.info("moepad: running `moepad prove` before the weights load")
     done = subprocess.run(
-        [sys.executable, "-m", "moepad", "prove", "--json", *_arguments(config)],
+        [sys.executable, "-m", "moepad", "prove", "--json", *prove_arguments(config)],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -157,7 +93,9 @@ def once_for_the_node(key: str, run: Callable[[], Judgement]) -> Judgement:
 def judge(config: Any) -> Judgement:
     from vllm import envs
 
-    key = cache_key(config)
+    if admission.admitted_by(config.model_config):
+        return Judgement(RIGHT, "prove measured it right on this install, and admitted it")
+    key = proof_key(config)
     passed = Path(envs.VLLM_CACHE_ROOT, "moepad", f"{key}.passed")
     if os.path.isfile(passed):
         return Judgement(RIGHT, "prove measured it right on an earlier start")
@@ -167,3 +105,12 @@ def judge(config: Any) -> Judgement:
             passed.parent.mkdir(parents=True, exist_ok=True)
             passed.touch()
     return found
+
+
+def admit(config: Any) -> None:
+    """For an architecture that is on no list. `moepad prove` itself records a pass."""
+    found = judge(config)
+    if found.fatal:
+        raise fix_log.RefusedError(f"moepad: guard: {found.words}")
+    log = fix_log.logger.info if found.verdict == RIGHT else fix_log.logger.warning
+    log("moepad: guard: %s", found.words)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from moepad.load_fix.reshard.features import server_flags
+from moepad.shared.admission import admitted_by
 from moepad.shared.architectures import CHECKED_LOADERS
 from moepad.shared.features import unknown_load
 from moepad.shared.fix import ModelBuild
@@ -24,7 +25,8 @@ def _loaders(build: ModelBuild) -> Iterator[str]:
     flags, name = server_flags(build.config), build.model_config.architecture
     is_cut = any(max(x.moe_config.tp_size, x.moe_config.ep_size) > 1 for x in build.layers)
     unknown = unknown_load(flags)
-    if (unknown or (is_cut and name not in CHECKED_LOADERS)) and _is_padded(build):
+    is_checked = name in CHECKED_LOADERS or admitted_by(build.model_config)
+    if (unknown or (is_cut and not is_checked)) and _is_padded(build):
         loader = unknown or f"the weight loader of {name}"
         yield f"this model is padded, and {loader} has not been checked with padding"
 

@@ -16,7 +16,7 @@ from moepad.harness.poison import poison_gpu_allocator
 from moepad.harness.process.groups import describe_error
 from moepad.harness.turns import Turns
 from moepad.preflight.inputs.layout import Layout
-from moepad.prove.results import UNKNOWN, Measurement
+from moepad.prove.results import LIMITS, UNKNOWN, Measurement
 from moepad.prove.routed import RoutedSubject
 from moepad.prove.shared_expert import MlpSubject
 from moepad.prove.survey import Block
@@ -24,8 +24,6 @@ from moepad.shared import fix_log
 from moepad.shared.errors import UndeterminedError
 
 Subject = RoutedSubject | MlpSubject
-# Limits on the relative error, by the bits that the kernel keeps of its activations.
-LIMITS = {16: 0.03, 8: 0.15, 4: 0.35}
 _DECODE, _PREFILL = (1, 7), 512
 
 

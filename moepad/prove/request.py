@@ -16,7 +16,13 @@ from moepad.preflight.text import plain
 from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
 
 _FEWEST, _MOST = 8, 2**14
-_READ_HERE = ("--trust-remote-code",)
+ENGINE_FLAGS = (
+    *("dtype", "quantization", "quantization-config", "trust-remote-code", "model-impl"),
+    *("moe-backend", "linear-backend", "kernel-config", "attention-backend", "attention-config"),
+    *("kv-cache-dtype", "block-size", "gdn-prefill-backend", "mamba-backend"),
+    *("mamba-cache-dtype", "mamba-ssm-cache-dtype", "enable-lora"),
+)
+"""Those that choose a kernel or a format, and so go to the engines of the whole model."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class ProofRequest:
     speculative: Json = field(default_factory=dict)
     routed: bool = True
     """False measures only the shared experts and dense MLPs."""
+    on_trial: bool = False
+    """Whether to pad an architecture that is on no list."""
 
     @property
     def has_experts(self) -> bool:
@@ -48,7 +56,7 @@ def _fewer(experts: int, least: int, groups: int, ranks: int, only_usual: bool) 
     return next(iter(usual if only_usual else near or alike), experts)
 
 
-def _with_fewer_experts(config: Json, serve: Serve) -> Json:
+def with_fewer_experts(config: Json, serve: Serve) -> Json:
     """The config with as few experts as the routing and the layout allow."""
     config = copy.deepcopy(config)
     text = text_config(config)
@@ -66,7 +74,7 @@ def _with_fewer_experts(config: Json, serve: Serve) -> Json:
 def make_request(command: Command) -> ProofRequest:
     folder, others = Path(os.path.expanduser(command.source())), command.line.others
     return ProofRequest(
-        _with_fewer_experts(command.config(), command.serve),
+        with_fewer_experts(command.config(), command.serve),
         command.serve,
         folder.resolve() if os.path.isdir(folder) else None,
         others.get("trust-remote-code") is True,
@@ -74,22 +82,28 @@ def make_request(command: Command) -> ProofRequest:
     )
 
 
-def left_out(command: Command) -> list[str]:
-    """What the flags ask for that one GPU, or one layer, cannot show."""
+def left_out(command: Command, whole_on: int = 0) -> list[str]:
+    """What the flags ask for that was not shown. `whole_on` is the number of GPUs that the whole
+    model ran on, if it ran."""
     serve, notes = command.serve, []
-    if serve.layout.ranks > 1:
+    if serve.layout.ranks > 1 and not whole_on:
         notes.append("the ranks ran in turn on one GPU, so no NCCL or RCCL collective did")
-    if serve.layout.dp > 1 and serve.all2all_backend != "allgather_reducescatter":
+    elif serve.layout.ranks > 1 and whole_on == 1:
+        notes.append("the ranks shared one GPU, so their collectives went through sockets")
+    if whole_on:
+        notes.append("the whole model ran eagerly, on text alone and in one pipeline stage")
+    elif serve.layout.tp > 1:
+        notes.append("attention, Mamba and the vocabulary are not measured")
+    if serve.layout.dp > 1 and serve.all2all_backend != "allgather_reducescatter" and whole_on < 2:
         notes.append(
             f"tokens travelled by all-gather; with the all2all backend "
             f"'{plain(serve.all2all_backend)}', vLLM may choose another kernel and padding"
         )
-    if serve.layout.tp > 1:
-        notes.append("attention, Mamba and the vocabulary are not measured")
     if serve.lora:
         notes.append("the kernel is the one for --enable-lora, but no adapter was loaded")
     if serve.eplb:
         notes.append("EPLB was off")
-    if ignored := [flag for flag in command.line.ignored if flag not in _READ_HERE]:
+    applied = ENGINE_FLAGS if whole_on else ("trust-remote-code",)
+    if ignored := [flag for flag in command.line.ignored if flag[2:] not in applied]:
         notes.append(f"not applied: {' '.join(ignored)}")
     return notes

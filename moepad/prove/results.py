@@ -1,11 +1,15 @@
 """What `prove` found. These records are its JSON."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from moepad.harness.results import FAILED, SCHEMA, CaseResult, LaneReport, Outcome
 from moepad.shared.errors import Exit, worst
 
+LIMITS = {16: 0.03, 8: 0.15, 4: 0.35}
+"""On the relative error, by the bits that a kernel keeps of its activations."""
+WHOLE = "the whole model"
+"""The name of its measurement, beside the layers'."""
 UNKNOWN = "unknown"
 """The `kind` of a measurement that could not be made. It says nothing against vLLM."""
 
@@ -48,6 +52,11 @@ class Side:
     def done(self) -> bool:
         return self.contents is not None and len(self.layers) == len(self.contents.names)
 
+    def add(self, name: str, measurement: Measurement) -> None:
+        contents = self.contents or Contents()
+        self.contents = replace(contents, names=(*contents.names, name))
+        self.layers.append(measurement)
+
     def by_name(self) -> dict[str, Measurement]:
         return dict(zip(self.contents.names, self.layers, strict=True)) if self.contents else {}
 
@@ -61,6 +70,8 @@ class Proof:
     stock: Side
     plugin: Side
     notes: list[str]
+    admitted: bool = False
+    """Whether it has recorded a pass, under which the plugin now pads an unlisted model."""
 
     @property
     def problem(self) -> str:
@@ -106,6 +117,7 @@ class Proof:
         return LaneReport("native", self.device, 1, self.versions, cases, complete)
 
     def as_json(self) -> dict[str, Any]:
-        own = {"source": self.source, "layout": self.layout, "notes": self.notes}
+        own: dict[str, Any] = {"source": self.source, "layout": self.layout, "notes": self.notes}
+        own |= {"admitted": self.admitted}
         verdict = {"ok": self.exit_code == Exit.FINE, "problem": self.problem or None}
         return {"schema": SCHEMA, **verdict, **own, "stand_ins": [], **asdict(self.as_report())}

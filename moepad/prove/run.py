@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from moepad.preflight.api import judge
 from moepad.preflight.inputs.command import Command
 from moepad.preflight.text import plain
 from moepad.prove.request import ProofRequest, left_out, make_request
-from moepad.prove.results import UNKNOWN, Contents, Measurement, Proof, Side
-from moepad.shared.errors import CommandError, UndeterminedError
+from moepad.prove.results import UNKNOWN, WHOLE, Contents, Measurement, Proof, Side
+from moepad.prove.whole.request import make_whole_request
+from moepad.prove.whole.run import WholeProof
+from moepad.shared.errors import CommandError, Exit, UndeterminedError
 from moepad.shared.plan import WHOLE_MODEL
 
 WORKER = "moepad.prove.worker:work"
@@ -104,22 +107,63 @@ def _price(command: Command) -> Iterator[str]:
             yield f"this layout needs {', '.join(ids)}: {price}"
 
 
+def _record(proof: Proof, pass_file: Path) -> None:
+    """Admits the model, or takes back an earlier pass that this proof has not repeated."""
+    try:
+        if proof.exit_code == Exit.FINE:
+            pass_file.parent.mkdir(parents=True, exist_ok=True)
+            pass_file.touch()
+            proof.admitted = True
+        elif proof.exit_code == Exit.PROBLEM:
+            pass_file.unlink(missing_ok=True)
+    except OSError as error:
+        cause = f"cannot write in {plain(pass_file.parent, 200)}: {error.strerror}"
+        problem = f"the result could not be recorded: {cause}. Set VLLM_CACHE_ROOT"
+        proof.plugin.contents = replace(proof.plugin.contents or Contents(), problem=problem)
+
+
+def prove_on(
+    whole: WholeProof,
+    command: Command,
+    on_change: Callable[[str, Side], None] = lambda *_: None,
+    worker: str = WORKER,
+) -> Proof:
+    """The whole model is measured where more than its experts is padded, beside its layers."""
+    host, versions, padding = whole.host, whole.host.versions(), whole.padding()
+    request = replace(make_request(command), on_trial=padding.pass_file is not None)
+    runs_whole, pool = padding.is_padded and not padding.is_refused, ThreadPoolExecutor()
+
+    def side(name: str, env: Mapping[str, str]) -> Side:
+        def changed(_: int, side: Side) -> None:
+            on_change(name, side)
+
+        return measure_all(host, [request], env, whole.deadline, changed, worker)[0]
+
+    sides = pool.map(side, ("stock", "plugin"), (STOCK, whole.env))
+    on_stock = pool.submit(whole.on_stock) if runs_whole else None
+    found = whole.measure(request.on_trial) if runs_whole else None
+    stock, plugin = sides
+    if found or padding.is_refused:
+        plugin.add(WHOLE, found or Measurement("error", padding.error, stage="build"))
+    if on_stock and (refusal := on_stock.result()):
+        stock.add(WHOLE, refusal)
+    layout = command.serve.layout
+    gpus = layout.ranks if host.lane.gpus >= layout.ranks else 1
+    notes = [*left_out(command, gpus if runs_whole else 0), *_price(command)]
+    source = plain(command.source(), 200)
+    proof = Proof(source, layout.name, host.lane.device, versions, stock, plugin, notes)
+    if padding.pass_file and runs_whole:
+        _record(proof, padding.pass_file)
+    return proof
+
+
 def prove(
     command: Command,
     deadline: float = DEADLINE,
     on_change: Callable[[str, Side], None] = lambda *_: None,
+    on_step: Callable[[str], None] = lambda _: None,
 ) -> Proof:
     """Raises BadInputError, or UndeterminedError where there is no vLLM or no GPU."""
-    request, lane = make_request(command), find_lane("native")
-    variables = command.line.variables
-    pool = ThreadPoolExecutor()
-    with Host(lane, variables) as host:
-
-        def side(name: str, env: Mapping[str, str]) -> Side:
-            return measure_all(host, [request], env, deadline, lambda _, s: on_change(name, s))[0]
-
-        versions = host.versions()
-        stock, plugin = pool.map(side, ("stock", "plugin"), (STOCK, {}))
-    source, layout = plain(command.source(), 200), command.serve.layout.name
-    notes = [*left_out(command), *_price(command)]
-    return Proof(source, layout, lane.device, versions, stock, plugin, notes)
+    request, lane = make_whole_request(command), find_lane("native")
+    with Host(lane, command.line.variables) as host:
+        return prove_on(WholeProof(host, request, deadline, on_step), command, on_change)

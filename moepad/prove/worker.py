@@ -19,6 +19,7 @@ from moepad.prove.results import Contents, Measurement
 from moepad.prove.routed import RoutedSubject
 from moepad.prove.shared_expert import MlpSubject
 from moepad.prove.survey import Block, survey
+from moepad.shared import admission
 from moepad.shared.errors import UndeterminedError
 
 
@@ -35,6 +36,7 @@ def _results(
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
+    admission.this_process.assumed = request.on_trial
     try:
         config = vllm_config(request, folder)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):

@@ -9,11 +9,12 @@ from importlib.util import find_spec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from moepad.harness.engine import free_port
 from moepad.harness.process.groups import Group
 from moepad.matrix import live
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.serving import server_case
-from moepad.matrix.serving.launch import Server, free_port
+from moepad.matrix.serving.launch import Server
 from moepad.shared.registry import FIX_IDS
 
 CASE = BY_ID["serve-gpt-oss-aiter-tp2"]

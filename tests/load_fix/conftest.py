@@ -6,10 +6,14 @@ from statistics import mean
 import pytest
 
 from moepad.harness import compat
+from moepad.harness.engine import free_port
 from moepad.harness.lanes import CPU, find_lane
 from moepad.harness.process.groups import Group
 from moepad.harness.process.host import Host
-from moepad.matrix.serving.launch import free_port
+from moepad.preflight.inputs.command import read_command
+from moepad.prove.run import prove_on
+from moepad.prove.whole.request import make_whole_request
+from moepad.prove.whole.run import WholeProof
 from moepad.shared.settings import GUARD
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
@@ -135,6 +139,37 @@ class Engines:
         """What a function of rank_guarded_engine.py gives on the first rank."""
         arguments = (folder / "model", free_port(), *args)
         return self._run(function, *arguments, ranks=ranks, module="rank_guarded_engine")[0].value
+
+    def with_kv_scales(self, folder, target):
+        return self._derive("small_variants:add_kv_scales", folder / "model", target)
+
+    def prove(self, model, flags="-tp 3", env=None, planted=""):
+        """`moepad prove`'s measurement of the whole model in a folder. `planted` names functions
+        of rank_planted.py."""
+        request = make_whole_request(read_command(model, flags, {}))
+        env, engine = {"PLANTED": planted, **(env or {})}, "rank_planted:prove"
+        found = WholeProof(self.host, request, 500, env=env, engine=engine).measure()
+        print(f"{model.parent.name} {flags}: {found.kind} in {found.seconds} s: {found.detail}")
+        return found
+
+    def passed(self, model, flags="-tp 3"):
+        """The skip is for the sweep. On the pinned vLLM, --strict-skips makes it a failure."""
+        found = self.prove(model, flags)
+        if "does not run at TP1" in found.detail:
+            print(found.log)
+            pytest.skip(found.detail.splitlines()[0])
+        assert found.kind == "ok", f"{found.detail}\n{found.log}"
+        return found
+
+    def prove_all(self, arguments, env):
+        """What `moepad prove` does with those. The command itself never runs on stand-ins."""
+        command = read_command(None, arguments, {})
+        request = make_whole_request(command)
+        if not self.real:
+            request.settings["worker_cls"] = "cpu_kernels.Worker"
+        env, engine = {"PLANTED": "", **env}, "rank_planted:prove"
+        whole = WholeProof(self.host, request, 500, env=env, engine=engine)
+        return prove_on(whole, command, worker="rank_prove:work")
 
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
         """`ranks` counts the processes: TP times any sizes of DP and PP."""

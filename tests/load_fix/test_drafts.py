@@ -44,6 +44,12 @@ def same_draft(engines, model, speculative, at_tp3=None, **settings):
     return three
 
 
+def proved(engines, model, speculative):
+    speculative = json.dumps(speculative | {"num_speculative_tokens": 2})
+    found = engines.passed(model, f"-tp 3 --speculative-config '{speculative}'")
+    assert "and its draft" in found.detail and "pad-heads" in found.effects
+
+
 def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
     classes = triton_engines.classes_of_drafts()
     tested = {classes.get(name) for name in (*MTP, *EAGLE)}
@@ -54,14 +60,14 @@ def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
 def test_mtp(triton_engines, name, tmp_path):
     model = triton_engines.with_mtp(triton_engines.checkpoint(name), tmp_path / "model")
     own = {"model": str(model / "assistant")} if name == "gemma-4" else {}
-    same_draft(triton_engines, model, {"method": "mtp", **own})
+    proved(triton_engines, model, {"method": "mtp", **own})
 
 
 @pytest.mark.parametrize(("method", "target", "layer"), EAGLE.values())
 def test_eagle(triton_engines, method, target, layer, tmp_path):
     draft = triton_engines.eagle(triton_engines.checkpoint(layer), tmp_path / "draft", method)
     model = triton_engines.checkpoint(target, num_hidden_layers=3) / "model"
-    same_draft(triton_engines, model, {"method": method, "model": str(draft)})
+    proved(triton_engines, model, {"method": method, "model": str(draft)})
 
 
 def test_a_model_as_its_own_draft_is_always_accepted(triton_engines):

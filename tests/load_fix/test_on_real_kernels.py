@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from moepad.harness.process.groups import Group
-from moepad.shared.settings import ALIGN, DISABLE
+from moepad.shared.settings import ALIGN, DISABLE, GUARD
 
 pytestmark = pytest.mark.gpu
 
@@ -83,7 +83,7 @@ def test_a_quantised_moe_with_a_draft(gpu_engines, compiled, method, tmp_path):
     assert gpu_engines.serve(folder, 3, model, speculative_config=speculative, **compiled).is_right
     one = gpu_engines.draft(model, 1, speculative, enforce_eager=True)
     eager = gpu_engines.draft(model, 3, speculative, enforce_eager=True)
-    print(f"{method}: the draft at TP3 is at worst {eager.distance_from(one, steps=1):.4f} from TP1")
+    print(f"{method}: the draft at TP3 is up to {eager.distance_from(one, steps=1):.4f} from TP1")
     assert eager.distance_from(one, steps=1) < 0.8
     in_graphs = gpu_engines.draft(model, 3, speculative, **compiled)
     print(f"{method}: accepted {in_graphs.acceptance:.2f} in graphs, {one.acceptance:.2f} at TP1")
@@ -131,3 +131,10 @@ def test_tritons_other_tiles_give_the_same_output_at_every_batch_size(gpu_engine
     means, worst = zip(*result.value, strict=True)
     # Scales multiplied in another order can round an activation to the next FP8 value.
     assert len(means) == 20 and max(means) < 1e-3 and max(worst) < 0.06, result.value
+
+
+def test_the_guard_admits_an_unlisted_model_as_the_server_starts(gpu_engines, tmp_path):
+    env = {GUARD: "prove", "VLLM_CACHE_ROOT": str(tmp_path)}
+    served = gpu_engines.serve(gpu_engines.checkpoint("phi-3"), 3, env=env)
+    assert served.is_right and "pad-heads" in served.effects
+    assert len([*tmp_path.glob("moepad/admitted-Phi3ForCausalLM/*")]) == 1

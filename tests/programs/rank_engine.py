@@ -1,6 +1,5 @@
 """A whole engine on a small checkpoint, one process for each rank, and Transformers beside it."""
 
-import os
 import runpy
 from contextlib import suppress
 from functools import partial
@@ -9,14 +8,14 @@ from unittest.mock import patch
 
 import small_models
 
+from moepad.harness import engine
+
 CHUNK, NEW_TOKENS = 32, 6
 # The first is past the sliding window and past two prefill chunks. The last id is the highest.
 PROMPTS = [
     [(7 * i * i + 13 * n) % 900 + 3 for i in range(n - 1)] + [small_models.VOCAB - 1]
     for n in (75, 5, 37)
 ]
-_kept = []
-"""An engine that is collected shuts NCCL down, which waits for ever on its live CUDA graphs."""
 _FOR_ALL = (
     "moepad.matrix.serving.small_model",
     "transformers.models.mixtral.modeling_mixtral",
@@ -77,16 +76,7 @@ def _on_the_cpu():
     }
 
 
-def _on_one_gpu(rank, mla):
-    """NCCL refuses two ranks on one GPU of one host, so each says that it is a host."""
-    os.environ.update(
-        LOCAL_RANK="0",
-        NCCL_HOSTID=f"moepad-{rank}",
-        NCCL_NET="Socket",
-        NCCL_IB_DISABLE="1",
-        VLLM_ALLREDUCE_USE_SYMM_MEM="0",
-        VLLM_ALLREDUCE_USE_FLASHINFER="0",
-    )
+def _on_a_gpu(mla):
     if mla:  # vLLM's own plain-torch prefill, since FlashAttention may not be installed
         from vllm.platforms import current_platform
         from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
@@ -96,7 +86,6 @@ def _on_one_gpu(rank, mla):
         "dtype": "bfloat16",
         "attention_backend": "TRITON_MLA" if mla else "TRITON_ATTN",
         "gdn_prefill_backend": "triton",
-        "disable_custom_all_reduce": True,
         "gpu_memory_utilization": 0.01,
         "compilation_config": {
             "mode": 0,
@@ -169,32 +158,18 @@ def _patch_sparsely(folder, model):
 
 def start(rank, folder, ranks, port, settings):
     import torch
-    from vllm import LLM
-    from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_PORT=str(port)
-    )
     config = (folder / "config.json").read_text()
     gpu = torch.cuda.is_available()
-    given = _on_one_gpu(rank, "kv_lora_rank" in config) if gpu else _on_the_cpu()
+    given = _on_a_gpu("kv_lora_rank" in config) if gpu else _on_the_cpu()
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
     given["skip_tokenizer_init"] = True
     tp = ranks // settings.get("data_parallel_size", 1) // settings.get("pipeline_parallel_size", 1)
     given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK}
     given |= {"max_model_len": 128, "enable_prefix_caching": False}
-    llm = LLM(
-        str(folder),
-        distributed_executor_backend="external_launcher",
-        max_num_seqs=4,
-        kv_cache_memory_bytes=2**26,
-        seed=0,
-        **given | settings,
-    )
-    _kept.append(llm)
-    return llm
+    given |= {"max_num_seqs": 4, "kv_cache_memory_bytes": 2**26}
+    return engine.start(rank, folder, ranks, port, given | settings)
 
 
 def _reload_as_a_trainer(folder, worker):

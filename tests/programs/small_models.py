@@ -134,6 +134,11 @@ _TENSORS = {
     "nvfp4": "weight weight_scale weight_scale_2 input_scale",
     "plain": "weight weight_scale",
 }
+UNLISTED = {
+    "phi-3": ("Phi3ForCausalLM", "phi3", {"num_experts_per_tok": None}),
+    "olmoe": ("OlmoeForCausalLM", "olmoe", {"num_experts": EXPERTS, "intermediate_size": 384}),
+}
+"""Architectures that are on no list. Padding is right for the first, and not for the second."""
 _LINEAR = re.compile(r"(_proj\w*|\.w[123])\.weight$")
 _PLAIN = ("lm_head", "in_proj_ba", "conv1d", "mlp.gate", "shared_expert_gate", "moe.gate")
 
@@ -158,7 +163,7 @@ def _model(name, changes):
     import transformers
 
     transformers.set_seed(0)  # some vectors start from random values
-    _, model_type, text, *outer = MODELS[name]
+    _, model_type, text, *outer = (MODELS | UNLISTED)[name]
     text = _COMMON | text | changes
     settings = {"text_config": text, **outer[0]} if outer else text
     config = transformers.AutoConfig.for_model(model_type, **settings)
@@ -232,7 +237,7 @@ def write(name, folder, quant="", **changes):
             re.sub("^vision_tower", r"\g<0>.vision_model", key): t for key, t in tensors.items()
         }
     (folder / "model").mkdir()
-    config["architectures"] = [MODELS[name][0]]
+    config["architectures"] = [(MODELS | UNLISTED)[name][0]]
     (folder / "model/config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model/model.safetensors", metadata={"format": "pt"})
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import torch
 from safetensors.torch import load_file, save_file
 
 _MISTRALS_NAMES = {
@@ -45,3 +46,18 @@ def in_mistrals_format(rank, scratch, source, target):
         tensors[name] = tensor
     save_file(tensors, target / "consolidated.safetensors")
     shutil.copy(source / "config.json", target)
+
+
+def add_kv_scales(rank, scratch, source, target):
+    """One for each head, as compressed-tensors stores them."""
+    config = json.loads((source / "config.json").read_text())
+    tensors = load_file(source / "model.safetensors")
+    scheme = {"type": "float", "num_bits": 8, "strategy": "attn_head", "symmetric": True}
+    method = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    config["quantization_config"] = method | {"kv_cache_scheme": scheme}
+    for layer in range(config["num_hidden_layers"]):
+        for part in "qkv":
+            heads = config["num_attention_heads" if part == "q" else "num_key_value_heads"]
+            tensors[f"model.layers.{layer}.self_attn.{part}_scale"] = torch.ones(heads, 1, 1)
+    save_file(tensors, target / "model.safetensors")
+    (target / "config.json").write_text(json.dumps(config))

@@ -7,6 +7,7 @@ import pytest
 
 from moepad.harness.encodings import CHECKPOINTS
 from moepad.harness.process.host import STOCK
+from moepad.prove.results import WHOLE
 
 pytestmark = pytest.mark.gpu
 MODELS = Path(__file__).parents[1] / "preflight/models"
@@ -34,7 +35,8 @@ def qwen(format, **changes):
     if quantization:
         skipped = {"fp8": "ignored_layers", "awq": "modules_to_not_convert"}
         key = skipped.get(quantization["quant_method"], "ignore")
-        quantization = quantization | {key: ["model.layers.0.mlp.gate"]}
+        layers = range(changes.get("num_hidden_layers", 1))
+        quantization = quantization | {key: [f"model.layers.{n}.mlp.gate" for n in layers]}
     return config | {"num_hidden_layers": 1, "quantization_config": quantization} | changes
 
 
@@ -79,3 +81,12 @@ def test_padded_layers_that_are_quantised_at_load(measure, lane_host):
         *((config, f"-tp 2 -q {each}") for each in schemes), host=lane_host, deadline=600
     )
     assert [layer.log or layer.kind for layers in found for layer in layers.values()] == ["ok"] * 3
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "awq-int4"])
+def test_the_command_proves_a_whole_model_from_its_config_alone(moepad, format, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(qwen(format, num_hidden_layers=94)))
+    done = moepad("prove", tmp_path, "-tp", "3", "--attention-backend", "TRITON_ATTN", "--json")
+    cases = {case["id"]: case for case in json.loads(done.stdout)["cases"]}
+    assert (done.returncode, cases[WHOLE]["verdict"]) == (0, "mended"), cases[WHOLE]["fixed"]
+    print(f"{format}: {cases[WHOLE]['fixed']['detail']}, in {cases[WHOLE]['seconds']} s")

@@ -31,14 +31,14 @@ def _ranks(config: Any) -> list[int]:
     return sorted({rank for ranks in ends for rank in ranks})
 
 
-def _create_worker(config: Any) -> None:
+def create_worker(config: Any) -> None:
     """Constructs vLLM's worker, but does not call its `init_device`. A platform or a `--worker-cls`
     may change vLLM in its constructor."""
     place = {"local_rank": 0, "rank": 0, "distributed_init_method": "", "is_driver_worker": True}
     WorkerWrapperBase(rpc_rank=0).init_worker([{"vllm_config": config, **place}])
 
 
-def _drafts(config: Any) -> Iterator[Any]:
+def drafts(config: Any) -> Iterator[Any]:
     from vllm.distributed import get_pp_group
 
     speculative = config.speculative_config
@@ -72,7 +72,7 @@ def _build_rank(config: Any, rank: int) -> tuple[list[Judgement], int | None]:
     with lone_rank.as_rank(config, rank) as own:
         try:
             model = meta_build.build_model(own, own.model_config)
-            list(_drafts(own))
+            list(drafts(own))
         except Exception as error:
             if isinstance(error, fix_log.RefusedError) and said and said[-1].fatal:
                 return said, None  # the guard's own refusal
@@ -111,7 +111,7 @@ def every_rank(config: Any) -> DryRunResult:
     judgements: list[Judgement] = []
     built, fullest = 0, 0
     with meta_build.without_a_context():
-        _create_worker(config)
+        create_worker(config)
         gc.freeze()  # or each rank's many modules would have it search all of vLLM again
         for rank in _ranks(config):
             found, held = _build_rank(config, rank)

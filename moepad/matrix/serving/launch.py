@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from moepad.harness import container
+from moepad.harness.engine import free_port
 from moepad.harness.process.host import group_members, stop_process_group
 
 _TRACEBACK = "Traceback (most recent call last)"
@@ -52,12 +52,6 @@ def excerpt(log: str) -> str:
     """The log around its first traceback, or else its end."""
     before, marker, after = _at_first_traceback(log)
     return before[-2000:] + marker + after[:20000]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 class Server:

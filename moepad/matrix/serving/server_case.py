@@ -11,6 +11,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from moepad.harness import container
+from moepad.harness.engine import free_port
 from moepad.harness.lanes import Lane
 from moepad.harness.process.groups import Group
 from moepad.harness.process.host import STOCK, Host, lane_environment
@@ -19,7 +20,7 @@ from moepad.harness.spec import Case
 from moepad.matrix import live, runner, verdict
 from moepad.matrix.serving import trained
 from moepad.matrix.serving.completions import complete
-from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error, free_port
+from moepad.matrix.serving.launch import Server, ServerError, excerpt, first_error
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.text import one_line
 

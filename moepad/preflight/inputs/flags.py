@@ -71,12 +71,12 @@ def parse_command_line(
             flags[name.removeprefix("no-")] = _switch(name, value) != name.startswith("no-")
         elif name not in VALUED:
             ignored.append(plain(name if name.startswith("-") else "--" + name))
-            if keys and isinstance(_json_or_text(others.get(name, {})), dict):
-                _set_nested(others, [name, *keys], _json_or_text(value))
+            if keys and isinstance(json_or_text(others.get(name, {})), dict):
+                _set_nested(others, [name, *keys], json_or_text(value))
             else:
                 others[name] = value
         elif keys:
-            _set_nested(flags, [name, *keys], _json_or_text(value))
+            _set_nested(flags, [name, *keys], json_or_text(value))
         else:
             flags[name] = value
     unknown = tuple(plain(f"--{name}") for name in others if not is_vllms(name))
@@ -141,7 +141,7 @@ def _switch(name: str, value: object) -> bool:
     return str(value).lower() == "true"
 
 
-def _json_or_text(value: object) -> object:
+def json_or_text(value: object) -> object:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -150,7 +150,7 @@ def _json_or_text(value: object) -> object:
 
 def as_object(name: str, value: object) -> Json:
     """The value of a flag that takes JSON."""
-    table = {} if value is None else _json_or_text(value)
+    table = {} if value is None else json_or_text(value)
     if not isinstance(table, dict):
         found = "text that is not one" if isinstance(table, str) else describe(table)
         raise BadInputError(f"--{plain(name)} must be a JSON object, not {found}")

@@ -1,0 +1,96 @@
+"""Writes the small seeded checkpoints of a model and its draft."""
+
+import copy
+import json
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from moepad.preflight.inputs.fields import number
+from moepad.preflight.inputs.files import Json
+from moepad.preflight.inputs.model import EXPERTS, text_config
+from moepad.preflight.inputs.source import CONFIG, QUANT_CONFIG
+from moepad.prove.whole import shrink
+from moepad.prove.whole.derived import derive_headers
+from moepad.prove.whole.headers import Headers
+from moepad.prove.whole.request import Source, WholeRequest
+from moepad.prove.whole.seeding import Seeder
+from moepad.prove.whole.shrink import Checkpoint
+from moepad.shared.errors import UndeterminedError
+
+_EAGLE3_READS = 3
+"""How many of its target's layers, unless its config says."""
+_PREPROCESSORS = ("*preprocessor_config.json", "processor_config.json")
+
+
+def _write_config(source: Source, config: Json, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    config = dict(config)
+    if "quantization" in (config.get("quantization_config") or {}):  # ModelOpt's own file
+        (folder / QUANT_CONFIG).write_text(json.dumps(config.pop("quantization_config")))
+    (folder / CONFIG).write_text(json.dumps(config))
+    for pattern in ("*.py", *_PREPROCESSORS):
+        for file in source.folder.glob(pattern) if source.folder else ():
+            shutil.copyfile(file, folder / file.name)
+
+
+def _save(source: Source, small: Checkpoint, folder: Path) -> None:
+    _write_config(source, small.config, folder)
+    bits = re.search(r'"(?:num_|w_)?bits": (\d+)', json.dumps(small.config, sort_keys=True))
+    experts = number(text_config(small.config), *EXPERTS, default=0, least=0)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    seeder = Seeder(small.headers, int(bits[1]) if bits else 4, experts, device)
+    tensors = {name: seeder.tensor(name) for name in small.headers}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _completed(request: WholeRequest, folder: Path) -> Json:
+    from vllm.transformers_utils.config import get_config
+
+    config = get_config(str(folder), bool(request.settings.get("trust_remote_code")))
+    return dict(config.get_text_config().to_dict())
+
+
+def _small_draft(request: WholeRequest, source: Source, headers: Headers) -> Checkpoint:
+    """It keeps its layers. A draft that reads its target's is given the first ones."""
+    if not headers:
+        raise UndeterminedError("the draft has no safetensors files to name its tensors")
+    config = copy.deepcopy(source.config)
+    is_eagle3 = request.settings["speculative_config"].get("method") == "eagle3"
+    if is_eagle3 and not shrink.read_first_layers(config):
+        layers = {"eagle_aux_hidden_state_layer_ids": [0] * _EAGLE3_READS}
+        config |= layers | {"eagle_config": config.get("eagle_config", {}) | layers}
+    return Checkpoint(config, headers)
+
+
+def small_checkpoints(
+    request: WholeRequest, headers: list[Headers], scratch: Path
+) -> list[Checkpoint]:
+    """The model's, and that of a draft which has its own. `headers` are the real ones'."""
+    _write_config(request.model, request.fewer_experts, scratch)
+    if headers[0]:
+        real = Checkpoint(request.model.config, headers[0])
+        model = shrink.with_experts_of(real, request.fewer_experts)
+    else:
+        model = Checkpoint(request.fewer_experts, derive_headers(request, scratch))
+    drafts = [_small_draft(request, request.draft, headers[1])] if request.draft else []
+    least = max(1, *(shrink.read_first_layers(each.config) for each in (model, *drafts)))
+    layers = shrink.choose_layers(model, _completed(request, scratch), least)
+    both = [shrink.with_layers(model, layers), *drafts]
+    if all(map(shrink.may_cut_vocab, both)):
+        return [shrink.with_small_vocab(each, request.layout.tp) for each in both]
+    return both
+
+
+def write(
+    rank: int, scratch: Path, request: WholeRequest, headers: list[Headers], folder: Path
+) -> Json:
+    """To `folder/model` and `folder/draft`. Returns the small language model's config."""
+    small = small_checkpoints(request, headers, scratch / "config")
+    _save(request.model, small[0], folder / "model")
+    if request.draft:
+        _save(request.draft, small[1], folder / "draft")
+    return _completed(request, folder / "model")
