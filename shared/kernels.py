@@ -37,6 +37,7 @@ CK_SIZES = (64, 192)
 CONDITIONS: dict[str, Callable[[Shape], bool]] = {
     "": lambda _: True,
     "gated": lambda shape: shape.gated,
+    "ungated": lambda shape: not shape.gated,
     "hidden is no multiple of 128": lambda shape: shape.hidden % 128 != 0,
     "blocks of 128": lambda shape: shape.block == 128,
     "a width of 64": lambda shape: shape.intermediate == 64,
@@ -66,7 +67,7 @@ class Kernel(NamedTuple):
 
     def reorders(self, gated: bool) -> bool:
         """Whether vLLM converts weights for it by moving them within tensors of the same shape."""
-        return gated and self.name.startswith(("FLASHINFER", "AITER"))
+        return "B12X" in self.name or (gated and self.name.startswith(("FLASHINFER", "AITER")))
 
     def missed_tile(self, shape: Shape) -> Tile | None:
         for tile in self.tiles:
@@ -155,6 +156,29 @@ KERNELS = (
             Tile("mxfp8-alignment", ("mxfp8",), 128, 128),
         ),
         drops_bias=_NOT_MXFP4,
+        reads_expert_map=False,
+    ),
+    # The two for sm120 and sm121 are read from source, and have not run. Neither takes EP.
+    Kernel(
+        "B12X B12X_MXFP4_MXFP8 B12X_MXFP4_BF16",
+        "B12xExperts",
+        # It takes any width that vLLM gives it. Only some of its kernels take such a hidden size.
+        (Tile("b12x-alignment", ("nvfp4", "mxfp4"), 1, 128, certain=False),),
+        drops_bias=get_args(Kind),
+        reads_expert_map=False,
+    ),
+    Kernel(
+        "FLASHINFER_B12X",
+        "FlashInferB12xExperts",
+        (
+            _GATED_NVFP4,
+            Tile("b12x-alignment", ("nvfp4",), 1, 128),
+            # vLLM pads these weights, but tells FlashInfer the width that they had before.
+            Tile("b12x-alignment", ("nvfp4",), 128, only_if="ungated"),
+            # From 0.6.16 FlashInfer pads a second copy of these itself.
+            Tile("b12x-alignment", ("nvfp4",), 128, only_if="gated", certain=False),
+        ),
+        drops_bias=get_args(Kind),
         reads_expert_map=False,
     ),
     Kernel(

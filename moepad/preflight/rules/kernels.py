@@ -17,6 +17,8 @@ from moepad.preflight.names import (
     Storage,
 )
 from moepad.preflight.rules.deployment import Deployment
+from moepad.preflight.rules.priorities import FORCE_A16
+from moepad.shared.padding import MXFP4_GROUP
 
 BLACKWELL = (Chip.SM100, Chip.SM120)
 FROM_HOPPER = (Chip.SM90, *BLACKWELL)
@@ -57,6 +59,8 @@ class KernelRule(NamedTuple):
     batched: bool = False
     kind: CallStyle = CallStyle.MODULAR
     needs: Callable[[Deployment], bool] = lambda _: True
+    lacks: Callable[[Deployment], str | None] = lambda _: None
+    """Like `needs`, for a kernel that says in words what it does not support."""
 
     def objection(self, d: Deployment, format: Format) -> str | None:
         """What this kernel does not support in `d`, if anything."""
@@ -75,7 +79,7 @@ class KernelRule(NamedTuple):
             return "this layout and all2all backend"
         if d.serve.lora and not self.lora:
             return "LoRA"
-        return None if self.needs(d) else "this layout, model or set of VLLM_ variables"
+        return self.lacks(d) if self.needs(d) else "this layout, model or set of VLLM_ variables"
 
 
 def _no_eplb(d: Deployment) -> bool:
@@ -111,6 +115,19 @@ def _trtllm_fp8_clamps(d: Deployment) -> bool:
         return True
     block = d.quant.format is Format.FP8_BLOCK
     return not d.clamped or d.release <= 28 or (d.release >= 30 and block)
+
+
+def _b12x_lacks(d: Deployment) -> str | None:
+    if d.model.family.bias:
+        return "biases"
+    if d.layout.ep > 1:
+        return "expert parallelism"
+    if d.quant.storage is Storage.MXFP4 and d.shard % MXFP4_GROUP:
+        return f"shards of {d.shard}, no multiple of {MXFP4_GROUP}"
+    fed_fp4 = d.quant.format is Format.NVFP4 and not d.serve.switch(FORCE_A16)
+    if fed_fp4 and d.model.activation is Activation.SWIGLUOAI_UNINTERLEAVE:
+        return f"the {d.model.activation} activation without {FORCE_A16}=1"
+    return None
 
 
 TRITON = KernelRule(
@@ -280,6 +297,16 @@ DEEP_GEMM = KernelRule(
 OAI_TRITON = KernelRule(
     (Chip.SM90, Chip.SM100, Chip.SM120.since(32), *AMD), (Activation.SWIGLUOAI,)
 )
+B12X = KernelRule(
+    (Chip.SM120,),
+    (Activation.SILU, Activation.SITU, Activation.SWIGLUOAI_UNINTERLEAVE, Activation.RELU2),
+    lacks=_b12x_lacks,
+)
+FLASHINFER_B12X = KernelRule(
+    (Chip.SM120,),
+    (Activation.SILU, Activation.RELU2.since(25), Activation.GELU_TANH.since(28)),
+    lacks=lambda d: "expert parallelism" if d.layout.ep > 1 and d.release >= 25 else None,
+)
 
 # For each storage and backend, its kernels in the order that vLLM tries them.
 KERNELS: dict[Storage, dict[Backend, tuple[KernelRule, ...]]] = {
@@ -337,6 +364,12 @@ KERNELS: dict[Storage, dict[Backend, tuple[KernelRule, ...]]] = {
             ),
         ),
         Backend.AITER_MXFP4_MXFP4: (AITER_MXFP4,),
+        Backend.B12X_MXFP4_MXFP8: (
+            B12X._replace(
+                activations=(Activation.SILU, Activation.SITU), needs=lambda d: d.hidden % 256 == 0
+            ),
+        ),
+        Backend.B12X_MXFP4_BF16: (B12X,),
         Backend.EMULATION: (
             TRITON._replace(formats=(), needs=lambda d: d.has_quark and _few_experts(d)),
         ),
@@ -380,6 +413,8 @@ KERNELS: dict[Storage, dict[Backend, tuple[KernelRule, ...]]] = {
         Backend.FLASHINFER_CUTLASS: (
             FI_CUTLASS._replace(chips=BLACKWELL, formats=(Format.NVFP4,)),
         ),
+        Backend.B12X: (B12X,),
+        Backend.FLASHINFER_B12X: (FLASHINFER_B12X,),
         Backend.VLLM_CUTLASS: (CUTLASS_FP4,),
         Backend.MARLIN: (MARLIN,),
         Backend.HUMMING: (HUMMING,),

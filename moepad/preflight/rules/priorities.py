@@ -43,6 +43,7 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
             Backend.AITER_MXFP4_MXFP4,
         ),
         Request.AITER_TRITON_MXFP4_BF16: (Backend.AITER_TRITON_MXFP4_BF16.since(30),),
+        Request.B12X: (Backend.B12X_MXFP4_MXFP8.since(29), Backend.B12X_MXFP4_BF16.since(29)),
         Request.EMULATION: (Backend.EMULATION,),
     },
     Storage.NVFP4: {
@@ -55,6 +56,8 @@ REQUESTS: dict[Storage, dict[Request, Names[Backend]]] = {
         ),
         Request.MARLIN: (Backend.MARLIN,),
         Request.HUMMING: (Backend.HUMMING.since(25),),
+        Request.B12X: (Backend.B12X.since(29),),
+        Request.FLASHINFER_B12X: (Backend.FLASHINFER_B12X,),
         Request.EMULATION: (Backend.EMULATION,),
     },
     Storage.FP8: {
@@ -134,6 +137,7 @@ NVFP4_CLAMPING = (
     Backend.VLLM_CUTLASS.since(28),
     Backend.HUMMING.since(28),
     Backend.EMULATION.since(28),
+    Backend.B12X,
 )
 NVFP4_BY_TOKEN = (
     Backend.FLASHINFER_TRTLLM,
@@ -170,11 +174,16 @@ MXFP4_ACTIVATIONS = {
     Backend.DEEPGEMM_MXFP4: Fed.FP8_BLOCK,
     Backend.FLASHINFER_TRTLLM_MXFP4_MXFP8: Fed.MXFP8,
     Backend.FLASHINFER_CUTLASS_MXFP4_MXFP8: Fed.MXFP8,
+    Backend.B12X_MXFP4_MXFP8: Fed.MXFP8,
     Backend.AITER_MXFP4_FP8: Fed.FP8,
     Backend.AITER_MXFP4_MXFP4: Fed.MXFP4,
     Backend.CUTLASS_MXFP4_MXFP4: Fed.MXFP4,
 }
 AITER_REQUESTS = (Request.AITER, Request.AITER_TRITON_MXFP4_BF16)
+B12X_REQUESTS = (Request.B12X, Request.FLASHINFER_B12X)
+"""vLLM never picks these by itself."""
+FORCE_A16 = "VLLM_B12X_MOE_FP4_FORCE_A16"
+"""Keeps the activations of `b12x` in 16 bits."""
 TRTLLM_MXFP4 = (Backend.FLASHINFER_TRTLLM_MXFP4_BF16, Backend.FLASHINFER_TRTLLM_MXFP4_MXFP8)
 CUTLASS_FP8 = (Backend.VLLM_CUTLASS, Backend.BATCHED_VLLM_CUTLASS)
 DEEP_GEMM = (Backend.DEEPGEMM, Backend.BATCHED_DEEPGEMM)
@@ -224,7 +233,19 @@ def _forces_marlin(d: Deployment) -> bool:
     return d.release <= 28 and bool(d.serve.switch("VLLM_TEST_FORCE_FP8_MARLIN"))
 
 
+def _mxfp4_on_b12x(d: Deployment) -> list[Backend]:
+    """Unlike the other backends, it prefers 8-bit activations where nothing asks for any."""
+    order = _requested(d)
+    if d.serve.switch(FORCE_A16):
+        return [name for name in order if name not in MXFP4_ACTIVATIONS]
+    wanted = _wanted_activation(d) if d.mxfp4_oracle is Oracle.GPT_OSS else None
+    free = wanted is None or (wanted is Fed.MXFP4 and d.release >= 36)
+    return order if free else _by_activation(d, order)
+
+
 def _mxfp4(d: Deployment) -> list[Backend]:
+    if d.serve.moe_backend == Request.B12X:
+        return _mxfp4_on_b12x(d)
     unasked = d.serve.moe_backend == Request.AUTO
     if d.mxfp4_oracle is Oracle.GPT_OSS:
         return _by_activation(d, _ranked(d, GPT_OSS) if unasked else _requested(d))
