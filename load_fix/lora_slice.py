@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from moepad.load_fix import lora_rows
+from moepad.load_fix import lora_attention, lora_rows
 from moepad.load_fix.lora_columns import DOWN, GATE_AND_UP, LORA, Slicer, is_misplaced, lora_patches
 from moepad.shared.fix import Fault, Fix, ModelBuild
 from moepad.shared.layers import TRACK_STREAMED_EXPERTS, live_columns
@@ -32,6 +32,7 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
     if build.config.lora_config is None:
         return
     yield from lora_rows.faults(build)
+    yield from lora_attention.faults(build)
     for runner in build.model.modules():
         layer: Any = getattr(runner, "routed_experts", None)
         if layer not in build.layers or state_of(config := layer.moe_config).resharded_by:
@@ -49,9 +50,15 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 FIX = Fix(
     id=_ID,
     symptom="a LoRA adapter for the experts, or for Qwen3-Next's Gated DeltaNet layers, gives "
-    "wrong output with no error under TP: it is sliced at other columns than the base weights",
+    "wrong output with no error under TP: it is sliced at other columns than the base weights. At "
+    "any size, so does one for Gemma-4's k_proj or MLA's kv_b_proj, which is not applied in full",
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/lora/layers/fused_moe.py",
-    retirement="vLLM slices and pads every adapter like its base weights, at every TP size",
+    retirement="vLLM slices, pads and applies every adapter like its base weights, at any TP size",
     faults=_faults,
-    patches=(*lora_patches(lambda _: _ID), lora_rows.patch(_ID), TRACK_STREAMED_EXPERTS),
+    patches=(
+        *lora_patches(lambda _: _ID),
+        lora_rows.patch(_ID),
+        lora_attention.patch(_ID),
+        TRACK_STREAMED_EXPERTS,
+    ),
 )

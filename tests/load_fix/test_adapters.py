@@ -2,11 +2,13 @@
 
 import pytest
 
+from moepad.preflight.releases import resolve_release
 from moepad.shared.settings import DISABLE
 
 LORA = {"enable_lora": True, "max_lora_rank": 8}
 LINEAR = r"(?<!kv_b)_proj(_with_mqa|_qkvz?|_z|_ba|_a|_b)?"
-"""At any TP size, vLLM's MLA leaves an adapter of `kv_b_proj` out of a decode."""
+"""Without MLA's `kv_b_proj`, which has its own tests."""
+RELEASE = resolve_release(None).minor
 WITH_VOCAB = f"{LINEAR}|embed_tokens|lm_head"
 
 
@@ -33,6 +35,7 @@ def assert_same_logprobs(engines, served, merged):
         ("qwen3.5-dense", WITH_VOCAB),  # whose `in_proj_qkv` packs three matrices
         ("qwen3-next", LINEAR),
         ("deepseek-v3", LINEAR),
+        ("gemma-4-dense", LINEAR),  # whose global layers take V from `k_proj`
     ],
     ids=lambda each: {LINEAR: "linear", WITH_VOCAB: "with vocabulary"}.get(each),
 )
@@ -48,6 +51,30 @@ def test_qwen3_next_at_a_size_that_needs_no_padding(engines, disabled, tmp_path)
     served = adapted(engines, "qwen3-next", LINEAR, 2, tmp_path, env={DISABLE: disabled})
     assert served.is_right == (not disabled)
     assert (served.guard["verdict"] == "broken") == bool(disabled)
+
+
+@pytest.mark.skipif(RELEASE > 33, reason="vLLM has its own fix")
+def test_without_the_fix_gemma_4s_values_miss_the_adapter_of_k_proj(engines, tmp_path):
+    if engines.real:
+        pytest.skip("the error is within BF16's noise")
+    served = adapted(engines, "gemma-4-dense", "k_proj", 1, tmp_path, env={DISABLE: "lora-slice"})
+    assert not served.is_right and served.guard["verdict"] == "broken"
+
+
+def test_an_adapter_of_kv_b_proj_is_refused_by_name(engines, tmp_path):
+    with pytest.raises(RuntimeError, match=r"'adapter' changes model.layers.0.self_attn.kv_b_proj"):
+        adapted(engines, "deepseek-v3", "kv_b_proj", 1, tmp_path)
+
+
+def test_without_the_fix_an_adapter_of_kv_b_proj_is_served_wrongly(engines, tmp_path):
+    served = adapted(engines, "deepseek-v3", "kv_b_proj", 1, tmp_path, env={DISABLE: "lora-slice"})
+    assert not served.is_right and served.guard["verdict"] == "broken"
+
+
+def test_an_operator_may_leave_kv_b_proj_out(engines, tmp_path):
+    folder = engines.checkpoint("deepseek-v3")
+    adapter = engines.with_adapter(folder, tmp_path, "kv_b_proj") / "adapter"
+    assert engines.serve(folder, 1, then=adapter, lora_target_modules=["o_proj"], **LORA).is_right
 
 
 def test_an_adapter_for_another_model_is_refused_by_name(engines, tmp_path):
