@@ -9,7 +9,7 @@ from moepad.preflight.inputs.layout import Layout
 from moepad.preflight.inputs.quant import BF16, Quant
 from moepad.preflight.inputs.serve import Serve
 from moepad.preflight.names import Format, Method, listed
-from moepad.preflight.rules.priorities import REQUESTS
+from moepad.preflight.rules.priorities import B12X_REQUESTS, FORCE_A16, REQUESTS
 from tools import ROOT
 
 FIXTURES = ROOT / "tests/preflight"
@@ -112,6 +112,9 @@ def serves(variant: Variant, quant: Quant, gpu: str, release: int, draws: int) -
         return
     if variant.published:  # where most is padded
         yield from (_on(plain, Layout(16))._replace(moe_backend=name) for name in backends)
+    for name in backends if gpu in ("rtx5090", "dgxspark") else ():  # which alone run B12x
+        for env in ({}, {FORCE_A16: "1"}) if name in B12X_REQUESTS else ():
+            yield _on(plain, Layout(2, 3))._replace(moe_backend=name, env=env)
     all2all = f"{ALL2ALL} {'mori_high_throughput' if amd else NVIDIA_ALL2ALL}".split()
     # Which methods refuse EPLB has nothing to do with padding, and is not modelled.
     takes_eplb = quant.method is Method.FP8 or quant in (BF16, Quant(Format.NVFP4, Method.MODELOPT))

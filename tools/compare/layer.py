@@ -63,7 +63,9 @@ LAYER = 3
 # The refusals that vLLM makes with an assertion.
 ASSERTED = re.compile(r"(?i)^mori|group_size|strategy == .group|% tp_size|^only symmetric")
 # Backends whose repacking can pad or refuse a size. Humming does that inside its own library.
-REPACKS = re.compile(r"FLASHINFER_[A-Z]+(_BATCHED)?|VLLM_CUTLASS|MARLIN|CUTLASS_MXFP4_MXFP4")
+REPACKS = re.compile(
+    r"FLASHINFER_[A-Z]+(_BATCHED)?|(FLASHINFER_)?B12X|VLLM_CUTLASS|MARLIN|CUTLASS_MXFP4_MXFP4"
+)
 
 _repacked: dict[object, dict[str, Any]] = {}
 

@@ -32,7 +32,7 @@ GFX = {"mi300x": "gfx942", "mi355x": "gfx950"}
 VLLM_BINARIES = ("vllm._C", "vllm._moe_C", "vllm._qutlass_C", "vllm._rocm_C", "vllm._flash")
 LIBRARIES = ("quark", "deep_ep", "flashinfer.comm")
 ROCM_LIBRARIES = ("aiter", "amdsmi", "mori")
-CUDA_LIBRARIES = ("deep_gemm", "nixl_ep", "vllm.vllm_flash_attn")
+CUDA_LIBRARIES = ("b12x", "deep_gemm", "nixl_ep", "vllm.vllm_flash_attn")
 _FACTORIES = (torch.full, torch.arange, torch.ones, torch.tensor)
 _READERS = (
     "moepad.",

@@ -10,7 +10,7 @@ from moepad.preflight.names import Request
 from moepad.preflight.releases import Span
 from moepad.preflight.rules.coverage import left_out
 from moepad.preflight.rules.deployment import Deployment
-from moepad.preflight.rules.priorities import REQUESTS
+from moepad.preflight.rules.priorities import B12X_REQUESTS, REQUESTS
 
 SUGGESTIONS = 3
 
@@ -93,7 +93,7 @@ def alternatives(current: Assessment) -> list[Assessment]:
         names = [
             name
             for name in (Request.AUTO, *REQUESTS[d.quant.storage])
-            if name is not Request.EMULATION
+            if name not in (Request.EMULATION, *B12X_REQUESTS)
         ]
         others = (assess(replace(d, serve=d.serve._replace(moe_backend=name))) for name in names)
         found = list(filter(better, others))

@@ -19,6 +19,7 @@ ABOUT_THE_SIZE = {
     *(ALIGN_SHARDS, SPLIT_QUANT_GROUP, "no-backend"),
     *(limit.id for limit in (FP8_BLOCK_SPLIT, *TILE_LIMITS)),
 }
+_UNSURE = {limit.id for limit in TILE_LIMITS if limit.severity == "warning"}
 
 
 def _settings(d: Deployment) -> Settings:
@@ -95,9 +96,7 @@ def with_alignment(
     findings = [_shared_expert(d, each) for each in findings]
     align = Settings.from_env(d.serve.env).align
     sized = [
-        f
-        for f in findings
-        if f.id in ABOUT_THE_SIZE and (f.severity == "error" or f.id == "aiter-alignment")
+        f for f in findings if f.id in ABOUT_THE_SIZE and (f.severity == "error" or f.id in _UNSURE)
     ]
 
     def saying(words: str, handled: bool = False) -> list[Finding]:

@@ -95,7 +95,7 @@ def _with_a_fix(layer: StockLayer) -> Iterator[Finding]:
 
 
 def _beyond_limits(layer: StockLayer) -> Iterator[Finding]:
-    for limit in LIMITS:
+    for limit in sorted(LIMITS, key=lambda each: each.severity != "error"):  # some share an id
         if detail := limit.breach(layer):
             finding = Finding(limit.id, limit.severity, detail, limit.symptom, limit.upstream)
             yield _given_its_fix(finding, layer.d.serve.env) if limit.id in FAULTS else finding

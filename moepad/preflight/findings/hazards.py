@@ -11,11 +11,11 @@ from moepad.preflight.findings.faults import Severity
 from moepad.preflight.findings.limits import CT_MXFP4, VLLM
 from moepad.preflight.inputs.families import GPT_OSS
 from moepad.preflight.inputs.quant import FP8_BLOCK, Quant
-from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Storage
+from moepad.preflight.names import All2All, Backend, Format, Method, Oracle, Routing, Storage
 from moepad.preflight.rules.around import cuts_shared_expert
 from moepad.preflight.rules.backend import refines_blocks
 from moepad.preflight.rules.integers import falls_back
-from moepad.preflight.rules.priorities import TRTLLM_MXFP4
+from moepad.preflight.rules.priorities import FORCE_A16, TRTLLM_MXFP4
 from moepad.preflight.rules.sizes import StockLayer
 from moepad.shared.formats import ModelLoader
 from moepad.shared.kernels import W4A4_ON_AITER
@@ -242,6 +242,28 @@ def kernel_drops_bias(layer: StockLayer) -> Hazard | None:
     )
 
 
+def b12x_unsupported(layer: StockLayer) -> Hazard | None:
+    """Error: vLLM picks B12x for Llama-4 with quantised activations, or FlashInfer's B12x under
+    expert parallelism in 0.24."""
+    d, name = layer.d, layer.backend.name
+    weighs_inputs = d.model.routing is Routing.LLAMA4
+    fed_fp4 = name is Backend.B12X and d.quant.format is Format.NVFP4
+    detail = f"{name} cannot put the router's weights on the experts' input, as this model does"
+    if name is Backend.FLASHINFER_B12X and d.layout.ep > 1:
+        detail, symptom = f"{name} has no expert parallelism", "the first batch stops"
+    elif name is Backend.FLASHINFER_B12X and weighs_inputs:
+        symptom = "by the source, they are applied twice, with no error"
+    elif (fed_fp4 or name is Backend.B12X_MXFP4_MXFP8) and weighs_inputs:
+        if d.serve.switch(FORCE_A16):
+            return None
+        symptom = f"vLLM stops once the weights have loaded, unless {FORCE_A16}=1"
+    else:
+        return None
+    source = "experts/flashinfer_b12x_moe" if name is Backend.FLASHINFER_B12X else "b12x"
+    upstream = f"{SOURCE}/model_executor/layers/fused_moe/{source}.py"
+    return Hazard("b12x-unsupported", "error", detail, symptom, upstream)
+
+
 def fp8_blocks_at_load(layer: StockLayer) -> Hazard | None:
     """Error in 0.24: `--quantization fp8_per_block` on sizes that are no whole blocks."""
     if layer.d.quant != Quant(Format.FP8_BLOCK, Method.AT_LOAD):
@@ -296,6 +318,7 @@ HAZARDS = (
     zero_points_under_ep,
     no_token_batching,
     kernel_drops_bias,
+    b12x_unsupported,
     fp8_blocks_at_load,
     fp8_blocks_refined,
     padding_waste,

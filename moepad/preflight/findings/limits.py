@@ -20,6 +20,7 @@ CT_MXFP4 = (
     "compressed_tensors_moe/compressed_tensors_moe_w4a4_mxfp4.py"
 )
 _LAYERS = f"{VLLM}/blob/main/vllm/model_executor/layers"
+_B12X = f"{FLASHINFER}/blob/main/flashinfer/fused_moe/cute_dsl/blackwell_sm12x/moe_dispatch.py"
 _NO_GEMM = "AITER stops with `device_gemm ... does not support this GEMM problem`"
 
 
@@ -158,6 +159,18 @@ TILE_LIMITS = (
         (Sign("second dimension of weights must be a multiple of"),),
     ),
     TileLimit(
+        "b12x-alignment",
+        "by its source, FlashInfer's B12x kernel stops on the first batch, or computes wrongly",
+        _B12X,
+        (Sign("b12x hidden_size"), Sign("intermediate_size does not match the unpadded weights")),
+    ),
+    TileLimit(
+        "b12x-alignment",
+        "B12x tiles by 128: it may keep a second, padded copy of the experts, or find no kernel",
+        _B12X,
+        severity="warning",
+    ),
+    TileLimit(
         "aiter-alignment",
         _NO_GEMM,
         f"{AITER}/issues/5444",
@@ -194,6 +207,16 @@ OTHER_LIMITS = (
         "FlashInfer stops once the weights have loaded: `assert M % 128 == 0`",
         f"{VLLM}/issues/46879",
         in_python=True,
+    ),
+    Limit(
+        "b12x-alignment",
+        (Format.NVFP4, Format.NVFP4_A16),
+        (Backend.FLASHINFER_B12X.through(26),),
+        128,
+        "the first batch stops with `... for the SM120 MoE kernel's gate/up tile split`",
+        _B12X,
+        when=Condition("gated, in whole tiles of 64", lambda d: d.model.gated and not d.shard % 64),
+        signs=(Sign("for the SM120 MoE kernel's gate/up tile split"),),
     ),
     Limit(
         "cutedsl-alignment",

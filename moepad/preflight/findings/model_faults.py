@@ -111,10 +111,19 @@ def gpt_oss_reload(d: Deployment) -> PredictedFault | None:
 
 def lora_slice(d: Deployment) -> PredictedFault | None:
     """A warning with `--enable-lora` under TP: Qwen3-Next's adapters for `in_proj_qkvz` and
-    `in_proj_ba` are cut at other rows than the weights."""
-    if d.serve.lora and d.layout.tp > 1 and d.model.around.architecture.startswith("Qwen3Next"):
-        return PredictedFault("warning", "only if an adapter covers in_proj_qkvz or in_proj_ba")
-    return None
+    `in_proj_ba` are cut at other rows than the weights. At any size, Gemma-4's for `k_proj` miss V
+    through 0.33, and MLA's for `kv_b_proj` miss at least the prefill."""
+    around = d.model.around
+    if d.layout.tp > 1 and around.architecture.startswith("Qwen3Next"):
+        covers = "in_proj_qkvz or in_proj_ba"
+    elif d.release <= 33 and around.architecture.startswith("Gemma4"):
+        covers = "k_proj in a layer that has no v_proj"
+    elif around.latent[1]:
+        covers = "kv_b_proj, which MLA would leave out: the plugin refuses such an adapter"
+    else:
+        return None
+    detail = f"only if an adapter covers {covers}"
+    return PredictedFault("warning", detail) if d.serve.lora else None
 
 
 def lora_reload(d: Deployment) -> PredictedFault | None:

@@ -91,7 +91,7 @@ def _without_oracle(d: Deployment) -> Choice | None:
         return Choice(Backend.TRITON, CallStyle.MODULAR)
     if d.quant.storage is not Storage.MXFP4:
         return None
-    if d.mxfp4_oracle is Oracle.FIXED:
+    if d.mxfp4_oracle is Oracle.FIXED and d.serve.moe_backend != Request.B12X:
         return Choice(
             Backend.CUTLASS_MXFP4_MXFP4 if d.gpu.chip in BLACKWELL else Backend.MARLIN,
             CallStyle.MODULAR,

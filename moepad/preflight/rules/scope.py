@@ -14,7 +14,7 @@ from moepad.preflight.text import plain
 from moepad.shared.errors import BadInputError
 
 MODELLED_BACKENDS = sorted(request.value for request in Request)
-OTHER_BACKENDS = re.compile(r".*(mega|moe_ep|b12x).*|aiter_triton_\w+|flydsl|hpc|rdna3\w*")
+OTHER_BACKENDS = re.compile(r".*(mega|moe_ep).*|aiter_triton_\w+|flydsl|hpc|rdna3\w*")
 # Each changes the backend in a way that is not modelled, from this release on.
 OTHER_VARIABLES = {
     "VLLM_BATCH_INVARIANT": 24,
@@ -145,5 +145,7 @@ def remarks(d: Deployment, backend: Backend | None) -> Iterator[str]:
         yield "assumed that amd-quark is not installed; with it, vLLM may emulate MXFP4 instead"
     if backend is Backend.HUMMING:
         yield "Humming pads each matrix again inside its library, which the figures leave out"
+    if backend and "B12X" in backend:
+        yield "the rules for B12x come from its source alone: none of its kernels has been run"
     for name in filter(RETIRED_VARIABLES.fullmatch, d.serve.env):
         yield f"{plain(name)} is set, but no vLLM from {min(KNOWN.values())} on reads it"

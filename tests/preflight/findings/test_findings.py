@@ -41,6 +41,8 @@ class Case(NamedTuple):
 CASES = (
     Case(OSS, "b200 0.26.0", "-dp 8 -ep", "finalize-width"),
     Case(OSS, "b200 0.32.0", "-dp 2", "finalize-width"),
+    Case("nemotron-3-nano", "gb10 0.32.0", "--moe-backend flashinfer_b12x", "b12x-alignment"),
+    Case("llama-4 modelopt-nvfp4", "gb10 0.32.0", "--moe-backend b12x", "b12x-unsupported", 1),
     Case(OSS, "b200 0.26.0", "-tp 8", also="reload-padding"),
     Case(OSS, "b200 0.26.0", "-tp 8 -ep"),
     Case(OSS, "b200 0.33.0", "-dp 8 -ep"),
