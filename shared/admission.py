@@ -5,6 +5,7 @@ for it, and marks the model's config, which takes the answer to the workers.
 """
 
 import os
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from moepad.shared.live_config import prove_command
-from moepad.shared.proof_key import proof_key
+from moepad.shared.live_config import prove_arguments
+from moepad.shared.proof_key import proof_key, variables
 
 _MARK = "moepad_admitted_by"
+_CACHE = "VLLM_CACHE_ROOT"
 # They do not change how a layer is cut, or the proof does not run with them.
 _OTHER_FLAGS = (
     *("pipeline-parallel-size", "nnodes", "all2all-backend", "enable-eplb", "eplb-config"),
@@ -71,7 +73,8 @@ def admit_if_proved(config: Any, models: list[Any], is_needed: bool) -> None:
 
 def how_to_admit(config: Any) -> str:
     """The sentence of a refusal that gives the command, for a VllmConfig."""
-    command = "moepad prove"
+    own = variables() | {name: os.environ[name] for name in (_CACHE,) if name in os.environ}
+    words = [*(f"{name}={shlex.quote(value)}" for name, value in own.items()), "moepad prove"]
     with suppress(ValueError):  # a flag that no command line can hold
-        command = prove_command(config)
-    return f"It is padded once this has passed here, with the server's variables set: `{command}`"
+        words.append(shlex.join(prove_arguments(config)))
+    return f"It is padded once this has passed here: `{' '.join(words)}`"

@@ -1,7 +1,6 @@
 """A live VllmConfig, written back as the flags that `moepad prove` takes."""
 
 import json
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,7 +73,3 @@ def prove_arguments(config: Any) -> Iterator[str]:
     for name, value in ({"model": config.model_config.model} | serve_flags(config)).items():
         text = json.dumps(value) if isinstance(value, dict) else value
         yield f"--{name}" if value is True else f"--{name}={text}"
-
-
-def prove_command(config: Any) -> str:
-    return shlex.join(["moepad", "prove", *prove_arguments(config)])

@@ -47,6 +47,12 @@ def _without_paths(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def variables() -> dict[str, str]:
+    """Those of this process that bear on a proof."""
+    names = sorted(filter(_SETTINGS.fullmatch, os.environ))
+    return {name: os.environ[name] for name in names if name not in _CHANGE_NO_LAYER}
+
+
 def proof_key(config: Any, other_flags: Collection[str] = ()) -> str:
     """`config` is a VllmConfig. The key is the same whatever the `other_flags` are."""
     from vllm.platforms import current_platform
@@ -55,11 +61,10 @@ def proof_key(config: Any, other_flags: Collection[str] = ()) -> str:
     models = filter(None, (config.model_config, draft and draft.draft_model_config))
     left_out = (*_ONLY_NAME_THE_CONFIG, *other_flags)
     flags = {name: value for name, value in serve_flags(config).items() if name not in left_out}
-    variables = filter(_SETTINGS.fullmatch, os.environ)
     facts = {
         "configs": [_without_paths(model.hf_config.to_dict()) for model in models],
         "flags": flags | {"speculative-config": draft and draft.method},
-        "settings": {name: os.environ[name] for name in variables if name not in _CHANGE_NO_LAYER},
+        "settings": variables(),
         "versions": list(_versions()),
         "gpu": current_platform.get_device_name(),
     }

@@ -3,6 +3,7 @@
 Each function looks at one layer of a built model. Its name is the finding's id in `moepad check`.
 """
 
+import dis
 from typing import Any
 
 from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
@@ -92,6 +93,18 @@ def kernel_drops_bias(build: ModelBuild, layer: Any) -> Fault | None:
     )
 
 
+def router_weights_twice(build: ModelBuild, layer: Any) -> Fault | None:
+    """vLLM puts them on the experts' input, and then hands them to a kernel that does not ask."""
+    on_input = getattr(layer, "apply_router_weight_on_input", False)
+    if not on_input or backend_of(layer) != "FLASHINFER_B12X":
+        return None
+    code = dis.get_instructions(layer.quant_method.experts_cls.apply)
+    if any("apply_router_weight_on_input" in step.argrepr for step in code):
+        return None
+    detail = "the FLASHINFER_B12X kernel applies the router's weights a second time, with no error"
+    return Fault(detail, "Name another --moe-backend", "b12x-unsupported")
+
+
 def fp8_blocks_at_load(build: ModelBuild, layer: Any) -> Fault | None:
     if by_class(QUANTISED_AT_LOAD, type(layer.quant_method)) != "fp8-block":
         return None
@@ -136,6 +149,7 @@ HAZARDS = (
     no_weight_layout,
     no_token_batching,
     kernel_drops_bias,
+    router_weights_twice,
     fp8_blocks_at_load,
     router_expert_count,
 )

@@ -16,7 +16,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _share_one_gpu(rank: int) -> dict[str, Any]:
+def share_one_gpu(rank: int) -> dict[str, Any]:
     """NCCL refuses two ranks on one GPU of one host, so each says that it is a host."""
     os.environ.update(
         LOCAL_RANK="0",
@@ -45,7 +45,7 @@ def start(rank: int, folder: Path, ranks: int, port: int, settings: Mapping[str,
         MASTER_PORT=str(port),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
-    shared = _share_one_gpu(rank) if 0 < torch.cuda.device_count() < ranks else {}
+    shared = share_one_gpu(rank) if 0 < torch.cuda.device_count() < ranks else {}
     own = {"distributed_executor_backend": "external_launcher", "seed": 0}
     _kept.append(LLM(str(folder), **own | dict(settings) | shared))
     return _kept[-1]

@@ -138,6 +138,12 @@ def test_a_hazard_that_would_strike_after_the_load_is_refused(in_ranks, finding)
     assert finding in findings and fatal
 
 
+@pytest.mark.parametrize("on_input", [True, False], ids=["Llama-4", "others"])
+def test_a_kernel_that_would_apply_the_routers_weights_twice_is_found(in_ranks, on_input):
+    findings = in_ranks("rank_guard:on_flashinfer_b12x", BF16, on_input)[0].value
+    assert ("b12x-unsupported" in findings) == on_input
+
+
 def test_a_dense_model_gets_its_line_without_the_rules_or_a_proof(in_ranks):
     guard, [line], imported = in_ranks(BUILD, ONE, "prove", DENSE)[0].value
     assert (guard["verdict"], guard["proof"], imported) == ("no-moe-layers", "not-run", False)

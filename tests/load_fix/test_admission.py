@@ -18,13 +18,15 @@ def refusal(engines, folder, env, ranks=3, **settings):
     return str(raised.value).partition("\n")[0]
 
 
-def arguments_in(message):
-    return shlex.split(re.search(r"`moepad prove (.*?)`", message)[1])
+def command_in(message):
+    """Its arguments and its variables."""
+    variables, arguments = map(shlex.split, re.search("`(.*)moepad prove (.*?)`", message).groups())
+    return arguments, dict(each.split("=", 1) for each in variables)
 
 
 def test_it_is_refused_then_proved_then_served_right(engines, tmp_path):
     folder, env = engines.checkpoint("phi-3"), {"VLLM_CACHE_ROOT": str(tmp_path)}
-    proof = engines.prove_all(arguments_in(refusal(engines, folder, env)), env)
+    proof = engines.prove_all(*command_in(refusal(engines, folder, env)))
     whole = proof.plugin.by_name()[WHOLE]
     assert (proof.exit_code, proof.admitted) == (0, True), (proof.problem, whole.detail, whole.log)
     assert proof.as_report().cases[-1].verdict == "mended"

@@ -106,8 +106,12 @@ def test_sleep_and_wake(gpu_engines):
 
 
 def test_a_prefix_comes_back_from_the_host(gpu_engines):
+    """Its scheduler waits to hear from every rank, so here they share one scheduler."""
     model = gpu_engines.checkpoint("qwen3", max_position_embeddings=2048) / "model"
-    (_, computed), (cached, got) = gpu_engines.use("twice", model, 3, kv_offloading_size=0.5)
+    settings = {"distributed_executor_backend": "mp", "worker_cls": "one_gpu_worker.Worker"}
+    settings |= {"tensor_parallel_size": 3, "disable_custom_all_reduce": True}
+    settings |= {"kv_offloading_size": 0.5, "enforce_eager": True}
+    (_, computed), (cached, got) = gpu_engines.use("twice", model, 1, **settings)
     assert cached > 0 and got == pytest.approx(computed, abs=0.3)
 
 

@@ -108,6 +108,21 @@ def hazards_of(rank, folder, job, changes):
         return found.findings, found.fatal
 
 
+def on_flashinfer_b12x(rank, folder, job, on_input):
+    """The findings of a layer that has been given that kernel, which needs an SM120 card."""
+    from moepad.guard.verdict import judge_built
+
+    with started(job, rank, folder) as (config, device):
+        from vllm.model_executor.layers.fused_moe.oracle import nvfp4
+
+        layer, backend = CaseLayer(job.case.experts, config, device), nvfp4.NvFp4MoeBackend
+        layer.experts.apply_router_weight_on_input = on_input
+        method = layer.experts.quant_method
+        method.unquantized_backend = backend.FLASHINFER_B12X
+        [method.experts_cls] = nvfp4.backend_to_kernel_cls(backend.FLASHINFER_B12X)
+        return judge_built(config, layer.runner).findings
+
+
 def proofs(rank, folder, job, verdict, cache, settings):
     """How often a start with each of `settings` runs the proof, which needs a GPU, and what it
     finds."""

@@ -101,15 +101,9 @@ def attach(model: Module, label: str, config: Any, observe: Observer) -> None:
         _watch(module, "forward", probe, hidden, observe, plain)
     # These take in what no block does: a draft's own projection, the last norm and the head.
     limit = plain if config.quantization is None else LIMITS[8]
-    _watch(
-        model,
-        "forward",
-        Probe(f"{label or 'the '}model", "output", 0, limit),
-        hidden,
-        observe,
-        plain,
-    )
-    head = Probe(f"{label or 'the '}head", "logits", 0, limit)
+    whose = label or "the "
+    _watch(model, "forward", Probe(f"{whose}model", "output", 0, limit), hidden, observe, plain)
+    head = Probe(f"{whose}head", "logits", 0, limit)
     _watch(model, "compute_logits", head, hidden, observe, plain)
 
 

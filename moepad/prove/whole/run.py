@@ -70,7 +70,8 @@ class WholeProof:
         """Stock vLLM's refusal of the model, if it refuses. It is not run."""
         began, error = time.monotonic(), self._build(False, STOCK).error
         seconds = round(time.monotonic() - began, 1)
-        return Measurement("error", error, stage="build", seconds=seconds) if error else None
+        words = error.partition(" [type=")[0]  # the rest is pydantic's
+        return Measurement("error", words, stage="build", seconds=seconds) if error else None
 
     def _compare(self, folder: Path, on_trial: bool) -> Measurement:
         request, ranks = self.request, self.request.layout.ranks
