@@ -90,6 +90,8 @@ COVERED = (
 """The MoE models whose every layer `check` has rules for. The sweep compares them with vLLM's."""
 CHECKED_LOADERS = (*PADDED, *COVERED, "DeepseekV41ForCausalLM", "Qwen3_5MoeForCausalLM")
 """Those whose weight loader is known to put each rank's share into padded tensors."""
+UNTIL_PROVED = ", until `moepad prove` has passed with these flags on the server's install"
+"""Ends what `check` and `explain` say of an architecture that is on no list."""
 ALWAYS_FUSED_HIDDEN = (512, 1024, 2048, 4096)
 """The hidden sizes at which vLLM fuses norms with an AITER all-reduce that has disabled itself. At
 any other it takes that all-reduce for an old one, and stands down."""

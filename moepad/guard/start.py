@@ -8,6 +8,7 @@ from moepad.shared import building, fix_log
 from moepad.shared.fix import Fault, Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.judgement import BROKEN, NOT_RUN, OFF, UNKNOWN, Judgement
 from moepad.shared.layers import WORKER, layer_padding, routed_layers
+from moepad.shared.padded_heads import plans_of
 from moepad.shared.registry import FIX_IDS
 from moepad.shared.settings import GUARD, STRICT, Guard, Settings
 from moepad.shared.text import one_line
@@ -72,7 +73,8 @@ def _before(build: ModelBuild) -> None:
     if engine.refusal and mode is not Guard.OFF:  # a loader has caught it, and builds again
         raise fix_log.RefusedError(engine.refusal)
     encoder_only = getattr(build.model_config.multimodal_config, "mm_encoder_only", False)
-    if mode is Guard.PROVE and build.model_config.is_moe and not (encoder_only or _is_draft(build)):
+    is_measured = build.model_config.is_moe or plans_of(build.model_config)
+    if mode is Guard.PROVE and is_measured and not (encoder_only or _is_draft(build)):
         from moepad.guard import proof
 
         found = _safely(proof.judge, build.config)

@@ -16,7 +16,7 @@ from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.place import Launch, Place
 from moepad.preflight.inputs.server_log import Start
 from moepad.shared import plan
-from moepad.shared.architectures import ANY_HIDDEN_SIZE, PADDED
+from moepad.shared.architectures import ANY_HIDDEN_SIZE, PADDED, UNTIL_PROVED
 from moepad.shared.errors import CommandError, Exit
 from moepad.shared.signs import REFUSAL
 
@@ -106,7 +106,8 @@ def _doubt(fault: Known, start: Start, report: Report | None) -> str:
     if fault.id not in _BY_ARCHITECTURE or start.architecture in PADDED:
         return ""
     if start.architecture:
-        return f"the plugin does not mend it: it does not pad the heads of {start.architecture}"
+        heads = f"the heads of {start.architecture}"
+        return f"the plugin does not mend it: it does not pad {heads}{UNTIL_PROVED}"
     return f"{fault.id} mends it only in some architectures, and the log does not name this one"
 
 

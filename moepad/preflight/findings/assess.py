@@ -20,7 +20,7 @@ from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.memory import weights_gib
 from moepad.preflight.rules.scope import why_incomplete, why_not_modelled
 from moepad.preflight.rules.sizes import StockLayer, build_layer
-from moepad.shared.architectures import hidden_size_misfit
+from moepad.shared.architectures import UNTIL_PROVED, hidden_size_misfit
 from moepad.shared.plan import PAD_DENSE, PAD_VOCAB
 
 _MENDED_BY_PADDING = {*ABOUT_THE_SIZE, PAD_DENSE, PAD_VOCAB, "shared-expert-split"}
@@ -110,7 +110,7 @@ def assess(d: Deployment) -> Assessment:
         ]
     around = d.model.around
     if reason := hidden_size_misfit(around.architecture, around.hidden, d.layout.tp):
-        findings = [_without_padding(finding, reason) for finding in findings]
+        findings = [_without_padding(finding, reason + UNTIL_PROVED) for finding in findings]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return Assessment(d, main.layer, tuple(findings), not_modelled, main.aligned)
 

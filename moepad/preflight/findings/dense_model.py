@@ -8,6 +8,7 @@ from moepad.preflight.findings.fit import fit_findings
 from moepad.preflight.rules.around import misfits
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.memory import weights_gib
+from moepad.shared.architectures import UNTIL_PROVED
 
 
 def dense_findings(d: Deployment) -> Iterator[Finding]:
@@ -15,7 +16,7 @@ def dense_findings(d: Deployment) -> Iterator[Finding]:
     around = d.model.around
     findings = around_findings(d, list(misfits(d)))
     if not around.padded:
-        words = f"the plugin does not mend it: it does not pad {around.architecture}"
+        words = f"the plugin does not mend it: it does not pad {around.architecture}{UNTIL_PROVED}"
         yield from (each._replace(handled=False, plugin=words) for each in findings)
         return
     yield from findings

@@ -11,6 +11,7 @@ from moepad.preflight.names import Chip
 from moepad.preflight.rules.deployment import Deployment
 from moepad.preflight.rules.tower import TOWERS_THAT_COPE, tower_ranks, why_tower_unfit
 from moepad.shared import plan
+from moepad.shared.architectures import UNTIL_PROVED
 from moepad.shared.head_plan import HeadPlan, Mixer, plan_heads
 from moepad.shared.kernels import CUTLASS_FP8_ROWS, HUMMING_COLUMNS
 from moepad.shared.padding import round_up
@@ -95,11 +96,12 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
     if reason := why_heads_unfit(d.model, d.layout.tp):
         sizes = ", ".join(str(n) for n in range(1, 65) if not why_heads_unfit(d.model, n))
         unshown = f"padded heads have not been shown to be right for {d.model.around.architecture}"
+        unshown += f" (TP {sizes} fit){UNTIL_PROVED}"
         if d.model.around.padded:
-            unshown = "the config lacks the sizes of its heads"
+            unshown = f"the config lacks the sizes of its heads (TP {sizes} fit)"
         of_state = reason == why_state_heads_unfit(d.model, d.layout.tp)
         fix_id = plan.PAD_MAMBA_HEADS if of_state else plan.PAD_HEADS
-        yield Misfit(fix_id, reason, "", f"{unshown} (TP {sizes} fit)")
+        yield Misfit(fix_id, reason, "", unshown)
     formats = {heads.mixer: heads.format for heads, _ in d.model.around.heads}
     for each in head_plans(d):
         idle = sum(not each.held(rank) for rank in range(each.ranks))

@@ -22,9 +22,10 @@ Headers = dict[str, Header]
 
 
 def _files(folder: Path) -> list[Path]:
-    """Those that vLLM would read. None of them unless all are here."""
+    """Those that vLLM would read. None of them unless all are here, and no saved shards."""
     if not (folder / _INDEX).is_file():
-        return sorted(folder.glob("*.safetensors"))
+        found = sorted(folder.glob("*.safetensors"))
+        return [file for file in found if not file.name.startswith("model-rank-")]
     names = set(table(read_json(folder / _INDEX).get("weight_map")).values())
     files = [folder / str(name) for name in sorted(names)]
     return files if all(file.is_file() for file in files) else []

@@ -19,7 +19,10 @@ from moepad.prove.whole.rank import EngineJob
 from moepad.prove.whole.request import WholeRequest
 from moepad.shared.errors import UndeterminedError
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|Killed", re.IGNORECASE)
+_THE_MACHINES_FAULT = re.compile(
+    r"out of memory|OutOfMemory|Killed|NCCL error|Dist\w+Error|busy or unavailable", re.IGNORECASE
+)
+"""Not every GPU lets several ranks share it."""
 _HERE = __name__.rpartition(".")[0]
 
 
@@ -92,7 +95,7 @@ class WholeProof:
             job = EngineJob(folder, text, settings, ranks, free_port(), on_trial, False)
             return measurement(self._run(self.engine, job, ranks=ranks))
         except (_StepError, UndeterminedError) as error:
-            if isinstance(error, UndeterminedError) or _OUT_OF_MEMORY.search(str(error)):
+            if isinstance(error, UndeterminedError) or _THE_MACHINES_FAULT.search(str(error)):
                 failure.kind = UNKNOWN
             failure.detail, failure.log = failure.detail + str(error), getattr(error, "log", "")
             return failure
