@@ -8,6 +8,7 @@ from moepad.load_fix.reshard import (
     heads,
     kv_transfer,
     own_code,
+    own_minimax_m3,
     saved_shards,
     through_transformers,
 )
@@ -30,6 +31,7 @@ FIX = Fix(
     patches=(
         *head_counts.PATCHES,
         *own_code.PATCHES,
+        *own_minimax_m3.PATCHES,
         *adapters.PATCHES,
         *kv_transfer.PATCHES,
         *through_transformers.PATCHES,

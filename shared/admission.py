@@ -21,7 +21,7 @@ _CACHE = "VLLM_CACHE_ROOT"
 # They do not change how a layer is cut, or the proof does not run with them.
 _OTHER_FLAGS = (
     *("pipeline-parallel-size", "nnodes", "all2all-backend", "enable-eplb", "eplb-config"),
-    "enable-lora",
+    *("enable-lora", "block-size"),
 )
 
 

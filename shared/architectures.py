@@ -44,6 +44,10 @@ PADDED = {
     ),
     "KimiK25ForConditionalGeneration": Architecture("Kimi-K2.5", "kimi_k25", mla=True),
     "MiniMaxM2ForCausalLM": Architecture("MiniMax-M2", "minimax_m2"),
+    **dict.fromkeys(
+        ("MiniMaxM3SparseForConditionalGeneration", "MiniMaxM3SparseForCausalLM"),
+        Architecture("MiniMax-M3", "minimax_m3_vl", mtp="MiniMaxM3MTP"),
+    ),
     "NemotronHForCausalLM": Architecture(
         "Nemotron-H", "nemotron_h", state=Mixer.MAMBA, mtp="NemotronHMTPModel"
     ),
@@ -84,7 +88,7 @@ COVERED = (
     *(name for name, each in PADDED.items() if not each.dense),
     *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM"),
     *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
-    *("KimiK3ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
+    "KimiK3ForConditionalGeneration",
     *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
 )
 """The MoE models whose every layer `check` has rules for. The sweep compares them with vLLM's."""
@@ -97,7 +101,10 @@ ALWAYS_FUSED_HIDDEN = (512, 1024, 2048, 4096)
 any other it takes that all-reduce for an old one, and stands down."""
 SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576)
 """The numbers of experts that vLLM has compiled DeepSeek-V4's router for."""
-REPLICATED_TOWERS = ("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "glm4v_moe", "gemma3")
+REPLICATED_TOWERS = (
+    *("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "glm4v_moe", "gemma3"),
+    "minimax_m3_vl",
+)
 """By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
 
 COUNTS = {

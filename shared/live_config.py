@@ -40,7 +40,7 @@ def serve_flags(config: Any) -> dict[str, Any]:
     parallel, model = config.parallel_config, config.model_config
     if callable(model.hf_overrides):
         raise ValueError("hf_overrides is a function, which cannot be passed to another process")
-    attention = config.attention_config.backend
+    attention, cache = config.attention_config.backend, config.cache_config
     flags = {
         "revision": model.revision,
         "hf-config-path": model.hf_config_path,
@@ -59,7 +59,8 @@ def serve_flags(config: Any) -> dict[str, Any]:
         "eplb-config": {"num_redundant_experts": parallel.eplb_config.num_redundant_experts},
         "moe-backend": config.kernel_config.moe_backend,
         "attention-backend": attention and attention.name,
-        "kv-cache-dtype": config.cache_config.cache_dtype,
+        "kv-cache-dtype": cache.cache_dtype,
+        "block-size": getattr(cache, "user_specified_block_size", False) and cache.block_size,
         "enable-lora": config.lora_config is not None,
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,

@@ -4,7 +4,7 @@ import operator
 from contextvars import ContextVar
 from typing import Any
 
-from moepad.load_fix.reshard import features, kv_transfer
+from moepad.load_fix.reshard import features, kv_transfer, own_minimax_m3
 from moepad.shared import admission, building, fix_log, padded_heads
 from moepad.shared.architectures import (
     COUNTS,
@@ -50,6 +50,7 @@ def _write(text: Any, plans: list[HeadPlan], kinds: list[Heads]) -> None:
         changes |= dict(zip(COUNTS[each.mixer], each.padded, strict=True))
     if plans[0].mixer is Mixer.ATTENTION:  # or it would be derived from the number of heads
         changes["head_dim"] = kinds[0].columns
+        changes |= own_minimax_m3.index_heads(table, plans[0])
     if own := table.get("per_layer_config"):  # Transformers' newer spelling of Gemma-4's layers
         groups = {"num_key_value_heads": changes.pop("num_global_key_value_heads")}
         changes["per_layer_config"] = {layer: own[layer] | groups for layer in own}

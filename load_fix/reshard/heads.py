@@ -7,7 +7,7 @@ keys and values differ, where several slots have the same KV head.
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from moepad.load_fix.reshard import finished, ranks
+from moepad.load_fix.reshard import finished, own_minimax_m3, ranks
 from moepad.load_fix.reshard.features import UNPADDED
 from moepad.load_fix.reshard.head_scales import follow_heads
 from moepad.load_fix.reshard.linears import (
@@ -121,6 +121,7 @@ def _settle(module: Any) -> None:
         if key == "conv1d" and plan.mixer is Mixer.GATED_DELTA_NET:
             sizes = [module.key_dim, module.key_dim, module.value_dim]
         axes = [slot_axis(plan, rank, size, qkv and n > 0) for n, size in enumerate(sizes)]
+        axes = own_minimax_m3.with_whole_index_key(linear, plan, axes)
         widen_linear(linear, fix_id, axes, note)
     if is_new:
         _widen_vectors(module, name, plan, rank, note)

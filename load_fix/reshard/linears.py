@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 LINEAR = "vllm.model_executor.layers.linear"
 _BLOCKS = (32, 64, 128)
-_QKV: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
+_QKV: dict[Any, int] = {"q": 0, "k": 1, "v": 2, "index_q": 3, "index_k": 4}
 
 
 def is_row_parallel(module: object) -> bool:

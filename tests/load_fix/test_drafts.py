@@ -17,6 +17,7 @@ MTP = {
     "Qwen3_5MTP": "qwen3.5-dense",
     "NemotronHMTPModel": "nemotron-h",
     "Gemma4MTPModel": "gemma-4",
+    "MiniMaxM3MTP": "minimax-m3",
 }
 """By the draft's architecture, its small target."""
 EAGLE = {

@@ -117,7 +117,7 @@ def test_qwen3_nexts_adapters_need_the_plugin_under_tp(judged):
 
 
 def test_heads_of_another_architecture_are_an_error_with_the_sizes_that_work(judged):
-    report = judged("minimax-m3", "-tp 3")
+    report = judged("qwen3-235b", "-tp 3", architectures=["UnlistedMoeForCausalLM"])
     assert report.exit_code == 1 and "TP 1, 2, 4, 8, 16, 32, 64 fit" in report.findings[0].plugin
     assert report.alternatives and all(each.d.layout.tp == 1 for each in report.alternatives)
 

@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
+import cpu_minimax_m3
 import torch
 from torch.nn import functional
 from vllm import _custom_ops
@@ -16,11 +17,11 @@ from moepad.matrix.standins.cpu_worker import StandInWorker
 from moepad.matrix.standins.usage import replace_everywhere
 
 
-def topk_sigmoid(weights, ids, _, logits, renormalize=False, bias=None, *unused, **more):
+def topk_sigmoid(weights, ids, _, logits, renormalize=False, bias=None, scale=1.0, *unused, **more):
     scores = logits.sigmoid()
     ids.copy_((scores + (0 if bias is None else bias)).topk(ids.shape[1]).indices)
     chosen = scores.gather(1, ids.long())
-    weights.copy_(chosen / chosen.sum(1, keepdim=True) if renormalize else chosen)
+    weights.copy_(scale * (chosen / chosen.sum(1, keepdim=True) if renormalize else chosen))
 
 
 def mla_decode(out, queries, cache, scale, table, lengths):
@@ -191,6 +192,7 @@ class Worker(StandInWorker):
             unquantized._trtllm_bf16_lora_supported = lambda _: False  # as on Hopper
         torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
         vars(torch.ops._C)["causal_conv1d_update_cpu_vec"] = convolve_one
+        cpu_minimax_m3.install()
         gdn_attention.register_cpu_gdn_attention_ops()
         vars(torch.ops.vllm)["cpu_gdn_attention_core"] = delta_net_core
         scan = ssd_combined._mamba_chunk_scan_combined_fwd

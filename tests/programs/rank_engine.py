@@ -164,6 +164,10 @@ def start(rank, folder, ranks, port, settings):
     given = _on_a_gpu("kv_lora_rank" in config) if gpu else _on_the_cpu()
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
+    if "minimax_m3" in config:  # its sparse attention takes no other size
+        given["block_size"] = 128
+        if gpu:
+            import_module("cpu_minimax_m3").install_on_a_gpu()
     given["skip_tokenizer_init"] = True
     tp = ranks // settings.get("data_parallel_size", 1) // settings.get("pipeline_parallel_size", 1)
     given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK}

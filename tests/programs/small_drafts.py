@@ -7,6 +7,7 @@ for a target of one layer, it is usually right.
 import json
 import re
 
+import small_minimax_m3
 import small_models
 import torch
 from safetensors.torch import load_file, save_file
@@ -104,7 +105,8 @@ def add_mtp(rank, scratch, source, target):
         _save(target, config, tensors)
         _save(target / "assistant", *_gemma_assistant(config, tensors))
         return
-    mtp = {"qwen": _qwen_mtp, "nemo": _nemotron_mtp}.get(kind[:4], _deepseek_mtp)(text, tensors)
+    writers = {"qwen": _qwen_mtp, "nemo": _nemotron_mtp, "mini": small_minimax_m3.mtp}
+    mtp = writers.get(kind[:4], _deepseek_mtp)(text, tensors)
     if quantisation := config.get("quantization_config"):
         plain = (name.removesuffix(".weight") for name in mtp)
         plain = [name for name in plain if name.endswith(("fc", "eh_proj", "mlp.gate"))]

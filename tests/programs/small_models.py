@@ -97,6 +97,8 @@ MODELS = {
     "kimi-k2.5": ("KimiK25ForConditionalGeneration", "deepseek_v3", _V3),
     "minimax-m2": ("MiniMaxM2ForCausalLM", "minimax_m2", {"num_local_experts": EXPERTS,
         "head_dim": 128, "rotary_dim": 128, "use_routing_bias": True, "scoring_func": "sigmoid"}),
+    "minimax-m3": ("MiniMaxM3SparseForConditionalGeneration",),
+    "minimax-m3-text": ("MiniMaxM3SparseForCausalLM",),
     "nemotron-h": ("NemotronHForCausalLM", "nemotron_h", _DEEPSEEK | {"head_dim": 64,
         "hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mamba_num_heads": 32,
         "mamba_head_dim": 64, "n_groups": 4, "ssm_state_size": 128, "chunk_size": 16,
@@ -218,6 +220,11 @@ def write(name, folder, quant="", **changes):
     """vLLM's checkpoint goes to `folder/model`, and the weights that it means to `folder/plain`."""
     from safetensors.torch import load_file, save_file
 
+    if name.startswith("minimax-m3"):
+        import small_minimax_m3
+
+        small_minimax_m3.write(MODELS[name][0], folder, quant, **changes)
+        return
     model = _model(name, changes)
     _seed(model)
     model.save_pretrained(folder / "plain")

@@ -16,7 +16,7 @@ from moepad.shared.layers import FUSED_MOE
 def _activate(name: str, both: torch.Tensor) -> torch.Tensor:
     if name == "swigluoai":
         return GPT_OSS(both[:, ::2], both[:, 1::2])
-    activation = ReferenceActivation(name)
+    activation = GPT_OSS if name == GPT_OSS.name else ReferenceActivation(name)
     return activation(*both.chunk(2, -1)) if activation.gated else activation(both, both)
 
 

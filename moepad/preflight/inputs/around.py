@@ -19,7 +19,7 @@ from moepad.shared.linear_formats import (
 
 _HEAD_SIZES = (
     (("qwen3_next", "qwen3_5", "gemma4"), 256),
-    (("qwen3_moe", "glm4_moe", "minimax_m2", "nemotron_h"), 128),
+    (("qwen3_moe", "glm4_moe", "minimax_m2", "minimax_m3", "nemotron_h"), 128),
     (("gpt_oss",), 64),
 )
 """By model type, for a config that has lost its `head_dim`: that of every published checkpoint."""

@@ -104,6 +104,10 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
     quantised = "lm_head" in table if table else named.get("lm_head") or named.get("quant_algo")
     head = linear_format(outer, text, LinearPart("lm_head")).bits if quantised else 16
     tower, merger = _tower(sizes, word(outer, "model_type"))
+    if tower and word(outer, "model_type") == "minimax_m3_vl":  # a projector, and then a merger
+        merger = _size(text, "hidden_size") * (
+            _size(sizes, "hidden_size") + 6 * _size(text, "hidden_size")
+        )
     if word(outer, "model_type").startswith("kimi"):  # whose projector TP does not cut
         return own._replace(tower=tower, whole_tower=merger, head_bits=head)
     return own._replace(tower=tower + merger, head_bits=head)

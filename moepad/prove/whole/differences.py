@@ -16,7 +16,8 @@ class Probe(NamedTuple):
     place: int
     """Among the tensors of that side."""
     limit: float
-    is_routed: bool = False
+    chooses: bool = False
+    """Whether the module chooses experts, or the tokens to attend to."""
 
 
 class Difference(NamedTuple):

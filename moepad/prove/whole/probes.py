@@ -24,7 +24,7 @@ _FLOAT32_LIMIT = 1e-3
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_IN_A_DECODE = 64
 _TIED_TOKENS = 0.05
-"""The share of tokens for which two kernels may break a tie between experts differently."""
+"""The share of tokens for which two kernels may break a tie differently."""
 
 
 Observer = Callable[[Probe, torch.Tensor], None]
@@ -97,7 +97,8 @@ def attach(model: Module, label: str, config: Any, observe: Observer) -> None:
         plain = _FLOAT32_LIMIT
     for name, module, is_routed in _blocks(model):
         limit = plain if (bits := _bits(module)) == 16 else LIMITS[bits]
-        probe = Probe(label + name, "output", 0, limit, is_routed)
+        chooses = is_routed or any("indexer" in child for child, _ in module.named_modules())
+        probe = Probe(label + name, "output", 0, limit, chooses)
         _watch(module, "forward", probe, hidden, observe, plain)
     # These take in what no block does: a draft's own projection, the last norm and the head.
     limit = plain if config.quantization is None else LIMITS[8]
@@ -173,7 +174,7 @@ class Comparison:
                 torch.cat([each.reshape(-1, each.shape[-1]) for each in side])
                 for side in zip(*pairs, strict=True)
             )
-            if probe.is_routed and wrong.isfinite().all():
+            if probe.chooses and wrong.isfinite().all():
                 tied = wrong.norm(dim=1).topk(round(len(wrong) * _TIED_TOKENS)).indices
                 wrong[tied] = 0
             sizes = expected.square().mean(0).clamp(min=float(expected.square().mean()) + 1e-30)

@@ -30,9 +30,16 @@ class EngineJob(NamedTuple):
     is_reference: bool
 
 
+def _selected(text: Json) -> int:
+    """How many tokens sparse attention selects. Its indexer shows only in a longer context."""
+    own = text | (text.get("sparse_attention_config") or {})
+    blocks = own.get("sparse_topk_blocks") or own.get("index_topk_blocks") or 0
+    size = own.get("sparse_block_size") or own.get("index_block_size") or 0
+    return int(blocks * size or own.get("index_topk") or 0)
+
+
 def _prompts(text: Json) -> list[list[int]]:
-    """Sparse attention shows its indexer only in a context that is longer than what it selects."""
-    long, vocab = _LONG + (text.get("index_topk") or 0), text["vocab_size"]
+    long, vocab = _LONG + _selected(text), text["vocab_size"]
     return [
         [(7 * place * place + 13 * length) % (vocab - 3) + 3 for place in range(length - 1)]
         + [vocab - 1]

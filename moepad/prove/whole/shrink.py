@@ -53,7 +53,8 @@ def choose_layers(full: Checkpoint, completed: Json, least: int) -> list[int]:
     for name, header in full.headers.items():
         if not _TOWER.search(name):
             tensors[_decoder_layer(name)].add((_EXPERT.sub("", _LAYER.sub("", name)), header))
-    lists = [value for key, value in completed.items() if _is_for_each_layer(key, value, count)]
+    settings = (item for table in _tables(completed) for item in table.items())
+    lists = [value for key, value in settings if _is_for_each_layer(key, value, count)]
     lists = [each for each in lists if len(set(map(repr, each))) <= _FEW_VALUES]
     first_sharing_kv = count - (completed.get("num_kv_shared_layers") or 0)
     firsts: dict[object, int] = {}
@@ -102,6 +103,8 @@ class _Renumbering:
         if _is_for_each_layer(key, value, self.count):
             kept = [each for layer, each in enumerate(value) if self.place(layer) is not None]
             return "".join(kept) if isinstance(value, str) else kept
+        if isinstance(value, dict) and key.endswith("attention_config"):
+            return {inner: self.setting(inner, each) for inner, each in value.items()}
         if "layer" not in key or _READ_BY_A_DRAFT.search(key):
             return value
         if isinstance(value, list) and all(isinstance(each, int) for each in value):
@@ -115,9 +118,10 @@ class _Renumbering:
 
 
 def _tables(config: Json) -> Iterator[Json]:
+    """Itself and those inside it, but for a tower's and for the quantisation's."""
     yield config
-    for value in config.values():
-        if isinstance(value, dict):
+    for key, value in config.items():
+        if isinstance(value, dict) and not re.match("vision|audio|quantization", str(key)):
             yield from _tables(value)
 
 
