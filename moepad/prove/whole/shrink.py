@@ -54,7 +54,7 @@ def choose_layers(full: Checkpoint, completed: Json, least: int) -> list[int]:
         if not _TOWER.search(name):
             tensors[_decoder_layer(name)].add((_EXPERT.sub("", _LAYER.sub("", name)), header))
     settings = (item for table in _tables(completed) for item in table.items())
-    lists = [value for key, value in settings if _is_for_each_layer(key, value, count)]
+    lists = [value for key, value in settings if _is_for_each_layer(str(key), value, count)]
     lists = [each for each in lists if len(set(map(repr, each))) <= _FEW_VALUES]
     first_sharing_kv = count - (completed.get("num_kv_shared_layers") or 0)
     firsts: dict[object, int] = {}
