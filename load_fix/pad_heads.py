@@ -8,6 +8,7 @@ from moepad.load_fix.reshard import (
     heads,
     kv_transfer,
     own_code,
+    own_deepseek_v4,
     own_minimax_m3,
     saved_shards,
     through_transformers,
@@ -38,5 +39,5 @@ FIX = Fix(
         *saved_shards.PATCHES,
     ),
     faults=partial(heads.faults, PAD_HEADS),
-    steps=(*heads.STEPS, head_counts.EXPLAINING_STEP),
+    steps=(*heads.STEPS, own_deepseek_v4.STEP, head_counts.EXPLAINING_STEP),
 )

@@ -18,6 +18,10 @@ class Architecture(NamedTuple):
     """Whether it has no MoE layers."""
     mtp: str = ""
     """The architecture of its MTP draft, which has layers like its own."""
+    dspark: str = ""
+    """Likewise, of the DSpark draft in its checkpoint."""
+    output_groups: bool = False
+    """Whether its heads reach the output projection in `o_groups` groups."""
 
 
 # Wrong padding is silent. So an entry needs a whole engine that has matched TP1 and Transformers:
@@ -43,6 +47,19 @@ PADDED = {
         "DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True, mtp="DeepSeekMTPModel"
     ),
     "KimiK25ForConditionalGeneration": Architecture("Kimi-K2.5", "kimi_k25", mla=True),
+    **dict.fromkeys(
+        ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"),
+        Architecture(
+            "DeepSeek-V4",
+            "deepseek_v4",
+            mtp="DeepSeekV4MTPModel",
+            dspark="DSparkDraftModel",
+            output_groups=True,
+        ),
+    ),
+    "DeepseekV41ForCausalLM": Architecture(
+        "DeepSeek-V4.1", "deepseek_v41", dspark="DSparkV41DraftModel", output_groups=True
+    ),
     "MiniMaxM2ForCausalLM": Architecture("MiniMax-M2", "minimax_m2"),
     **dict.fromkeys(
         ("MiniMaxM3SparseForConditionalGeneration", "MiniMaxM3SparseForCausalLM"),
@@ -67,6 +84,7 @@ PADDED = {
 # The same holds for a draft, whose logits must have matched TP1's in tests/load_fix/test_drafts.py.
 DRAFTS = {
     **{each.mtp: each for each in PADDED.values() if each.mtp},
+    **{each.dspark: each for each in PADDED.values() if each.dspark},
     **dict.fromkeys(
         (
             *("EagleLlamaForCausalLM", "Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3"),
@@ -111,6 +129,7 @@ COUNTS = {
     Mixer.ATTENTION: ("num_key_value_heads", "num_attention_heads"),
     Mixer.GLOBAL_ATTENTION: ("num_global_key_value_heads", "num_attention_heads"),
     Mixer.MLA: ("num_key_value_heads", "num_attention_heads"),
+    Mixer.GROUPED_MLA: ("o_groups", "num_attention_heads"),
     Mixer.GATED_DELTA_NET: ("linear_num_key_heads", "linear_num_value_heads"),
     Mixer.MAMBA: ("n_groups", "mamba_num_heads"),
 }
@@ -143,6 +162,10 @@ def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = 
     """One entry for each kind of layer. Raises KeyError if the config lacks a size."""
     text = _DEFAULTS | {key: value for key, value in text.items() if value is not None}
     count, format = text["num_attention_heads"], linear_format(outer, text, _O_PROJ, at_load)
+    if known.output_groups:
+        groups, rows = text["o_groups"], text["o_lora_rank"]
+        columns = groups * rows // count
+        return [Heads(Mixer.GROUPED_MLA, groups, count, columns, text["head_dim"], rows, format)]
     if known.mla:
         queries = text["qk_nope_head_dim"] + text["qk_rope_head_dim"]
         keys = text["qk_nope_head_dim"] + text["v_head_dim"]

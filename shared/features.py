@@ -15,7 +15,7 @@ _SHARDED_FORMATS = ("sharded_state", "runai_streamer_sharded")
 """Those that copy what an engine has saved, with a record of what that is."""
 _TRANSFERS = ("nccl", "ipc", "inproc", "sparse_nccl", "sparse_disk")
 """The weight transfer backends that hand a checkpoint's tensors to those loaders."""
-DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
+DRAFT_METHODS = ("mtp", "dspark", "eagle", "eagle3", "draft_model")
 """The methods of speculative decoding that run a model beside padded heads."""
 NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 """These compare the two engines before they exchange anything."""
@@ -67,9 +67,9 @@ def _heads_obstacles(flags: Mapping[str, object], cache_has_heads: bool) -> Iter
     if (method := flags.get("speculative-config")) and method not in DRAFT_METHODS:
         yield f"{method} in --speculative-config"
     sharded = "sharded" in str(flags.get("load-format"))
-    if method == "mtp" and sharded and not flags.get("draft-load-format"):
+    if method in ("mtp", "dspark") and sharded and not flags.get("draft-load-format"):
         # Saved shards hold the target alone.
-        yield f"--load-format {flags['load-format']} beside MTP that has no draft_load_config"
+        yield f"--load-format {flags['load-format']} beside a draft that has no draft_load_config"
     if cache_has_heads:
         yield _kv_cache_obstacle(flags)
     if flags.get("calculate-kv-scales"):

@@ -20,6 +20,8 @@ class Mixer(str, Enum):
     ATTENTION = "attention"
     GLOBAL_ATTENTION = "full attention"
     MLA = "MLA"
+    GROUPED_MLA = "grouped MLA"
+    """DeepSeek-V4's: all heads share one KV head, and each group has an output projection."""
     GATED_DELTA_NET = "Gated DeltaNet"
     MAMBA = "Mamba"
 
@@ -28,9 +30,14 @@ class Mixer(str, Enum):
         return self in (Mixer.GATED_DELTA_NET, Mixer.MAMBA)
 
     @property
+    def keeps_groups(self) -> bool:
+        """Whether a group must stay on one rank. A state's norm and layout go by group."""
+        return self.has_state or self is Mixer.GROUPED_MLA
+
+    @property
     def is_cached(self) -> bool:
         """Whether the KV cache or the state is laid out by head. MLA's is the same for all."""
-        return self is not Mixer.MLA
+        return self not in (Mixer.MLA, Mixer.GROUPED_MLA)
 
     @property
     def fix_id(self) -> str:
@@ -99,7 +106,7 @@ def why_unfit(heads: Heads, ranks: int) -> str:
         return f"{heads.heads} {kind} heads do not divide among {ranks} TP ranks"
     shares = heads.replicates or (heads.mixer is Mixer.MAMBA and heads.groups == 1)
     if heads.groups % ranks and not (shares and ranks % heads.groups == 0):
-        groups = f"groups of {kind} heads" if heads.mixer.has_state else "key-value heads"
+        groups = f"groups of {kind} heads" if heads.mixer.keeps_groups else "key-value heads"
         return f"{heads.groups} {groups} do not fit {ranks} TP ranks"
     own = heads.heads // ranks
     if heads.mixer.has_state:  # whose gates vLLM may replicate
@@ -111,15 +118,14 @@ def why_unfit(heads: Heads, ranks: int) -> str:
 
 def _fewest_slots(heads: Heads, ranks: int, reason: str) -> HeadPlan:
     members = heads.heads // heads.groups
-    # A state's norm and layout go by group, so there a group stays on one rank.
-    most = 1 if heads.mixer.has_state else ranks // heads.groups
+    most = 1 if heads.mixer.keeps_groups else ranks // heads.groups
     fitting = (
         n for n in range(most, 1, -1) if not members % n and heads.stay_whole(1, members // n)
     )
     parts = next(fitting, 1)
     unit = next(n for n in count(1) if heads.stay_whole(n, n * members // parts))
     slots = round_up(len(columns_of(heads.groups * parts, ranks, 0, unit)), unit)
-    if heads.mixer is Mixer.MLA:  # every MLA kernel takes a power of two
+    if heads.mixer in (Mixer.MLA, Mixer.GROUPED_MLA):  # every MLA kernel takes a power of two
         slots = round_up(1 << (slots - 1).bit_length(), unit)
     return HeadPlan(heads.mixer, reason, heads.groups, heads.heads, ranks, parts, unit, slots)
 

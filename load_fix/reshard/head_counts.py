@@ -38,7 +38,7 @@ def _known(model: Any) -> Architecture | None:
 
 def _kinds(model: Any) -> list[Heads]:
     known, text = _known(model), model.hf_text_config.to_dict()
-    if known is None or text.get("index_topk"):  # sparse attention has heads of its own
+    if known is None:
         return []
     return read_heads(known, model.hf_config.to_dict(), text, model.quantization or "")
 
@@ -134,7 +134,7 @@ def _require_draft_to_follow(config: Any, target: Any, draft: Any) -> None:
     if known is None:
         raise _unknown_draft(config, plan.mixer.fix_id, plan.reason)
     places = ([each._replace(reason="") for each in plans] for plans in (own, theirs))
-    if known.mtp == draft.architecture and operator.ne(*places):
+    if draft.architecture in (known.mtp, known.dspark) and operator.ne(*places):
         feature = "an MTP draft whose heads or their format differ from the model's"
         raise features.refusal(plan.mixer.fix_id, plan.reason, feature)
 

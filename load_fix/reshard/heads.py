@@ -55,7 +55,7 @@ def _plan_for(module: Any, output: Any) -> HeadPlan | None:
     full = plans.get(Mixer.GLOBAL_ATTENTION)
     if text and full and text.layer_types[extract_layer_index(output.prefix)] == "full_attention":
         return full
-    return plans.get(Mixer.ATTENTION) or plans.get(Mixer.MLA)
+    return plans.get(Mixer.ATTENTION) or plans.get(Mixer.MLA) or plans.get(Mixer.GROUPED_MLA)
 
 
 def _keeping_the_mean(norm: Any, plan: HeadPlan, widen: Before) -> Before:
@@ -86,7 +86,8 @@ def _widen_vectors(
             before = widening_of_vector(f"{plan.mixer.fix_id}: {name}.{key or own}", axis, note)
             if key and not plan.mixer.has_state:
                 before = _keeping_the_mean(owner, plan, before)
-            if loader_of(vector):  # gpt-oss's sinks may have none
+            # gpt-oss's sinks may have no loader. DeepSeek-V4's are widened before they reach one.
+            if loader_of(vector) and own != "attn_sink":
                 befores[own] = before
         precede_each(owner, befores)
     follow_heads(module, name, plan, {module, *norms.values()})

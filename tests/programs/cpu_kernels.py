@@ -215,6 +215,8 @@ class Worker(StandInWorker):
         moved = vars(import_module("vllm._cpu_ops")) if find_spec("vllm._cpu_ops") else {}
         for name in ours.keys() & moved.keys():
             replace_everywhere(moved[name], ours[name])
+        if self.model_config.hf_config.model_type in ("deepseek_v4", "deepseek_v41"):
+            import_module("cpu_deepseek_v4").install(self.vllm_config)
 
     def load_model(self, *args, **kwargs):
         """On a GPU, the profiling run makes the buffers of a pipeline's later stages."""

@@ -54,6 +54,8 @@ def preload_interpreted():
     with patch.object(type(current_platform), "is_cpu", lambda _: False):
         on_a_gpu = runpy.run_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
     mamba_mixer2.causal_conv1d_update = on_a_gpu["causal_conv1d_update"]
+    with suppress(ImportError, AttributeError):  # some releases lack these models
+        import_module("cpu_deepseek_v4").before_an_engine()
 
 
 def write(rank, scratch, name, folder, quant, changes):

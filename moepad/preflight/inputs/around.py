@@ -65,7 +65,7 @@ def _architecture(outer: Json, text: Json) -> tuple[str, Architecture | None]:
     by_type = (name for name, each in PADDED.items() if types[0] in each.model_types.split())
     unlisted = "KimiK3ForConditionalGeneration" if types[0] == "kimi_k3" else types[0]
     name = str(next(iter(items(outer, "architectures")), None) or next(by_type, unlisted))
-    return plain(name), None if text.get("index_topk") else PADDED.get(name)
+    return plain(name), PADDED.get(name)
 
 
 def _layer_counts(text: Json, layers: int) -> dict[str, int]:

@@ -93,6 +93,8 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
         own = _kimi_linear(text, bits, moe_layers)
     elif text.get("hidden_size_per_layer_input"):
         own = OwnLayers(unruled="the embeddings and gates that each layer has of its own")
+    if text.get("engram_layer_ids"):
+        own = own._replace(unruled="the Engram layers")
     by_layer = {n for n in items(text, "num_attention_heads_per_layer") if type(n) is int}
     own = own._replace(
         counts=(*own.counts, *(("attention heads of some layers", n) for n in sorted(by_layer))),

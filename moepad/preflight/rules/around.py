@@ -105,7 +105,7 @@ def _heads(d: Deployment) -> Iterator[Misfit]:
     formats = {heads.mixer: heads.format for heads, _ in d.model.around.heads}
     for each in head_plans(d):
         idle = sum(not each.held(rank) for rank in range(each.ranks))
-        groups = "group" if each.mixer.has_state else "KV head"
+        groups = "group" if each.mixer.keeps_groups else "KV head"
         cure = f"each rank allocates {each.slots * each.slot_heads} {each.mixer.value} heads"
         if each.groups < each.heads:
             cure += f" with {each.slots} {groups}{'s' if each.slots > 1 else ''}"

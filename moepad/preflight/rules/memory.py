@@ -41,7 +41,8 @@ def _layers_bits(d: Deployment) -> float:
     """The bits of all decoder layers, without their routed experts."""
     around, ranks, matrices = d.model.around, d.layout.tp, 2 + d.model.gated
     own = around.own
-    bits = own.whole_bits + own.cut_bits / ranks
+    grouped = (x for x in head_plans(d) if x.mixer is Mixer.GROUPED_MLA)
+    bits = own.whole_bits + own.cut_bits * next((x.slots / x.groups for x in grouped), 1 / ranks)
     for kind, layers, groups, heads in _shares(d):
         bits += (layers - own.mixers) * _mixer_weights(d, kind, groups, heads) * kind.format.bits
     for mlp, cut in ((around.dense, True), (around.shared, not d.sequence_parallel)):
@@ -81,9 +82,15 @@ def weights_gib(d: Deployment, layer: StockLayer | None) -> float:
 def kv_bytes(d: Deployment) -> float:
     """The KV cache of one token, at 16 bits and with no sliding window."""
     _, keys, rotary = d.model.around.latent
+    shares = (
+        (kind._replace(columns=kind.head_rows), layers, 1)  # its groups share one KV head
+        if kind.mixer is Mixer.GROUPED_MLA
+        else (kind, layers, groups)
+        for kind, layers, groups, _ in _shares(d)
+    )
     sizes = (
         layers * (keys + rotary if kind.mixer is Mixer.MLA else 2 * groups * kind.columns)
-        for kind, layers, groups, _ in _shares(d)
+        for kind, layers, groups in shares
         if not kind.mixer.has_state
     )
     return 2 * sum(sizes) / d.layout.pp
