@@ -2,7 +2,8 @@
 
 During a layerwise reload, and while vLLM quantises at load, a parameter has no memory. Its loader
 keeps each tensor, and writes it once the layer is complete. gpt-oss copies its sinks, and experts
-that are not MXFP4, past the loader. Such a copy does nothing, and raises nothing.
+that are not MXFP4, past the loader. Such a copy does nothing, and raises nothing. DeepSeek-V4 and
+MiMo-V2 copy their sinks in the same way.
 """
 
 import functools
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 
 from moepad.load_fix.reshard.widen import is_held_back, loader_of
 from moepad.shared import fix_log
-from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch
+from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch, Stage, Step
 
 _ID = "gpt-oss-reload"
+_OTHER_SINKS = ("attn_sink", "attention_sink_bias")
 _LAYERWISE = "vllm.model_executor.model_loader.reload.layerwise"
 
 
@@ -45,8 +47,8 @@ def _copy_through_loader(module: Any, name: str, view: Any, tensor: Any) -> None
         parameter.weight_loader = make_online_process_loader(layer=module, param_name=name)
     region = _Region(view.shape, view.stride(), view.storage_offset())
     parameter.weight_loader(parameter, tensor.expand_as(view), region)
-    part = "sinks" if name == "sinks" else "experts"
-    effect = f"gpt-oss's {part} go through vLLM's loader, without which they would not be loaded"
+    part = "sinks" if "sink" in name else "experts"
+    effect = f"the {part} go through vLLM's loader, without which they would not be loaded"
     fix_log.took_effect(_ID, id(module), effect)
 
 
@@ -93,7 +95,24 @@ def _wrap_load(original: Function) -> Function:
     return load_weights
 
 
+def _copies_its_sinks(build: ModelBuild) -> bool:
+    """Of a model other than gpt-oss."""
+    parameters = build.model.named_parameters()
+    return any(name.endswith(_OTHER_SINKS) and not loader_of(each) for name, each in parameters)
+
+
+def _reroute_other_sinks(build: ModelBuild) -> None:
+    """These models have a class for each vendor and for each draft, so the instance is patched."""
+    if _copies_its_sinks(build):
+        original = build.model.load_weights
+        load = _wrap_load(lambda _, *args, **kwargs: original(*args, **kwargs))
+        build.model.load_weights = functools.partial(load, build.model)
+
+
 def _faults(build: ModelBuild) -> Iterator[Fault]:
+    if _copies_its_sinks(build):
+        detail = "a reload leaves the attention sinks as they were"
+        yield Fault(detail, "Restart the server with the new weights", on_reload=True)
     if build.model_config.hf_config.model_type != "gpt_oss":
         return
     if any(each.is_meta and is_held_back(each) for x in build.layers for each in x.parameters()):
@@ -110,12 +129,14 @@ def _faults(build: ModelBuild) -> Iterator[Fault]:
 FIX = Fix(
     id=_ID,
     symptom="gpt-oss keeps its old sinks after a reload, and its old experts too unless they are "
-    "MXFP4; quantised at load, its experts are never loaded. Neither gives an error",
+    "MXFP4; quantised at load, its experts are never loaded. DeepSeek-V4 and MiMo-V2 keep their "
+    "old sinks too. None of it gives an error",
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/model_executor/models/gpt_oss.py",
-    retirement="gpt-oss loads every tensor through its parameter's loader",
+    retirement="these models load every tensor through its parameter's loader",
     faults=_faults,
     patches=(
         Patch(_LAYERWISE, "make_online_process_loader", None, ("layer", "param_name")),
         Patch("vllm.model_executor.models.gpt_oss", "GptOssModel.load_weights", _wrap_load),
     ),
+    steps=(Step(Stage.MEND, _reroute_other_sinks),),
 )

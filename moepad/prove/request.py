@@ -20,7 +20,7 @@ ENGINE_FLAGS = (
     *("dtype", "quantization", "quantization-config", "trust-remote-code", "model-impl"),
     *("moe-backend", "linear-backend", "kernel-config", "attention-backend", "attention-config"),
     *("kv-cache-dtype", "block-size", "gdn-prefill-backend", "mamba-backend"),
-    *("mamba-cache-dtype", "mamba-ssm-cache-dtype", "enable-lora"),
+    *("mamba-cache-dtype", "mamba-ssm-cache-dtype", "engram-config", "enable-lora"),
 )
 """Those that choose a kernel or a format, and so go to the engines of the whole model."""
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from moepad.matrix.serving.launch import free_port
+from moepad.harness.engine import free_port
 from moepad.shared.architectures import PADDED, read_heads
 from moepad.shared.head_plan import plan_heads
+from moepad.shared.settings import DISABLE
 
 SIZES = {"num_key_value_heads": 1, "head_dim": 512, "o_lora_rank": 1024}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -55,3 +56,14 @@ def test_the_published_fp8_reaches_each_rank_by_group(triton_engines, name, tmp_
                 zeros = [np.zeros_like(parts[0])] * (4 - len(groups))
                 expected = np.concatenate([parts[group] for group in groups] + zeros, dim)
                 assert np.array_equal(own[key], expected), key
+
+
+@pytest.mark.fault("gpt-oss-bf16-reload")
+@pytest.mark.parametrize("disabled", ["", "gpt-oss-reload"], ids=["on", "off"])
+def test_a_reload_restores_the_sinks(triton_engines, disabled):
+    arguments = ("deepseek-v4", triton_engines.checkpoint("deepseek-v4"), free_port())
+    [result] = triton_engines._run(
+        "sinks_after_a_reload", *arguments, env={DISABLE: disabled}, module="rank_deepseek_v4"
+    )
+    loaded, reloaded = result.value
+    assert (reloaded == loaded) == (not disabled)

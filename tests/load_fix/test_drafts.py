@@ -20,6 +20,12 @@ MTP = {
     "MiniMaxM3MTP": "minimax-m3",
 }
 """By the draft's architecture, its small target."""
+IN_THE_CHECKPOINT = {
+    "DeepSeekV4MTPModel": ("mtp", "deepseek-v4"),
+    "DSparkDraftModel": ("dspark", "deepseek-v4-dspark"),
+    "DSparkV41DraftModel": ("dspark", "deepseek-v4.1"),
+}
+"""By the draft's architecture: its method, and the small model that has it already."""
 EAGLE = {
     "EagleLlamaForCausalLM": ("eagle", "qwen3", "llama"),
     "Eagle3LlamaForCausalLM": ("eagle3", "gpt-oss", "llama"),
@@ -53,7 +59,7 @@ def proved(engines, model, speculative):
 
 def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
     classes = triton_engines.classes_of_drafts()
-    tested = {classes.get(name) for name in (*MTP, *EAGLE)}
+    tested = {classes.get(name) for name in (*MTP, *IN_THE_CHECKPOINT, *EAGLE)}
     assert {classes.get(name) for name in DRAFTS} == tested
 
 
@@ -62,6 +68,11 @@ def test_mtp(triton_engines, name, tmp_path):
     model = triton_engines.with_mtp(triton_engines.checkpoint(name), tmp_path / "model")
     own = {"model": str(model / "assistant")} if name == "gemma-4" else {}
     proved(triton_engines, model, {"method": "mtp", **own})
+
+
+@pytest.mark.parametrize(("method", "name"), IN_THE_CHECKPOINT.values())
+def test_deepseek_v4(triton_engines, method, name):
+    proved(triton_engines, triton_engines.checkpoint(name) / "model", {"method": method})
 
 
 @pytest.mark.parametrize(("method", "target", "layer"), EAGLE.values())
@@ -119,7 +130,7 @@ def test_saved_shards_of_the_target_beside_the_checkpoints_draft(triton_engines,
     shards.mkdir()
     triton_engines.serve(folder, 3, model, then=shards)
     shutil.copy(model / "config.json", shards)
-    with pytest.raises(RuntimeError, match="MTP that has no draft_load_config"):
+    with pytest.raises(RuntimeError, match="a draft that has no draft_load_config"):
         triton_engines.draft(shards, 3, {"method": "mtp"}, load_format="sharded_state")
     own = {"method": "mtp", "model": str(model), "draft_load_config": {"load_format": "auto"}}
     same_draft(triton_engines, model, own, at_tp3=shards, load_format="sharded_state")

@@ -170,6 +170,8 @@ def start(rank, folder, ranks, port, settings):
         given["block_size"] = 128
         if gpu:
             import_module("cpu_minimax_m3").install_on_a_gpu()
+    if "engram" in config:  # whose tables only a GPU can read from the host
+        given["engram_config"] = {"cpu_offload": False}
     given["skip_tokenizer_init"] = True
     tp = ranks // settings.get("data_parallel_size", 1) // settings.get("pipeline_parallel_size", 1)
     given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK}

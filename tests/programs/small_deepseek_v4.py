@@ -45,11 +45,6 @@ MODELS = {
         _V4 | {"vision_n_layers": 1, "num_hidden_layers": 2}),
     "deepseek-v4.1": ("DeepseekV41ForCausalLM", "deepseek_v41", _V41),
 }  # fmt: skip
-SETTINGS = {
-    "deepseek-v4-vision": {"language_model_only": True},
-    "deepseek-v4.1": {"language_model_only": True, "engram_config": {"cpu_offload": False}},
-}
-"""What an engine needs for them. Offloading Engram's tables takes a GPU."""
 DRAFT_METHODS = {"deepseek-v4": "mtp", "deepseek-v4-dspark": "dspark", "deepseek-v4.1": "dspark"}
 _FP8 = re.compile(r"(w[qo]_[ab]|(attn|engram)\.wkv|shared_experts\.w\d|\.(e|h|main)_proj)\.weight")
 

@@ -7,6 +7,8 @@ import json
 import re
 from dataclasses import replace
 
+import small_deepseek_v4
+
 from moepad.harness.encodings import CHECKPOINTS
 
 VOCAB, HIDDEN, WINDOW, EXPERTS = 1000, 256, 16, 4
@@ -126,6 +128,7 @@ MODELS = {
         "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB,
         "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
         "layer_types": _GEMMA["layer_types"] * 2}, _GEMMA4_TOWER),
+    **small_deepseek_v4.MODELS,
 }  # fmt: skip
 _TENSORS = {
     "gptq": "qweight qzeros scales",
@@ -224,6 +227,9 @@ def write(name, folder, quant="", **changes):
         import small_minimax_m3
 
         small_minimax_m3.write(MODELS[name][0], folder, quant, **changes)
+        return
+    if name in small_deepseek_v4.MODELS:  # which Transformers does not write as they are published
+        small_deepseek_v4.write(name, folder, **changes)
         return
     model = _model(name, changes)
     _seed(model)

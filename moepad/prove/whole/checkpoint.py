@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -15,15 +16,17 @@ from moepad.preflight.inputs.model import EXPERTS, text_config
 from moepad.preflight.inputs.source import CONFIG, QUANT_CONFIG
 from moepad.prove.whole import shrink
 from moepad.prove.whole.derived import derive_headers
-from moepad.prove.whole.headers import Headers
+from moepad.prove.whole.headers import Header, Headers
 from moepad.prove.whole.request import Source, WholeRequest
-from moepad.prove.whole.seeding import Seeder
+from moepad.prove.whole.seeding import DTYPES, Seeder
 from moepad.prove.whole.shrink import Checkpoint
 from moepad.shared.errors import UndeterminedError
 
 _EAGLE3_READS = 3
 """How many of its target's layers, unless its config says."""
-_PREPROCESSORS = ("*preprocessor_config.json", "processor_config.json")
+_OWN_FILES = ("*.py", "*processor_config.json", "tokenizer*.json")
+"""What a model's code may read while it is built."""
+_MOST_GIB = 32
 
 
 def _write_config(source: Source, config: Json, folder: Path) -> None:
@@ -32,12 +35,23 @@ def _write_config(source: Source, config: Json, folder: Path) -> None:
     if "quantization" in (config.get("quantization_config") or {}):  # ModelOpt's own file
         (folder / QUANT_CONFIG).write_text(json.dumps(config.pop("quantization_config")))
     (folder / CONFIG).write_text(json.dumps(config))
-    for pattern in ("*.py", *_PREPROCESSORS):
+    for pattern in _OWN_FILES:
         for file in source.folder.glob(pattern) if source.folder else ():
             shutil.copyfile(file, folder / file.name)
 
 
+def _bytes(header: Header) -> int:
+    return math.prod(header.shape) * DTYPES.get(header.dtype, torch.uint8).itemsize
+
+
 def _save(source: Source, small: Checkpoint, folder: Path) -> None:
+    sizes = {name: _bytes(header) for name, header in small.headers.items()}
+    if (gib := sum(sizes.values()) / 2**30) > _MOST_GIB:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise UndeterminedError(
+            f"the smallest checkpoint of this model has {gib:.0f} GiB, and prove writes at most "
+            f"{_MOST_GIB}. Its largest tensor is {largest}"
+        )
     _write_config(source, small.config, folder)
     bits = re.search(r'"(?:num_|w_)?bits": (\d+)', json.dumps(small.config, sort_keys=True))
     experts = number(text_config(small.config), *EXPERTS, default=0, least=0)
