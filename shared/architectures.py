@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from moepad.shared.head_plan import Heads, Mixer
-from moepad.shared.linear_formats import Config, LinearPart, linear_format
+from moepad.shared.linear_formats import Config, LinearFormat, LinearPart, linear_format
 
 
 class Architecture(NamedTuple):
@@ -45,6 +45,15 @@ PADDED = {
     "DeepseekV2ForCausalLM": Architecture("DeepSeek-V2", "deepseek_v2", mla=True),
     "DeepseekV3ForCausalLM": Architecture(
         "DeepSeek-V3 and Kimi-K2", "deepseek_v3 kimi_k2", mla=True, mtp="DeepSeekMTPModel"
+    ),
+    "DeepseekV32ForCausalLM": Architecture(
+        "DeepSeek-V3.2", "deepseek_v32", mla=True, mtp="DeepseekV32MTPModel"
+    ),
+    "GlmMoeDsaForCausalLM": Architecture(
+        "GLM-5 to 5.2", "glm_moe_dsa", mla=True, mtp="DeepseekV32MTPModel"
+    ),
+    "Glm5NextForConditionalGeneration": Architecture(
+        "GLM-5.3-Flash", "glm5_next", mla=True, state=Mixer.KDA, mtp="Glm5NextMTPModel"
     ),
     "KimiK25ForConditionalGeneration": Architecture("Kimi-K2.5", "kimi_k25", mla=True),
     **dict.fromkeys(
@@ -104,7 +113,6 @@ ANY_HIDDEN_SIZE = (*PADDED, *DRAFTS, "KimiK3ForConditionalGeneration")
 `latent-moe-tail`."""
 COVERED = (
     *(name for name, each in PADDED.items() if not each.dense),
-    *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM"),
     *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     "KimiK3ForConditionalGeneration",
     *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
@@ -121,7 +129,7 @@ SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 
 """The numbers of experts that vLLM has compiled DeepSeek-V4's router for."""
 REPLICATED_TOWERS = (
     *("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "glm4v_moe", "gemma3"),
-    "minimax_m3_vl",
+    *("minimax_m3_vl", "glm5_next"),
 )
 """By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
 
@@ -132,6 +140,7 @@ COUNTS = {
     Mixer.GROUPED_MLA: ("o_groups", "num_attention_heads"),
     Mixer.GATED_DELTA_NET: ("linear_num_key_heads", "linear_num_value_heads"),
     Mixer.MAMBA: ("n_groups", "mamba_num_heads"),
+    Mixer.KDA: ("linear_num_heads", "linear_num_heads"),
 }
 """The config's keys for the groups, and for the heads."""
 _DEFAULTS = {
@@ -158,6 +167,14 @@ def _global_layers(text: Config) -> tuple[int, int] | None:
     return fewer or groups, text["global_head_dim"]
 
 
+def _kda_heads(text: Config, format: LinearFormat) -> Heads:
+    """Transformers reads the checkpoint's `linear_attn_config` into keys of its own."""
+    own = text.get("linear_attn_config") or {}
+    count = own.get("num_heads") or text["linear_num_heads"]
+    size = own.get("head_dim") or text["linear_head_dim"]
+    return Heads(Mixer.KDA, count, count, size, size, size, format)
+
+
 def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = "") -> list[Heads]:
     """One entry for each kind of layer. Raises KeyError if the config lacks a size."""
     text = _DEFAULTS | {key: value for key, value in text.items() if value is not None}
@@ -169,7 +186,8 @@ def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = 
     if known.mla:
         queries = text["qk_nope_head_dim"] + text["qk_rope_head_dim"]
         keys = text["qk_nope_head_dim"] + text["v_head_dim"]
-        return [Heads(Mixer.MLA, count, count, text["v_head_dim"], queries, keys, format)]
+        mla = Heads(Mixer.MLA, count, count, text["v_head_dim"], queries, keys, format)
+        return [mla, _kda_heads(text, format)] if known.state is Mixer.KDA else [mla]
     size = text.get("head_dim") or text["hidden_size"] // count
     groups = text.get("num_key_value_heads") or count
     found = [Heads(Mixer.ATTENTION, groups, count, size, size, size, format, known.replicates_kv)]

@@ -24,10 +24,11 @@ class Mixer(str, Enum):
     """DeepSeek-V4's: all heads share one KV head, and each group has an output projection."""
     GATED_DELTA_NET = "Gated DeltaNet"
     MAMBA = "Mamba"
+    KDA = "KDA"
 
     @property
     def has_state(self) -> bool:
-        return self in (Mixer.GATED_DELTA_NET, Mixer.MAMBA)
+        return self in (Mixer.GATED_DELTA_NET, Mixer.MAMBA, Mixer.KDA)
 
     @property
     def keeps_groups(self) -> bool:
@@ -127,6 +128,8 @@ def _fewest_slots(heads: Heads, ranks: int, reason: str) -> HeadPlan:
     slots = round_up(len(columns_of(heads.groups * parts, ranks, 0, unit)), unit)
     if heads.mixer in (Mixer.MLA, Mixer.GROUPED_MLA):  # every MLA kernel takes a power of two
         slots = round_up(1 << (slots - 1).bit_length(), unit)
+    if heads.mixer is Mixer.KDA:  # its gates, one for each head, must leave the rows aligned
+        slots = round_up(slots, lcm(8, unit))
     return HeadPlan(heads.mixer, reason, heads.groups, heads.heads, ranks, parts, unit, slots)
 
 

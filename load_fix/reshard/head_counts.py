@@ -54,6 +54,8 @@ def _write(text: Any, plans: list[HeadPlan], kinds: list[Heads]) -> None:
     if own := table.get("per_layer_config"):  # Transformers' newer spelling of Gemma-4's layers
         groups = {"num_key_value_heads": changes.pop("num_global_key_value_heads")}
         changes["per_layer_config"] = {layer: own[layer] | groups for layer in own}
+    if "linear_num_heads" in changes and (own := table.get("linear_attn_config")):
+        changes["linear_attn_config"] = own | {"num_heads": changes["linear_num_heads"]}
     record = padded_heads.PaddedHeads(plans, {key: table.get(key) for key in changes})
     for key, value in (changes | {padded_heads.KEY: record.as_json()}).items():
         setattr(text, key, value)

@@ -79,10 +79,12 @@ def _widen_vectors(
         for key, child in module.named_children()
         if is_a(type(child), "Mixer2RMSNormGated") or is_a(type(child), "MiniMaxText01RMSNormTP")
     }
-    for key, owner in {"": module, **norms}.items():
+    # DeepSeek-V3.2's layer is itself vLLM's MLA, whose parameters are the KV cache's scales.
+    owners = norms if is_a(type(module), "MLAAttention") else {"": module, **norms}
+    for key, owner in owners.items():
         befores = {}
         for own, vector in owner.named_parameters(recurse=False):
-            axis = slot_axis(plan, rank, len(vector) * plan.ranks, keys=key == "k_norm")
+            axis = slot_axis(plan, rank, vector.numel() * plan.ranks, keys=key == "k_norm")
             before = widening_of_vector(f"{plan.mixer.fix_id}: {name}.{key or own}", axis, note)
             if key and not plan.mixer.has_state:
                 before = _keeping_the_mean(owner, plan, before)
@@ -90,7 +92,7 @@ def _widen_vectors(
             if loader_of(vector) and own != "attn_sink":
                 befores[own] = before
         precede_each(owner, befores)
-    follow_heads(module, name, plan, {module, *norms.values()})
+    follow_heads(module, name, plan, set(owners.values()))
 
 
 def _unwidened(module: Any) -> dict[str, Any]:
@@ -123,6 +125,9 @@ def _settle(module: Any) -> None:
             sizes = [module.key_dim, module.key_dim, module.value_dim]
         axes = [slot_axis(plan, rank, size, qkv and n > 0) for n, size in enumerate(sizes)]
         axes = own_minimax_m3.with_whole_index_key(linear, plan, axes)
+        for n in getattr(linear, "replicated_shard_ids", ()):  # KDA's low-rank gates
+            whole = sizes[n] // plan.ranks
+            axes[n] = Axis(whole, range(whole), whole, 1, 0)
         widen_linear(linear, fix_id, axes, note)
     if is_new:
         _widen_vectors(module, name, plan, rank, note)

@@ -10,6 +10,8 @@ from moepad.shared.architectures import DRAFTS
 
 MTP = {
     "DeepSeekMTPModel": "deepseek-v3",
+    "DeepseekV32MTPModel": "glm-5",
+    "Glm5NextMTPModel": "glm-5.3",
     "Glm4MoeMTPModel": "glm-4.5",
     "Glm4MoeLiteMTPModel": "glm-4.7-flash",
     "Qwen3NextMTP": "qwen3-next",

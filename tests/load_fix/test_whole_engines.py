@@ -75,7 +75,7 @@ def test_a_dense_model_that_stock_runs_is_left_alone(engines):
     assert not ours.effects and ours.distance_from(stock) <= 0.01 * engines.real
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-3", "glm-5.3"])
 def test_images_through_a_replicated_tower_give_what_they_give_at_tp1(engines, name, tmp_path):
     folder = engines.with_images(engines.checkpoint(name), tmp_path)
     (one, _), (three, acted) = (engines.see(folder, ranks) for ranks in (1, 3))

@@ -217,6 +217,8 @@ class Worker(StandInWorker):
             replace_everywhere(moved[name], ours[name])
         if self.model_config.hf_config.model_type in ("deepseek_v4", "deepseek_v41"):
             import_module("cpu_deepseek_v4").install(self.vllm_config)
+        if {"kv_lora_rank", "index_topk"} <= vars(self.model_config.hf_text_config).keys():
+            import_module("cpu_sparse_mla").install(self.vllm_config)
 
     def load_model(self, *args, **kwargs):
         """On a GPU, the profiling run makes the buffers of a pipeline's later stages."""

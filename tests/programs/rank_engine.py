@@ -7,6 +7,7 @@ from importlib import import_module
 from unittest.mock import patch
 
 import small_models
+import small_sparse_mla
 
 from moepad.harness import engine
 
@@ -164,6 +165,7 @@ def start(rank, folder, ranks, port, settings):
     config = (folder / "config.json").read_text()
     gpu = torch.cuda.is_available()
     given = _on_a_gpu("kv_lora_rank" in config) if gpu else _on_the_cpu()
+    given |= small_sparse_mla.on_a_gpu(config) if gpu else {}
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
     if "minimax_m3" in config:  # its sparse attention takes no other size

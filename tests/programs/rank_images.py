@@ -1,4 +1,4 @@
-"""A whole engine of the small Qwen3.5 or Gemma-3 with its vision tower, which sees two images."""
+"""A whole engine of the small Qwen3.5, Gemma-3 or GLM-5.3, whose vision tower sees two images."""
 
 import json
 import shutil
@@ -9,6 +9,8 @@ import small_models
 
 QWEN_MARKS = {"vision_start": 990, "vision_end": 991, "image_pad": 992, "video_pad": 993}
 GEMMA_MARKS = {"boi": 995, "eoi": 996, "image": 997}
+GLM_MARKS = {"begin_of_image": 990, "end_of_image": 991, "image": 992, "video": 993}
+GLM_MARKS |= {"begin_of_video": 994, "end_of_video": 995}
 SIDE = 64
 
 
@@ -38,6 +40,20 @@ def _gemmas_processor():
     return transformers.Gemma3Processor(images, tokenizer, image_seq_length=4)
 
 
+def _add_glms_processor(config, target):
+    import transformers
+
+    keys = ("image_start", "image_end", "image", "video", "video_start", "video_end")
+    config |= {f"{key}_token_id": n for key, n in zip(keys, GLM_MARKS.values(), strict=True)}
+    (target / "config.json").write_text(json.dumps(config))
+    sizes = {"min_image_tokens": 4, "max_image_tokens": 16}
+    transformers.Glm5NextProcessor(
+        transformers.Glm5NextImageProcessor(**sizes),
+        _tokenizer(GLM_MARKS),
+        transformers.Glm5NextVideoProcessor(**sizes),
+    ).save_pretrained(target)
+
+
 def add_processor(rank, scratch, source, target):
     import transformers
 
@@ -46,6 +62,9 @@ def add_processor(rank, scratch, source, target):
         _gemmas_processor().save_pretrained(target)
         return
     config = json.loads((target / "config.json").read_text())
+    if config["model_type"] == "glm5_next":
+        _add_glms_processor(config, target)
+        return
     config |= {f"{name.removesuffix('_pad')}_token_id": n for name, n in QWEN_MARKS.items()}
     (target / "config.json").write_text(json.dumps(config))
     sizes = {"patch_size": 16, "size": {"shortest_edge": SIDE**2, "longest_edge": SIDE**2}}
@@ -64,8 +83,12 @@ def see(rank, scratch, folder, ranks, port):
 
     settings = {"language_model_only": False, "skip_tokenizer_init": False}
     settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+    if is_glm := "glm5_next" in (folder / "config.json").read_text():
+        settings["max_num_batched_tokens"] = 128  # on the CPU, MLA takes a prompt only whole
     llm = rank_engine.start(rank, folder, ranks, port, settings)
     image = "<|boi|>" if _is_gemma(folder) else "<|vision_start|><|image_pad|><|vision_end|>"
+    if is_glm:
+        image = "<|begin_of_image|><|image|><|end_of_image|>"
     text = f"w5 {image} w7 w300 w41 w9"
     pixels = numpy.random.default_rng(0).integers(0, 256, (2, SIDE, SIDE, 3), numpy.uint8)
     prompts = [{"prompt": text, "multi_modal_data": {"image": Image.fromarray(p)}} for p in pixels]

@@ -63,6 +63,15 @@ def _deepseek_mtp(text, tensors):
     return _under(f"model.layers.{count}", _layer(tensors, count - 1) | own)
 
 
+def _glm5_next_mtp(text, tensors):
+    """Its layer has one residual stream, and no embedding or head of its own."""
+    count = text["num_hidden_layers"]
+    text["num_nextn_predict_layers"] = 1
+    own = {name: each for name, each in _layer(tensors, count - 1).items() if "hc_" not in name}
+    own |= _norms("enorm", "hnorm", "shared_head.norm") | {"eh_proj.weight": _embedding_first()}
+    return _under(f"model.language_model.layers.{count}", own)
+
+
 def _qwen_mtp(text, tensors):
     text["num_nextn_predict_layers"] = text["mtp_num_hidden_layers"] = 1
     own = _norms("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding", around=0)
@@ -106,6 +115,7 @@ def add_mtp(rank, scratch, source, target):
         _save(target / "assistant", *_gemma_assistant(config, tensors))
         return
     writers = {"qwen": _qwen_mtp, "nemo": _nemotron_mtp, "mini": small_minimax_m3.mtp}
+    writers["glm5"] = _glm5_next_mtp
     mtp = writers.get(kind[:4], _deepseek_mtp)(text, tensors)
     if quantisation := config.get("quantization_config"):
         plain = (name.removesuffix(".weight") for name in mtp)

@@ -8,6 +8,7 @@ import re
 from dataclasses import replace
 
 import small_deepseek_v4
+import small_sparse_mla
 
 from moepad.harness.encodings import CHECKPOINTS
 
@@ -129,6 +130,7 @@ MODELS = {
         "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
         "layer_types": _GEMMA["layer_types"] * 2}, _GEMMA4_TOWER),
     **small_deepseek_v4.MODELS,
+    **small_sparse_mla.MODELS,
 }  # fmt: skip
 _TENSORS = {
     "gptq": "qweight qzeros scales",

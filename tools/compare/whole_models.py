@@ -55,6 +55,7 @@ _GATES = {"modules_to_not_convert": [*_PLAIN, "in_proj_a", "in_proj_b", "visual"
 _QUANTISED = {
     "fp8-block": ("Qwen3Moe", "Qwen3Next", "DeepseekV3For", "DeepseekV4", "MiniMaxM2", "Llama4"),
     "awq-int4": ("Glm4Moe", "Qwen2Moe", "Mixtral", "Qwen3_5"),
+    "modelopt-nvfp4": ("GlmMoeDsa",),  # which gives MLA scales for its KV cache
 }
 _SIZES = ("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size")
 

@@ -29,7 +29,9 @@ def slot_mapping(
     slots.fill_(unused)
     for row, span in _requests(rows, starts) if enabled else ():
         own = positions[span]
-        slots[span] = table[row, own // block_size] * block_size + own % block_size
+        # A ring's table is shorter than the text, and its backend works out the slots again.
+        blocks = table[row, (own // block_size).clamp(max=table.shape[1] - 1)]
+        slots[span] = blocks * block_size + own % block_size
 
 
 def _v1_slot_mapping(blocks: Any, requests: int, starts: Any, positions: Any) -> None:

@@ -76,15 +76,17 @@ def _layer_counts(text: Json, layers: int) -> dict[str, int]:
         marks["dense"] = "- mlp"
         return {name: sum(map(list(pattern or kinds).count, marks[name].split())) for name in marks}
     every = number(text, "full_attention_interval", default=4)
-    full = items(text, "layer_types").count("full_attention") or layers // every
+    names = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
+    full = sum(map(items(text, "layer_types").count, names)) or layers // every
     return {"state": layers - full, "full": full}
 
 
 def _heads(
     known: Architecture | None, outer: Json, text: Json, layers: int
 ) -> tuple[tuple[Heads, int], ...]:
+    unrotated = ("qk_rope_head_dim", "head_dim") if known and known.mla else ()  # 0 in GLM-5.3
     for key in SIZES:
-        number(text, key, default=0, least=int(known is not None))
+        number(text, key, default=0, least=int(known is not None and key not in unrotated))
     known = known or Architecture("", "", mla=bool(text.get("kv_lora_rank")))
     usual = next((size for start, size in _HEAD_SIZES if known.model_types.startswith(start)), None)
     try:

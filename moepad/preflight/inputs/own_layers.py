@@ -77,6 +77,9 @@ def _tower(tower: Json, model_type: str) -> tuple[int, int]:
         depth = number(tower, "num_hidden_layers", default=27)
     if model_type == "glm4v_moe":
         return depth * width * (4 * width + 3 * out), out * (4 * width + out + 3 * inner)
+    if model_type == "glm5_next":
+        merger = _size(tower, "projection_intermediate_size")
+        return depth * width * (4 * width + 3 * inner), out * (4 * width + out + 3 * merger)
     if model_type == "gemma4":
         places = _size(tower, "position_embedding_size")
         return depth * width * (4 * width + 3 * inner), 2 * places * width
@@ -89,7 +92,7 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
     own, bits = OwnLayers(), linear_format(outer, text, _ATTENTION).bits
     if text.get("o_groups"):
         own = _deepseek_v4(text, bits)
-    elif "kda_layers" in section(text, "linear_attn_config"):
+    elif "kda_layers" in section(text, "linear_attn_config") and "index_kpool" not in text:
         own = _kimi_linear(text, bits, moe_layers)
     elif text.get("hidden_size_per_layer_input"):
         own = OwnLayers(unruled="the embeddings and gates that each layer has of its own")

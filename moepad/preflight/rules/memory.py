@@ -33,7 +33,7 @@ def _mixer_weights(d: Deployment, kind: Heads, groups: int, heads: int) -> int:
         each = (queries or hidden) * kind.head_rows + keys * kind.group_rows + hidden * kind.columns
         return hidden * (queries + keys + rotary) + heads * each
     gated = bool(around.padded and around.padded.state is Mixer.GATED_DELTA_NET)
-    matrices = 2 + (gated or kind.mixer.has_state)
+    matrices = 2 + (gated or kind.mixer is Mixer.MAMBA)
     return hidden * (matrices * heads * kind.columns + 2 * groups * kind.group_rows)
 
 
