@@ -46,6 +46,12 @@ def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
     assert served.is_right and "pad-heads" in served.effects
 
 
+@pytest.mark.parametrize("quant", ["gptq-int4", "awq-int4", "ct-int4", "nvfp4", "ct-mxfp4", "fp8"])
+def test_the_proof_seeds_a_format_from_its_headers(gpu_engines, quant):
+    model = gpu_engines.checkpoint("qwen3", quant) / "model"
+    assert "pad-heads" in gpu_engines.passed(model).effects
+
+
 def test_torch_compile_takes_the_padded_layers(engines, compiled):
     assert engines.serve(engines.checkpoint("glm-4.5"), 3, **compiled).is_right
 

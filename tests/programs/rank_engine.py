@@ -6,6 +6,7 @@ from functools import partial
 from importlib import import_module
 from unittest.mock import patch
 
+import small_deepseek_v4
 import small_models
 import small_sparse_mla
 
@@ -165,7 +166,7 @@ def start(rank, folder, ranks, port, settings):
     config = (folder / "config.json").read_text()
     gpu = torch.cuda.is_available()
     given = _on_a_gpu("kv_lora_rank" in config) if gpu else _on_the_cpu()
-    given |= small_sparse_mla.on_a_gpu(config) if gpu else {}
+    given |= small_sparse_mla.on_a_gpu(config) | small_deepseek_v4.on_a_gpu(config) if gpu else {}
     if "ConditionalGeneration" in config:
         given["language_model_only"] = True
     if "minimax_m3" in config:  # its sparse attention takes no other size

@@ -6,6 +6,9 @@ window, and to fill a row of V4's most compressed cache.
 
 import json
 import re
+import sys
+from importlib import import_module
+from types import SimpleNamespace
 
 VOCAB, HIDDEN, EXPERTS = 1000, 256, 4
 _COMMON = {
@@ -221,3 +224,29 @@ def write(name, folder, fp8=False, **changes):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if is_v41:
         _write_tokenizer(folder)
+
+
+def _compress_in_triton():
+    """On NVIDIA the compressor takes a kernel of the CuTe DSL. Other GPUs take this one."""
+    from vllm.models.deepseek_v4.compressor import compress_norm_rope_store_triton
+
+    def kernel(store_full_kv, store_full_fp8, fp8_scale, **given):
+        compress_norm_rope_store_triton(**given)
+
+    name = "vllm.models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl"
+    sys.modules[name] = SimpleNamespace(_SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL=kernel)
+
+
+def on_a_gpu(config):
+    """The settings for the model whose config has this text, if it is one of these."""
+    if '"o_groups"' not in config:
+        return {}
+    from vllm.utils.import_utils import has_cutedsl, has_tilelang
+
+    if not has_tilelang():
+        import_module("cpu_hyper_connections").install()
+    if not has_cutedsl():
+        _compress_in_triton()
+    settings = {"attention_backend": None, "kernel_config": {"enable_jit_warmup": False}}
+    settings["kv_cache_dtype"] = "fp8"
+    return settings if "engram" in config else settings | {"block_size": 256}

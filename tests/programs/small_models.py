@@ -223,6 +223,7 @@ def _announcement(quant, tensors):
 
 def write(name, folder, quant="", **changes):
     """vLLM's checkpoint goes to `folder/model`, and the weights that it means to `folder/plain`."""
+    import torch
     from safetensors.torch import load_file, save_file
 
     if name.startswith("minimax-m3"):
@@ -231,7 +232,9 @@ def write(name, folder, quant="", **changes):
         small_minimax_m3.write(MODELS[name][0], folder, quant, **changes)
         return
     if name in small_deepseek_v4.MODELS:  # which Transformers does not write as they are published
-        small_deepseek_v4.write(name, folder, **changes)
+        # Its GPU kernels take only FP8 projections, and select at least 512 tokens.
+        own = {"fp8": True, "index_topk": 512} if torch.cuda.is_available() else {}
+        small_deepseek_v4.write(name, folder, **own | changes)
         return
     model = _model(name, changes)
     _seed(model)
