@@ -2,7 +2,7 @@
 
 import pytest
 
-from moepad.matrix.serving.launch import free_port
+from moepad.harness.engine import free_port
 
 
 def embed(engines, model, ranks):
