@@ -1,7 +1,7 @@
 """Llama-4 permutes the checkpoint's q and k head by head, with the config's numbers of heads.
 
-A padded number often divides the rows too, and the output is then wrong with no error. Its EAGLE
-draft inherits the method.
+Where a padded number divides the rows too, the output is wrong with no error. Its EAGLE draft
+inherits the method.
 """
 
 from moepad.load_fix.reshard.own_code import with_checkpoints_heads
