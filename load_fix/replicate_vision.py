@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from moepad.load_fix.reshard import head_counts
+from moepad.load_fix.reshard import head_counts, own_mimo
 from moepad.shared import fix_log
 from moepad.shared.architectures import tower_misfit
 from moepad.shared.fix import Fault, Fix, Function, ModelBuild, Patch, Stage, Step
@@ -66,6 +66,7 @@ FIX = Fix(
         Patch(
             head_counts.CONFIG, "VllmConfig.try_verify_and_update_config", _wrap_update, ("self",)
         ),
+        own_mimo.TOWER_PATCH,
     ),
     faults=_faults,
     steps=(Step(Stage.MEND, _note),),

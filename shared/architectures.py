@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from moepad.shared.attention_kinds import attention_kinds
 from moepad.shared.head_plan import Heads, Mixer
 from moepad.shared.linear_formats import Config, LinearFormat, LinearPart, linear_format
 
@@ -78,6 +79,21 @@ PADDED = {
         "Nemotron-H", "nemotron_h", state=Mixer.MAMBA, mtp="NemotronHMTPModel"
     ),
     "Gemma4ForConditionalGeneration": Architecture("Gemma-4", "gemma4", mtp="Gemma4MTPModel"),
+    "Llama4ForCausalLM": Architecture("Llama-4", "llama4_text"),
+    "Llama4ForConditionalGeneration": Architecture("Llama-4", "llama4"),
+    "Step3p5ForCausalLM": Architecture("Step-3.5", "step3p5", mtp="Step3p5MTP"),
+    "Step3p7ForConditionalGeneration": Architecture("Step-3.7", "step3p7", mtp="Step3p5MTP"),
+    "MiMoV2FlashForCausalLM": Architecture("MiMo-V2", "mimo_v2_flash", mtp="MiMoV2MTPModel"),
+    "MiMoV2ForCausalLM": Architecture("MiMo-V2.5", "mimo_v2", mtp="MiMoV2MTPModel"),
+    "MiMoV2OmniForCausalLM": Architecture("MiMo-V2.5", "mimo_v2", mtp="MiMoV2OmniMTPModel"),
+    "Qwen3VLMoeForConditionalGeneration": Architecture("Qwen3-VL-MoE", "qwen3_vl_moe"),
+    "Glm4vMoeForConditionalGeneration": Architecture("GLM-4.5V", "glm4v_moe"),
+    "Qwen3_5MoeForCausalLM": Architecture(
+        "Qwen3.8-2.4T", "qwen3_5_moe_text", state=Mixer.GATED_DELTA_NET, mtp="Qwen3_5MoeMTP"
+    ),
+    "Qwen4ExpForConditionalGeneration": Architecture(
+        "Qwen3.8-Flash-Next", "qwen4_exp", state=Mixer.GATED_DELTA_NET, mtp="Qwen4ExpMTP"
+    ),
     "LlamaForCausalLM": Architecture("Llama", "llama", dense=True),
     "MistralForCausalLM": Architecture("Mistral", "mistral", dense=True),
     "Qwen2ForCausalLM": Architecture("Qwen2", "qwen2", dense=True),
@@ -101,6 +117,8 @@ DRAFTS = {
         ),
         PADDED["LlamaForCausalLM"],
     ),
+    "EagleLlama4ForCausalLM": PADDED["Llama4ForCausalLM"],
+    "Eagle3Qwen3vlForCausalLM": PADDED["LlamaForCausalLM"],
     "Eagle3Qwen3ForCausalLM": PADDED["Qwen3ForCausalLM"],
     **dict.fromkeys(
         ("Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM"),
@@ -113,12 +131,10 @@ ANY_HIDDEN_SIZE = (*PADDED, *DRAFTS, "KimiK3ForConditionalGeneration")
 `latent-moe-tail`."""
 COVERED = (
     *(name for name, each in PADDED.items() if not each.dense),
-    *("Qwen3VLMoeForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     "KimiK3ForConditionalGeneration",
-    *("Llama4ForCausalLM", "Llama4ForConditionalGeneration"),
 )
 """The MoE models whose every layer `check` has rules for. The sweep compares them with vLLM's."""
-CHECKED_LOADERS = (*PADDED, *COVERED, "DeepseekV41ForCausalLM", "Qwen3_5MoeForCausalLM")
+CHECKED_LOADERS = (*PADDED, *COVERED)
 """Those whose weight loader is known to put each rank's share into padded tensors."""
 UNTIL_PROVED = ", until `moepad prove` has passed with these flags on the server's install"
 """Ends what `check` and `explain` say of an architecture that is on no list."""
@@ -130,12 +146,14 @@ SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 
 REPLICATED_TOWERS = (
     *("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "glm4v_moe", "gemma3"),
     *("minimax_m3_vl", "glm5_next"),
+    *("llama4", "step3p7", "mimo_v2", "qwen4_exp"),
 )
 """By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
 
 COUNTS = {
     Mixer.ATTENTION: ("num_key_value_heads", "num_attention_heads"),
     Mixer.GLOBAL_ATTENTION: ("num_global_key_value_heads", "num_attention_heads"),
+    Mixer.SLIDING_ATTENTION: ("swa_num_key_value_heads", "swa_num_attention_heads"),
     Mixer.MLA: ("num_key_value_heads", "num_attention_heads"),
     Mixer.GROUPED_MLA: ("o_groups", "num_attention_heads"),
     Mixer.GATED_DELTA_NET: ("linear_num_key_heads", "linear_num_value_heads"),
@@ -154,17 +172,6 @@ _O_PROJ = LinearPart("self_attn attn mixer o_proj")
 _OUT_PROJ = LinearPart("linear_attn attn mixer out_proj")
 OUTPUTS = {mixer: _OUT_PROJ if mixer.has_state else _O_PROJ for mixer in Mixer}
 _GATES = LinearPart("linear_attn attn in_proj_ba")
-
-
-def _global_layers(text: Config) -> tuple[int, int] | None:
-    """The KV heads and the head size of Gemma-4's full-attention layers, in either spelling."""
-    groups, own = text["num_key_value_heads"], [*(text.get("per_layer_config") or {}).values()]
-    if own:
-        return own[0].get("num_key_value_heads", groups), own[0].get("head_dim", text["head_dim"])
-    if "global_head_dim" not in text:
-        return None
-    fewer = text.get("attention_k_eq_v") and text.get("num_global_key_value_heads")
-    return fewer or groups, text["global_head_dim"]
 
 
 def _kda_heads(text: Config, format: LinearFormat) -> Heads:
@@ -189,11 +196,9 @@ def read_heads(known: Architecture, outer: Config, text: Config, at_load: str = 
         mla = Heads(Mixer.MLA, count, count, text["v_head_dim"], queries, keys, format)
         return [mla, _kda_heads(text, format)] if known.state is Mixer.KDA else [mla]
     size = text.get("head_dim") or text["hidden_size"] // count
-    groups = text.get("num_key_value_heads") or count
-    found = [Heads(Mixer.ATTENTION, groups, count, size, size, size, format, known.replicates_kv)]
-    if known.model_types == "gemma4" and (full := _global_layers(text)):
-        groups, size = full
-        found.append(Heads(Mixer.GLOBAL_ATTENTION, groups, count, size, size, size, format, True))
+    groups = text.get("num_key_value_heads") or text.get("num_attention_groups") or count
+    usual = Heads(Mixer.ATTENTION, groups, count, size, size, size, format, known.replicates_kv)
+    found = attention_kinds(text, usual, known.model_types == "gemma4")
     if known.state:
         groups, count = (text[key] for key in COUNTS[known.state])
         format = linear_format(outer, text, _OUT_PROJ, at_load)
@@ -233,7 +238,7 @@ def tower_misfit(outer: Config, ranks: int, kimi_copes: bool = True) -> str:
     it replicates Kimi-K2.5's by itself."""
     known = (*REPLICATED_TOWERS, *(["kimi_k25"] if not kimi_copes else []))
     tower = outer.get("vision_config") if outer.get("model_type") in known else None
-    keys = ("num_heads", "num_attention_heads", "vt_num_attention_heads")
+    keys = ("num_heads", "num_attention_heads", "vt_num_attention_heads", "heads")
     heads = ((key, "heads") for key in keys)
     for key, words in (*heads, ("intermediate_size", "MLP columns")):
         if isinstance(tower, dict) and isinstance(size := tower.get(key), int) and size % ranks:

@@ -19,6 +19,7 @@ from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS, columns_of
 class Mixer(str, Enum):
     ATTENTION = "attention"
     GLOBAL_ATTENTION = "full attention"
+    SLIDING_ATTENTION = "sliding-window attention"
     MLA = "MLA"
     GROUPED_MLA = "grouped MLA"
     """DeepSeek-V4's: all heads share one KV head, and each group has an output projection."""
@@ -60,6 +61,8 @@ class Heads(NamedTuple):
     format: LinearFormat
     replicates: bool = False
     """Whether stock vLLM gives several ranks the same group."""
+    chunks: int = 0
+    """If the checkpoint has them in so many chunks, each of which must stay on one rank."""
 
     def stay_whole(self, groups: int, heads: int) -> bool:
         """Whether a rank with so many keeps every quantisation group and block whole."""
@@ -119,12 +122,13 @@ def why_unfit(heads: Heads, ranks: int) -> str:
 
 def _fewest_slots(heads: Heads, ranks: int, reason: str) -> HeadPlan:
     members = heads.heads // heads.groups
-    most = 1 if heads.mixer.keeps_groups else ranks // heads.groups
+    most = 1 if heads.mixer.keeps_groups or heads.chunks else ranks // heads.groups
     fitting = (
         n for n in range(most, 1, -1) if not members % n and heads.stay_whole(1, members // n)
     )
     parts = next(fitting, 1)
-    unit = next(n for n in count(1) if heads.stay_whole(n, n * members // parts))
+    chunk = heads.groups // (heads.chunks or heads.groups) or 1
+    unit = next(n for n in count(chunk, chunk) if heads.stay_whole(n, n * members // parts))
     slots = round_up(len(columns_of(heads.groups * parts, ranks, 0, unit)), unit)
     if heads.mixer in (Mixer.MLA, Mixer.GROUPED_MLA):  # every MLA kernel takes a power of two
         slots = round_up(1 << (slots - 1).bit_length(), unit)
@@ -134,16 +138,18 @@ def _fewest_slots(heads: Heads, ranks: int, reason: str) -> HeadPlan:
 
 
 def plan_heads(kinds: Sequence[Heads], ranks: int) -> list[HeadPlan]:
-    """A plan for each kind of layer that needs one. A config has one number of attention heads for
-    all its kinds of attention, so those are padded together, and to the same number."""
+    """A plan for each kind of layer that needs one. The kinds of attention are padded together.
+    Those with as many heads keep as many: the config or a backend may have one number for all."""
     plans: list[HeadPlan] = []
     for has_state in (False, True):
         alike = [heads for heads in kinds if heads.mixer.has_state == has_state]
         if reason := next(filter(None, (why_unfit(heads, ranks) for heads in alike)), ""):
             fewest = [_fewest_slots(heads, ranks, reason) for heads in alike]
-            step = lcm(*(each.slot_heads * each.unit for each in fewest))
-            own = round_up(max(each.slots * each.slot_heads for each in fewest), step)
-            plans += [each._replace(slots=own // each.slot_heads) for each in fewest]
+            for plan in fewest:
+                equal = [each for each in fewest if each.heads == plan.heads]
+                step = lcm(*(each.slot_heads * each.unit for each in equal))
+                own = round_up(max(each.slots * each.slot_heads for each in equal), step)
+                plans.append(plan._replace(slots=own // plan.slot_heads))
     return plans
 
 

@@ -15,6 +15,7 @@ from moepad.shared.architectures import (
     read_heads,
     unlisted,
 )
+from moepad.shared.attention_kinds import padded_keys
 from moepad.shared.fix import Function, ModelBuild, Patch, Stage, Step
 from moepad.shared.head_plan import HeadPlan, Heads, Mixer, plan_heads, working_sizes
 from moepad.shared.plan import PAD_HEADS, PAD_MAMBA_HEADS
@@ -47,13 +48,10 @@ def _write(text: Any, plans: list[HeadPlan], kinds: list[Heads]) -> None:
     table = text.to_dict()
     changes: dict[str, Any] = {}
     for each in plans:
-        changes |= dict(zip(COUNTS[each.mixer], each.padded, strict=True))
+        changes |= padded_keys(table, each, COUNTS[each.mixer])
     if plans[0].mixer is Mixer.ATTENTION:  # or it would be derived from the number of heads
-        changes["head_dim"] = kinds[0].columns
+        changes["head_dim"] = kinds[0].head_rows
         changes |= own_minimax_m3.index_heads(table, plans[0])
-    if own := table.get("per_layer_config"):  # Transformers' newer spelling of Gemma-4's layers
-        groups = {"num_key_value_heads": changes.pop("num_global_key_value_heads")}
-        changes["per_layer_config"] = {layer: own[layer] | groups for layer in own}
     if "linear_num_heads" in changes and (own := table.get("linear_attn_config")):
         changes["linear_attn_config"] = own | {"num_heads": changes["linear_num_heads"]}
     record = padded_heads.PaddedHeads(plans, {key: table.get(key) for key in changes})

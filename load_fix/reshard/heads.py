@@ -43,18 +43,25 @@ def slot_axis(plan: HeadPlan, rank: int, padded: int, keys: bool = False) -> Axi
     return Axis(count * size, columns, plan.slots * size, plan.ranks, rank)
 
 
-def _plan_for(module: Any, output: Any) -> HeadPlan | None:
-    from vllm.model_executor.models.utils import extract_layer_index
+def _of_its_kind(attention: Any, usual: HeadPlan, second: HeadPlan) -> HeadPlan:
+    """The plan whose sizes the layer was built at. If both have those, its window tells."""
+    if usual.padded == second.padded:
+        slides = attention.sliding_window is not None
+        return second if slides == (second.mixer is Mixer.SLIDING_ATTENTION) else usual
+    built = (attention.num_kv_heads * second.ranks, attention.num_heads * second.ranks)
+    return second if built == second.padded else usual
 
+
+def _plan_for(module: Any) -> HeadPlan | None:
     text = getattr(current_model_config(), "hf_text_config", None)
     plans = plans_by_mixer(text)
     if is_a(type(module), "MambaBase"):
         return next((each for each in plans.values() if each.mixer.has_state), None)
-    if not any(is_a(type(each), "AttentionLayerBase") for each in module.modules()):
+    attention = next((x for x in module.modules() if is_a(type(x), "AttentionLayerBase")), None)
+    if attention is None:
         return None
-    full = plans.get(Mixer.GLOBAL_ATTENTION)
-    if text and full and text.layer_types[extract_layer_index(output.prefix)] == "full_attention":
-        return full
+    if second := plans.get(Mixer.GLOBAL_ATTENTION) or plans.get(Mixer.SLIDING_ATTENTION):
+        return _of_its_kind(attention, plans[Mixer.ATTENTION], second)
     return plans.get(Mixer.ATTENTION) or plans.get(Mixer.MLA) or plans.get(Mixer.GROUPED_MLA)
 
 
@@ -109,7 +116,7 @@ def _settle(module: Any) -> None:
     if output is None or not is_cut(output) or not (linears := _unwidened(module)):
         return
     is_new = not state_of(output).share
-    if (plan := _plan_for(module, output)) is None:
+    if (plan := _plan_for(module)) is None:
         return
     fix_id, rank, name = plan.mixer.fix_id, output.tp_rank, output.prefix.rpartition(".")[0]
     fix_log.commit(fix_id)
@@ -139,6 +146,8 @@ def _require_all_widened(model: Any, plans: dict[Mixer, HeadPlan]) -> None:
     widened = {each for owner in owners if not _unwidened(owner) for each in owner.modules()}
     fix_ids = {mixer.has_state: mixer.fix_id for mixer in plans}
     for name, module in model.named_modules():
+        if getattr(module, "is_kv_cache_tp_replicated", False):  # a state that has no heads
+            continue
         fix_id = fix_ids.get(is_a(type(module), "MambaBase"))
         if fix_id and is_a(type(module), "AttentionLayerBase") and module not in widened:
             raise fix_log.RefusedError(

@@ -47,16 +47,17 @@ def _wrap_deriving(original: Function) -> Function:
     return init
 
 
-def _wrap_sinks(original: Function) -> Function:
-    """In most releases gpt-oss slices its sinks itself, with no loader."""
+def with_widened_sinks(original: Function, ending: str = "sinks") -> Function:
+    """In most releases gpt-oss and MiMo-V2 slice their sinks themselves, with no loader."""
 
     def load_weights(
         model: Any, weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any
     ) -> Any:
         from vllm.distributed import get_tensor_model_parallel_rank
 
-        plan = plans_by_mixer(model.config).get(Mixer.ATTENTION)
-        sinks = (each for name, each in model.named_parameters() if name.endswith("sinks"))
+        plans = plans_by_mixer(model.config)
+        plan = plans.get(Mixer.SLIDING_ATTENTION) or plans.get(Mixer.ATTENTION)
+        sinks = (each for name, each in model.named_parameters() if name.endswith(ending))
         # A reload gives a loader to every parameter, but only this fix's is wrapped.
         if not plan or any(hasattr(loader_of(each), "__wrapped__") for each in sinks):
             return original(model, weights, *args, **kwargs)
@@ -65,24 +66,24 @@ def _wrap_sinks(original: Function) -> Function:
 
         def widened() -> Iterator[tuple[str, Any]]:
             for name, tensor in weights:
-                yield name, widen({"loaded_weight": tensor}) if name.endswith("sinks") else tensor
+                yield name, widen({"loaded_weight": tensor}) if name.endswith(ending) else tensor
 
         return original(model, widened(), *args, **kwargs)
 
     return load_weights
 
 
-def _wrap_remap(original: Function) -> Function:
-    """Mistral's own format permutes the checkpoint's q and k, head by head."""
+def with_checkpoints_heads(original: Function) -> Function:
+    """For a method that permutes the checkpoint's q and k head by head, as for Mistral's format."""
 
-    def maybe_remap_mistral(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def permute(model: Any, *args: Any, **kwargs: Any) -> Any:
         if given := padded_heads(vars(model.config)).given:
             model, config = copy.copy(model), copy.copy(model.config)
             vars(config).update({key: count for key, count in given.items() if count})
             model.config = config
         return original(model, *args, **kwargs)
 
-    return maybe_remap_mistral
+    return permute
 
 
 _deriving = functools.partial(
@@ -93,7 +94,17 @@ PATCHES = (
     _deriving(f"{_MODELS}.qwen2_moe", "Qwen2MoeAttention.__init__"),
     _deriving(f"{_MODELS}.qwen2", "Qwen2Attention.__init__"),
     Patch(
-        f"{_MODELS}.mistral", "MistralForCausalLM.maybe_remap_mistral", _wrap_remap, ("self",), True
+        f"{_MODELS}.mistral",
+        "MistralForCausalLM.maybe_remap_mistral",
+        with_checkpoints_heads,
+        ("self",),
+        True,
     ),
-    Patch(f"{_MODELS}.gpt_oss", "GptOssModel.load_weights", _wrap_sinks, ("self", "weights"), True),
+    Patch(
+        f"{_MODELS}.gpt_oss",
+        "GptOssModel.load_weights",
+        with_widened_sinks,
+        ("self", "weights"),
+        True,
+    ),
 )

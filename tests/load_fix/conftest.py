@@ -146,6 +146,7 @@ class Engines:
     def prove(self, model, flags="-tp 3", env=None, planted=""):
         """`moepad prove`'s measurement of the whole model in a folder. `planted` names functions
         of rank_planted.py."""
+        flags += " --trust-remote-code" if any(model.glob("*.py")) else ""
         request = make_whole_request(read_command(model, flags, {}))
         env, engine = {"PLANTED": planted, **(env or {})}, "rank_planted:prove"
         found = WholeProof(self.host, request, 500, env=env, engine=engine).measure()

@@ -1,7 +1,7 @@
 """Every architecture whose heads may be padded passes `moepad prove`'s proof of a whole model."""
 
 import pytest
-from small_deepseek_v4 import DRAFT_METHODS
+from drafted_models import WITH_THEIR_OWN
 from small_models import MODELS
 
 from moepad.shared.architectures import PADDED
@@ -11,9 +11,9 @@ def test_every_architecture_on_the_list_has_a_model_here():
     assert {architecture for architecture, *_ in MODELS.values()} == set(PADDED)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in DRAFT_METHODS])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in WITH_THEIR_OWN])
 def test_tp3_matches_tp1(request, name):
-    """Those that have a draft in their checkpoint are proved with it, in test_drafts.py."""
+    """The others are proved with their draft, in test_drafts.py."""
     engines = request.getfixturevalue("triton_engines" if "deepseek-v4" in name else "engines")
     found = engines.passed(engines.checkpoint(name) / "model")
     assert {"pad-heads", "pad-vocab"} <= found.effects.keys()

@@ -5,36 +5,10 @@ import json
 import shutil
 
 import pytest
+from drafted_models import EAGLE, IN_THE_CHECKPOINT, MTP
+from small_models import MODELS
 
-from moepad.shared.architectures import DRAFTS
-
-MTP = {
-    "DeepSeekMTPModel": "deepseek-v3",
-    "DeepseekV32MTPModel": "glm-5",
-    "Glm5NextMTPModel": "glm-5.3",
-    "Glm4MoeMTPModel": "glm-4.5",
-    "Glm4MoeLiteMTPModel": "glm-4.7-flash",
-    "Qwen3NextMTP": "qwen3-next",
-    "Qwen3_5MoeMTP": "qwen3.5",
-    "Qwen3_5MTP": "qwen3.5-dense",
-    "NemotronHMTPModel": "nemotron-h",
-    "Gemma4MTPModel": "gemma-4",
-    "MiniMaxM3MTP": "minimax-m3",
-}
-"""By the draft's architecture, its small target."""
-IN_THE_CHECKPOINT = {
-    "DeepSeekV4MTPModel": ("mtp", "deepseek-v4"),
-    "DSparkDraftModel": ("dspark", "deepseek-v4-dspark"),
-    "DSparkV41DraftModel": ("dspark", "deepseek-v4.1"),
-}
-"""By the draft's architecture: its method, and the small model that has it already."""
-EAGLE = {
-    "EagleLlamaForCausalLM": ("eagle", "qwen3", "llama"),
-    "Eagle3LlamaForCausalLM": ("eagle3", "gpt-oss", "llama"),
-    "Eagle3Qwen3ForCausalLM": ("eagle3", "minimax-m2", "qwen3-dense"),
-    "Eagle3DeepseekV2ForCausalLM": ("eagle3", "deepseek-v3", "deepseek-v3"),
-}
-"""By the draft's architecture: its method, its target, and the model whose first layer it has."""
+from moepad.shared.architectures import DRAFTS, PADDED
 
 
 def same_draft(engines, model, speculative, at_tp3=None, **settings):
@@ -57,6 +31,7 @@ def proved(engines, model, speculative):
     speculative = json.dumps(speculative | {"num_speculative_tokens": 2})
     found = engines.passed(model, f"-tp 3 --speculative-config '{speculative}'")
     assert "and its draft" in found.detail and "pad-heads" in found.effects
+    return found
 
 
 def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
@@ -69,7 +44,9 @@ def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
 def test_mtp(triton_engines, name, tmp_path):
     model = triton_engines.with_mtp(triton_engines.checkpoint(name), tmp_path / "model")
     own = {"model": str(model / "assistant")} if name == "gemma-4" else {}
-    proved(triton_engines, model, {"method": "mtp", **own})
+    found = proved(triton_engines, model, {"method": "mtp", **own})
+    assert "pad-vocab" in found.effects
+    assert ("pad-mamba-heads" in found.effects) == bool(PADDED[MODELS[name][0]].state)
 
 
 @pytest.mark.parametrize(("method", "name"), IN_THE_CHECKPOINT.values())

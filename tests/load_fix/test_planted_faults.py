@@ -36,3 +36,10 @@ def test_kv_scales_of_other_heads(engines, planted, tmp_path):
         assert_first_to_differ(found, "the output of model.layers.0.self_attn")
     else:
         assert found.kind == "ok", found.detail + found.log
+
+
+def test_llama_4_merely_listed(engines):
+    """With this head size the padded number of heads divides the rows too, so nothing crashes."""
+    model = engines.checkpoint("llama-4-text", head_dim=96) / "model"
+    found = engines.prove(model, planted="llama_4_merely_listed")
+    assert_first_to_differ(found, "the output of model.layers.0.self_attn")

@@ -63,7 +63,7 @@ def test_a_kind_that_comes_late_is_kept_and_the_config_follows_it():
         "moe_layers_enum": ",".join(map(str, range(1, 40))),
         "quantization_config": {"ignore": ["lm_head", "model.layers.9.a", "model.layers.38.b"]},
     }
-    full = shrink.Checkpoint(config, names)
+    full = shrink.Description(config, names)
     small = shrink.with_layers(full, shrink.choose_layers(full, config, 1))
     assert small.config == {
         "num_hidden_layers": 3,

@@ -190,7 +190,7 @@ def test_where_no_layout_fits_the_nearest_says_by_how_much(judged):
 @pytest.mark.parametrize(
     ("spec", "flags", "changes", "part"),
     [
-        ("step-3.5", "-tp 4", {"vocab_size": 128896}, "the weight loader of Step3p5"),
+        ("step-3.5", "-tp 4", {"architectures": ["Step5ForCausalLM"]}, "weight loader of Step5"),
         ("qwen3-235b", "-tp 4", {"vocab_size": None}, "the vocabulary"),
         ("gemma-4", "-tp 2", {"hidden_size_per_layer_input": 256}, "the embeddings and gates"),
     ],

@@ -4,7 +4,9 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
+import cpu_mimo
 import cpu_minimax_m3
+import cpu_qwen4
 import torch
 from torch.nn import functional
 from vllm import _custom_ops
@@ -184,6 +186,10 @@ class Worker(StandInWorker):
         from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
         super().__init__(*args, **kwargs)
+        if self.model_config.architecture.startswith("MiMoV2"):
+            cpu_mimo.install()
+        if self.model_config.architecture.startswith("Qwen4Exp"):
+            cpu_qwen4.install(self.vllm_config)
         if self.vllm_config.lora_config:
             from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
             from vllm.model_executor.layers.fused_moe.oracle import unquantized
@@ -199,7 +205,7 @@ class Worker(StandInWorker):
         ssd_combined._mamba_chunk_scan_combined_fwd = partial(scan_by_chunks, scan)
         replace_everywhere(merge_attn_states, merge_attention)
         vars(torch.ops._C)["prepare_mrope_positions_cpu"] = text_positions
-        for name in ("silu_and_mul", "gelu_tanh_and_mul"):  # which some releases only look up
+        for name in ("silu_and_mul", "gelu_tanh_and_mul", "gelu_quick"):  # only looked up
             vars(torch.ops._C).setdefault(name, None)
         ours = {
             "topk_sigmoid": topk_sigmoid,

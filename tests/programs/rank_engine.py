@@ -167,7 +167,7 @@ def start(rank, folder, ranks, port, settings):
     gpu = torch.cuda.is_available()
     given = _on_a_gpu("kv_lora_rank" in config) if gpu else _on_the_cpu()
     given |= small_sparse_mla.on_a_gpu(config) | small_deepseek_v4.on_a_gpu(config) if gpu else {}
-    if "ConditionalGeneration" in config:
+    if "ConditionalGeneration" in config or "vision_config" in config:
         given["language_model_only"] = True
     if "minimax_m3" in config:  # its sparse attention takes no other size
         given["block_size"] = 128
@@ -175,7 +175,11 @@ def start(rank, folder, ranks, port, settings):
             import_module("cpu_minimax_m3").install_on_a_gpu()
     if "engram" in config:  # whose tables only a GPU can read from the host
         given["engram_config"] = {"cpu_offload": False}
-    given["skip_tokenizer_init"] = True
+    if "MiMoV2" in config and gpu:  # its values are narrower than its keys
+        given["attention_backend"] = "TRITON_ATTN_DIFFKV"
+    elif "MiMoV2" in config:
+        import_module("cpu_mimo").allow_float32()
+    given["skip_tokenizer_init"], given["trust_remote_code"] = True, "auto_map" in config
     tp = ranks // settings.get("data_parallel_size", 1) // settings.get("pipeline_parallel_size", 1)
     given |= {"tensor_parallel_size": tp, "max_num_batched_tokens": CHUNK}
     given |= {"max_model_len": 128, "enable_prefix_caching": False}

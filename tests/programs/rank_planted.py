@@ -50,11 +50,20 @@ def unwidened_kv_scales():
     heads.follow_heads = lambda *_: None
 
 
+def llama_4_merely_listed():
+    """Its loader permutes q and k by the padded number of heads."""
+    from vllm.model_executor.models.llama4 import Llama4ForCausalLM as Model
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    Model.permute_qk_weight_for_rotary = Model.permute_qk_weight_for_rotary.__wrapped__
+
+
 def prove(rank, scratch, job):
     from moepad.prove.whole.rank import run
 
     def start(*args):
-        for name in planted & {"fp8_cache", "unwidened_kv_scales"}:
+        for name in planted - {"lost_channels"}:
             globals()[name]()
         llm = rank_engine.start(*args)
         if "lost_channels" in planted:

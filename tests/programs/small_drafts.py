@@ -6,9 +6,13 @@ for a target of one layer, it is usually right.
 
 import json
 import re
+import shutil
 
+import small_mimo
 import small_minimax_m3
 import small_models
+import small_qwen4
+import small_step
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -115,13 +119,16 @@ def add_mtp(rank, scratch, source, target):
         _save(target / "assistant", *_gemma_assistant(config, tensors))
         return
     writers = {"qwen": _qwen_mtp, "nemo": _nemotron_mtp, "mini": small_minimax_m3.mtp}
-    writers["glm5"] = _glm5_next_mtp
+    writers |= {"glm5": _glm5_next_mtp, "step": small_step.mtp, "mimo": small_mimo.mtp}
+    writers |= {"qwen": small_qwen4.mtp} if kind == "qwen4_exp" else {}
     mtp = writers.get(kind[:4], _deepseek_mtp)(text, tensors)
     if quantisation := config.get("quantization_config"):
         plain = (name.removesuffix(".weight") for name in mtp)
         plain = [name for name in plain if name.endswith(("fc", "eh_proj", "mlp.gate"))]
         quantisation["modules_to_not_convert"] += plain
     _save(target, config, tensors | mtp)
+    for code in source.glob("*.py"):  # the class of its config
+        shutil.copy(code, target)
 
 
 def write_eagle(rank, scratch, source, target, method):
@@ -130,6 +137,13 @@ def write_eagle(rank, scratch, source, target, method):
     config, tensors = _read(source)
     layer, config["num_hidden_layers"] = _layer(tensors, 0), 1
     config.pop("layer_types", None)
+    if config["model_type"] == "llama4_text":  # which has no experts, and keeps its first norm
+        config |= {"moe_layers": [], "interleave_moe_layer_step": 0, "no_rope_layers": [1]}
+        config |= dict.fromkeys(("yoco_global_kv_layer", "yoco_local_kv_layer"))
+        config["draft_vocab_size"] = config["vocab_size"]
+        own = _norms("norm") | {"fc.weight": _embedding_first()}
+        _save(target, config, _under("layers.0", layer) | own)
+        return
     if method == "eagle":
         del layer["input_layernorm.weight"]
         _save(target, config, _under("layers.0", layer) | {"fc.weight": _embedding_first()})

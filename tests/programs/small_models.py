@@ -8,7 +8,10 @@ import re
 from dataclasses import replace
 
 import small_deepseek_v4
+import small_mimo
+import small_qwen4
 import small_sparse_mla
+import small_step
 
 from moepad.harness.encodings import CHECKPOINTS
 
@@ -71,6 +74,10 @@ _GEMMA4 = _GEMMA | {"global_head_dim": 128, "num_global_key_value_heads": 1,
 _GEMMA4_TOWER = {"vision_config": {"num_hidden_layers": 1, "hidden_size": 64,
     "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32,
     "position_embedding_size": 16}}  # fmt: skip
+_LLAMA4 = {"head_dim": 128, "num_attention_heads": 20, "num_local_experts": EXPERTS,
+    "num_experts_per_tok": 1, "intermediate_size": 256, "intermediate_size_mlp": 640,
+    "interleave_moe_layer_step": 2, "no_rope_layer_interval": 2, "attention_chunk_size": 128,
+    "attn_temperature_tuning": False}  # fmt: skip
 
 # By name: the architecture, its model type, its language model's settings, and any around those.
 MODELS = {
@@ -110,6 +117,31 @@ MODELS = {
     "gemma-4": ("Gemma4ForConditionalGeneration", "gemma4", _GEMMA4 | {"enable_moe_block": True,
         "num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": 256},
         _GEMMA4_TOWER),
+    "llama-4-text": ("Llama4ForCausalLM", "llama4_text", _LLAMA4),
+    "llama-4": ("Llama4ForConditionalGeneration", "llama4", _LLAMA4, {"vision_config": {
+        "num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 512, "image_size": 56,
+        "num_attention_heads": 4, "vision_output_dim": 256, "projector_input_dim": 256,
+        "projector_output_dim": 256}}),
+    "step-3.5": ("Step3p5ForCausalLM", "step3p7", small_step.TEXT,
+        {"vision_config": small_step.TOWER}),
+    "step-3.7": ("Step3p7ForConditionalGeneration", "step3p7", small_step.TEXT,
+        {"vision_config": small_step.TOWER}),
+    "mimo-v2": ("MiMoV2FlashForCausalLM", "mimo_v2_flash", small_mimo.TEXT),
+    "mimo-v2.5": ("MiMoV2ForCausalLM", "mimo_v2_flash", small_mimo.TEXT),
+    "mimo-v2.5-omni": ("MiMoV2OmniForCausalLM", "mimo_v2_flash", small_mimo.TEXT),
+    "qwen3-vl": ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", _QWEN | {"head_dim": 128,
+        "rope_parameters": _MROPE | {"partial_rotary_factor": 1.0, "mrope_section": [24, 20, 20]},
+        "norm_topk_prob": True},
+        {"vision_config": _QWEN_TOWER["vision_config"] | {"deepstack_visual_indexes": [0]}}),
+    "glm-4.5v": ("Glm4vMoeForConditionalGeneration", "glm4v_moe", _DEEPSEEK | {"head_dim": 128,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}, "use_qk_norm": False},
+        {"vision_config": {"depth": 1, "hidden_size": 128, "intermediate_size": 256,
+            "num_heads": 4, "out_hidden_size": 256, "image_size": 56}}),
+    "qwen3.8": ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text",
+        _QWEN | _SHARED | _DELTA_NET | {"rope_parameters": _MROPE}),
+    "qwen3.8-flash-next": ("Qwen4ExpForConditionalGeneration", "qwen4_exp",
+        _QWEN | _SHARED | _DELTA_NET | small_qwen4.TEXT, _QWEN_TOWER),
     "llama": ("LlamaForCausalLM", "llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("MistralForCausalLM", "mistral", {"sliding_window": WINDOW, "head_dim": 64}),
     "qwen2-dense": ("Qwen2ForCausalLM", "qwen2", {"num_key_value_heads": 2,
@@ -132,6 +164,13 @@ MODELS = {
     **small_deepseek_v4.MODELS,
     **small_sparse_mla.MODELS,
 }  # fmt: skip
+_AS_PUBLISHED = {
+    "step-3.5": small_step.as_step_3_5,
+    "step-3.7": small_step.as_step_3_7,
+    "mimo-v2": small_mimo.as_flash,
+    "mimo-v2.5": small_mimo.as_2_5,
+    "mimo-v2.5-omni": small_mimo.as_omni,
+}
 _TENSORS = {
     "gptq": "qweight qzeros scales",
     "awq": "qweight qzeros scales",
@@ -254,7 +293,11 @@ def write(name, folder, quant="", **changes):
         tensors = {
             re.sub("^vision_tower", r"\g<0>.vision_model", key): t for key, t in tensors.items()
         }
+    if name == "qwen3-vl":  # as published, its stacked experts are transposed
+        tensors = {key: t.mT.contiguous() if "experts" in key else t for key, t in tensors.items()}
     (folder / "model").mkdir()
+    if name in _AS_PUBLISHED:
+        config, tensors = _AS_PUBLISHED[name](config, tensors, folder / "model")
     config["architectures"] = [(MODELS | UNLISTED)[name][0]]
     (folder / "model/config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model/model.safetensors", metadata={"format": "pt"})

@@ -23,7 +23,7 @@ def _activate(name: str, both: torch.Tensor) -> torch.Tensor:
 @stand_in(labels.TRITON)
 def apply(
     kernel: Any, output: Any, hidden_states: Any, w1: Any, w2: Any, topk_weights: Any,
-    topk_ids: Any, activation: Any, expert_map: Any, **_: Any,
+    topk_ids: Any, activation: Any, expert_map: Any, **more: Any,
 ) -> None:  # fmt: skip
     def project(x: torch.Tensor, weights: Any, biases: Any, index: int) -> torch.Tensor:
         bias = None if biases is None else biases[index].float()
@@ -33,6 +33,8 @@ def apply(
         inner = _activate(activation.value, project(x, w1, kernel.w1_bias, index))
         return project(inner, w2, kernel.w2_bias, index)
 
+    if more.get("apply_router_weight_on_input"):  # as Llama-4 asks, and as vLLM has already done
+        topk_weights = torch.ones_like(topk_weights)
     ids = topk_ids if expert_map is None else expert_map[topk_ids.long()]
     output.copy_(mix(hidden_states.float(), ids, topk_weights, len(w1), expert, w2.shape[1]))
 

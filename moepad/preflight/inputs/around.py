@@ -19,7 +19,7 @@ from moepad.shared.linear_formats import (
 
 _HEAD_SIZES = (
     (("qwen3_next", "qwen3_5", "gemma4"), 256),
-    (("qwen3_moe", "glm4_moe", "minimax_m2", "minimax_m3", "nemotron_h"), 128),
+    (("qwen3_moe", "glm4_moe", "minimax_m2", "minimax_m3", "nemotron_h", "llama4"), 128),
     (("gpt_oss",), 64),
 )
 """By model type, for a config that has lost its `head_dim`: that of every published checkpoint."""
@@ -99,6 +99,10 @@ def _heads(
     counts, numbers = _layer_counts(text, layers), [layers]
     if kinds[-1].mixer is Mixer.GLOBAL_ATTENTION:
         numbers = [layers - counts["full"], counts["full"]]
+    elif kinds[-1].mixer is Mixer.SLIDING_ATTENTION:
+        marks = (items(text, "hybrid_layer_pattern") or items(text, "layer_types"))[:layers]
+        sliding = marks.count(1) + marks.count("sliding_attention")
+        numbers = [layers - sliding, sliding]
     elif kinds[-1].mixer.has_state:
         numbers = [counts["full"], counts["state"]]
     found = []

@@ -240,6 +240,8 @@ def _moe_layers(text: Json, layers: int) -> int:
         return kinds.count("sparse")
     if isinstance(text.get("moe_layer_freq"), list):
         return sum(map(bool, text["moe_layer_freq"]))
+    if listed := word(text, "moe_layers_enum"):  # Step's, as in "3,4,5"
+        return min(len(listed.split(",")), layers)
     first = number(text, "first_k_dense_replace", "num_dense_layers", default=0, least=0)
     every = number(text, "moe_layer_freq", default=1)
     step = number(text, "decoder_sparse_step", "interleave_moe_layer_step", default=1)

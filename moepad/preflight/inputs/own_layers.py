@@ -67,6 +67,15 @@ def _kimi_linear(text: Json, bits: float, moe_layers: int) -> OwnLayers:
     return OwnLayers(own, bits * hidden * cut, 16 * hidden * whole, (("delta heads", heads),))
 
 
+def _qwen4(text: Json, bits: float) -> OwnLayers:
+    """Its hyper-connections and the n-grams' projections. Their table is on the host by default."""
+    hidden, streams = _size(text, "hidden_size"), _size(text, "hc_count") or 4
+    mixers = 2 * _size(text, "num_hidden_layers") + 1
+    mixing = mixers * 2 * streams * (_size(text, "hc_lowrank") or 320)
+    ngrams = len(items(text, "ple_layer_ids")) * (_size(text, "ple_embed_dim") or hidden)
+    return OwnLayers(whole_bits=hidden * (16 * mixing + bits * ngrams * (streams + 1)))
+
+
 def _tower(tower: Json, model_type: str) -> tuple[int, int]:
     """The weights in its blocks, and those around them."""
     width = _size(tower, "hidden_size", "vt_hidden_size")
@@ -75,6 +84,9 @@ def _tower(tower: Json, model_type: str) -> tuple[int, int]:
     out = _size(tower, "out_hidden_size", "text_hidden_size")
     if model_type == "kimi_k25":  # whose vt_num_hidden_layers vLLM does not read
         depth = number(tower, "num_hidden_layers", default=27)
+    if model_type == "step3p7":  # whose MLP has 35 columns for every 6 of its width
+        width, depth = width or _size(tower, "width"), depth or _size(tower, "layers")
+        return depth * width * (4 * width + 2 * (inner or width * 35 // 6)), 0
     if model_type == "glm4v_moe":
         return depth * width * (4 * width + 3 * out), out * (4 * width + out + 3 * inner)
     if model_type == "glm5_next":
@@ -94,6 +106,8 @@ def read_own_layers(outer: Json, text: Json, moe_layers: int) -> OwnLayers:
         own = _deepseek_v4(text, bits)
     elif "kda_layers" in section(text, "linear_attn_config") and "index_kpool" not in text:
         own = _kimi_linear(text, bits, moe_layers)
+    elif word(outer, "model_type") == "qwen4_exp":
+        own = _qwen4(text, bits)
     elif text.get("hidden_size_per_layer_input"):
         own = OwnLayers(unruled="the embeddings and gates that each layer has of its own")
     if text.get("engram_layer_ids"):

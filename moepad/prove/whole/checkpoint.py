@@ -17,9 +17,10 @@ from moepad.preflight.inputs.source import CONFIG, QUANT_CONFIG
 from moepad.prove.whole import shrink
 from moepad.prove.whole.derived import derive_headers
 from moepad.prove.whole.headers import Header, Headers
+from moepad.prove.whole.ngrams import with_small_ngrams
 from moepad.prove.whole.request import Source, WholeRequest
 from moepad.prove.whole.seeding import DTYPES, Seeder
-from moepad.prove.whole.shrink import Checkpoint
+from moepad.prove.whole.shrink import Description
 from moepad.shared.errors import UndeterminedError
 
 _EAGLE3_READS = 3
@@ -44,7 +45,7 @@ def _bytes(header: Header) -> int:
     return math.prod(header.shape) * DTYPES.get(header.dtype, torch.uint8).itemsize
 
 
-def _save(source: Source, small: Checkpoint, folder: Path) -> None:
+def _save(source: Source, small: Description, folder: Path) -> None:
     sizes = {name: _bytes(header) for name, header in small.headers.items()}
     if (gib := sum(sizes.values()) / 2**30) > _MOST_GIB:
         largest = max(sizes, key=sizes.__getitem__)
@@ -68,7 +69,7 @@ def _completed(request: WholeRequest, folder: Path) -> Json:
     return dict(config.get_text_config().to_dict())
 
 
-def _small_draft(request: WholeRequest, source: Source, headers: Headers) -> Checkpoint:
+def _small_draft(request: WholeRequest, source: Source, headers: Headers) -> Description:
     """It keeps its layers. A draft that reads its target's is given the first ones."""
     if not headers:
         raise UndeterminedError("the draft has no safetensors files to name its tensors")
@@ -77,22 +78,24 @@ def _small_draft(request: WholeRequest, source: Source, headers: Headers) -> Che
     if is_eagle3 and not shrink.read_first_layers(config):
         layers = {"eagle_aux_hidden_state_layer_ids": [0] * _EAGLE3_READS}
         config |= layers | {"eagle_config": config.get("eagle_config", {}) | layers}
-    return Checkpoint(config, headers)
+    return Description(config, headers)
 
 
 def small_checkpoints(
     request: WholeRequest, headers: list[Headers], scratch: Path
-) -> list[Checkpoint]:
+) -> list[Description]:
     """The model's, and that of a draft which has its own. `headers` are the real ones'."""
     _write_config(request.model, request.fewer_experts, scratch)
     if headers[0]:
-        real = Checkpoint(request.model.config, headers[0])
+        real = Description(request.model.config, headers[0])
         model = shrink.with_experts_of(real, request.fewer_experts)
     else:
-        model = Checkpoint(request.fewer_experts, derive_headers(request, scratch))
+        model = Description(request.fewer_experts, derive_headers(request, scratch))
     drafts = [_small_draft(request, request.draft, headers[1])] if request.draft else []
     least = max(1, *(shrink.read_first_layers(each.config) for each in (model, *drafts)))
-    layers = shrink.choose_layers(model, _completed(request, scratch), least)
+    completed = _completed(request, scratch)
+    model = with_small_ngrams(model, completed, request.layout.tp)
+    layers = shrink.choose_layers(model, completed, least)
     both = [shrink.with_layers(model, layers), *drafts]
     if all(map(shrink.may_cut_vocab, both)):
         return [shrink.with_small_vocab(each, request.layout.tp) for each in both]

@@ -9,7 +9,7 @@ DRAFT = "the draft's "
 """The start of its modules' names."""
 
 
-class Probe(NamedTuple):
+class ProbePoint(NamedTuple):
     module: str
     side: str
     """`input`, `output` or `logits`."""
@@ -21,7 +21,7 @@ class Probe(NamedTuple):
 
 
 class Difference(NamedTuple):
-    probe: Probe
+    probe: ProbePoint
     step: str
     """`prefill` or `decode`."""
     error: float

@@ -12,7 +12,7 @@ from math import isqrt
 
 from moepad.preflight.inputs.files import Json
 from moepad.preflight.inputs.model import text_config
-from moepad.prove.whole.shrink import Checkpoint
+from moepad.prove.whole.shrink import Description
 from moepad.shared.padding import round_up
 
 _SHARD = re.compile(r".*layers\.(\d+)\..*ngram_embedding\.shard_(\d+)\.weight")
@@ -31,7 +31,7 @@ def _rows(text: Json, base: int, table: int) -> int:
     return round_up(sum(own), text["make_ngram_vocab_size_divisible_by"])
 
 
-def with_small_ngrams(full: Checkpoint, completed: Json, ranks: int) -> Checkpoint:
+def with_small_ngrams(full: Description, completed: Json, ranks: int) -> Description:
     """Each table is one shard, and the first keeps its rest over the ranks. `completed` is the
     language model's config with its defaults."""
     shards = {name: found for name in full.headers if (found := _SHARD.fullmatch(name))}
@@ -49,4 +49,4 @@ def with_small_ngrams(full: Checkpoint, completed: Json, ranks: int) -> Checkpoi
         elif name in shards and int(shards[name][2]) == 0:
             rows = _rows(completed, base, layers.index(int(shards[name][1])))
             headers[name] = header._replace(shape=(rows, *header.shape[1:]))
-    return Checkpoint(config, headers)
+    return Description(config, headers)

@@ -13,7 +13,7 @@ from moepad.shared.plan import WHOLE_MODEL
 from moepad.shared.state import state_of
 
 
-class Padding(NamedTuple):
+class PaddedParts(NamedTuple):
     is_padded: bool = False
     """Whether anything besides the experts is."""
     error: str = ""
@@ -58,16 +58,16 @@ def real_config(request: WholeRequest, scratch: Path, parallel: dict[str, Any]) 
     ).create_engine_config()
 
 
-def find(rank: int, scratch: Path, request: WholeRequest, on_trial: bool) -> Padding:
+def find(rank: int, scratch: Path, request: WholeRequest, on_trial: bool) -> PaddedParts:
     from moepad.guard.dry_run import build, lone_rank
     from moepad.harness import meta_build
 
-    admission.this_process.assumed, found = on_trial, Padding()
+    admission.this_process.assumed, found = on_trial, PaddedParts()
     try:
         config = real_config(request, scratch, request.parallel)
         draft = getattr(config.speculative_config, "draft_model_config", None)
         has_padded_heads = bool(plans_of(config.model_config) or plans_of(draft))
-        found = Padding(has_padded_heads, "", admission.admitted_by(config.model_config))
+        found = PaddedParts(has_padded_heads, "", admission.admitted_by(config.model_config))
         with meta_build.without_a_context():
             build.create_worker(config)
             with lone_rank.as_rank(config, 0) as own:

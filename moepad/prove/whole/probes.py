@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from moepad.prove.results import LIMITS
-from moepad.prove.whole.differences import Difference, Probe
+from moepad.prove.whole.differences import Difference, ProbePoint
 from moepad.shared.formats import is_a
 from moepad.shared.layers import method_of
 
@@ -27,7 +27,7 @@ _TIED_TOKENS = 0.05
 """The share of tokens for which two kernels may break a tie differently."""
 
 
-Observer = Callable[[Probe, torch.Tensor], None]
+Observer = Callable[[ProbePoint, torch.Tensor], None]
 Records = dict[tuple[str, str, int], list[torch.Tensor]]
 """For each probe, a tensor for each call."""
 
@@ -65,13 +65,13 @@ def _bits(module: Module) -> int:
 
 
 def _watch(
-    module: Module, method: str, probe: Probe, hidden: int, observe: Observer, limit: float
+    module: Module, method: str, probe: ProbePoint, hidden: int, observe: Observer, limit: float
 ) -> None:
     """`limit` is the inputs'."""
     original = getattr(module, method)
     signature = inspect.signature(original)
 
-    def see(own: Probe, values: Any, any_width: bool = False) -> None:
+    def see(own: ProbePoint, values: Any, any_width: bool = False) -> None:
         for index, each in enumerate(tree_leaves(values)):
             is_states = torch.is_tensor(each) and each.dtype in _FLOATS and each.ndim > 1
             if is_states and len(each) and (any_width or each.shape[-1] % hidden == 0):
@@ -82,7 +82,7 @@ def _watch(
         given = dict(signature.bind(*args, **kwargs).arguments)
         buffer = given.pop("output", None)
         for index, (name, value) in enumerate(given.items()):
-            see(Probe(probe.module, "input", 100 * index, limit), value, "logits" in name)
+            see(ProbePoint(probe.module, "input", 100 * index, limit), value, "logits" in name)
         result = original(*args, **kwargs)
         see(probe, buffer if result is None else result, probe.side == "logits")
         return result
@@ -98,17 +98,19 @@ def attach(model: Module, label: str, config: Any, observe: Observer) -> None:
     for name, module, is_routed in _blocks(model):
         limit = plain if (bits := _bits(module)) == 16 else LIMITS[bits]
         chooses = is_routed or any("indexer" in child for child, _ in module.named_modules())
-        probe = Probe(label + name, "output", 0, limit, chooses)
+        probe = ProbePoint(label + name, "output", 0, limit, chooses)
         _watch(module, "forward", probe, hidden, observe, plain)
     # These take in what no block does: a draft's own projection, the last norm and the head.
     limit = plain if config.quantization is None else LIMITS[8]
     whose = label or "the "
-    _watch(model, "forward", Probe(f"{whose}model", "output", 0, limit), hidden, observe, plain)
-    head = Probe(f"{whose}head", "logits", 0, limit)
+    _watch(
+        model, "forward", ProbePoint(f"{whose}model", "output", 0, limit), hidden, observe, plain
+    )
+    head = ProbePoint(f"{whose}head", "logits", 0, limit)
     _watch(model, "compute_logits", head, hidden, observe, plain)
 
 
-def record(records: Records, probe: Probe, tensor: torch.Tensor) -> None:
+def record(records: Records, probe: ProbePoint, tensor: torch.Tensor) -> None:
     records.setdefault(probe[:3], []).append(tensor.detach().to("cpu", copy=True))
 
 
@@ -123,11 +125,11 @@ class Comparison:
     def __init__(self, records: Records, group: Any, splits_tokens: bool) -> None:
         self._records, self._group, self._splits_tokens = records, group, splits_tokens
         self._calls: Counter[tuple[str, str, int]] = Counter()
-        self._found: dict[tuple[Probe, str], list[tuple[torch.Tensor, torch.Tensor]]]
+        self._found: dict[tuple[ProbePoint, str], list[tuple[torch.Tensor, torch.Tensor]]]
         self._found = defaultdict(list)
 
     def _readings(
-        self, probe: Probe, own: torch.Tensor, expected: torch.Tensor
+        self, probe: ProbePoint, own: torch.Tensor, expected: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each way in which the ranks may hold a tensor: all that it stands for, and what this rank
         would then hold if it were right. The next probe shows whether the model reads it so."""
@@ -146,7 +148,7 @@ class Comparison:
             share = expected[rank * len(own) : (rank + 1) * len(own)]
             yield _finite(everyones.flatten(0, 1)[:rows]), share
 
-    def __call__(self, probe: Probe, tensor: torch.Tensor) -> None:
+    def __call__(self, probe: ProbePoint, tensor: torch.Tensor) -> None:
         calls, call = self._records.get(probe[:3], []), self._calls[probe[:3]]
         self._calls[probe[:3]] += 1
         if call >= len(calls):

@@ -14,7 +14,7 @@ from moepad.harness.process.host import STOCK, Host
 from moepad.prove.results import UNKNOWN, Measurement
 from moepad.prove.whole.differences import measurement
 from moepad.prove.whole.headers import read_headers
-from moepad.prove.whole.padding import Padding
+from moepad.prove.whole.padding import PaddedParts
 from moepad.prove.whole.rank import EngineJob
 from moepad.prove.whole.request import WholeRequest
 from moepad.shared.errors import UndeterminedError
@@ -51,17 +51,19 @@ class WholeProof:
             raise _StepError(failed)
         return [each.value for each in results]
 
-    def _build(self, on_trial: bool, env: Mapping[str, str] | None = None) -> Padding:
+    def _build(self, on_trial: bool, env: Mapping[str, str] | None = None) -> PaddedParts:
         try:
-            found: Padding = self._run(f"{_HERE}.padding:find", self.request, on_trial, env=env)[0]
+            found: PaddedParts = self._run(
+                f"{_HERE}.padding:find", self.request, on_trial, env=env
+            )[0]
         except _StepError as error:
-            return Padding(error=str(error))
+            return PaddedParts(error=str(error))
         return found
 
-    def padding(self) -> Padding:
+    def padding(self) -> PaddedParts:
         """A model goes on trial only if it cannot be built as it is."""
         if self.request.layout.tp == 1:
-            return Padding()
+            return PaddedParts()
         self.on_step("finding what is padded")
         plain = self._build(on_trial=False)
         if not plain.error or plain.is_padded:

@@ -27,7 +27,7 @@ _FEW_VALUES = 4
 _SMALL_VOCAB, _VOCAB_STEP = 2048, 64
 
 
-class Checkpoint(NamedTuple):
+class Description(NamedTuple):
     config: Json
     headers: Headers
 
@@ -47,7 +47,7 @@ def _decoder_layer(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def choose_layers(full: Checkpoint, completed: Json, least: int) -> list[int]:
+def choose_layers(full: Description, completed: Json, least: int) -> list[int]:
     """The first of each kind. `completed` is the language model's config with its defaults."""
     count, tensors = _layer_count(completed), defaultdict(set)
     for name, header in full.headers.items():
@@ -125,7 +125,7 @@ def _tables(config: Json) -> Iterator[Json]:
             yield from _tables(value)
 
 
-def with_layers(full: Checkpoint, layers: list[int]) -> Checkpoint:
+def with_layers(full: Description, layers: list[int]) -> Description:
     config = copy.deepcopy(full.config)
     text = text_config(config)
     renumber = _Renumbering(layers, _layer_count(text))
@@ -135,10 +135,10 @@ def with_layers(full: Checkpoint, layers: list[int]) -> Checkpoint:
             if "quantization_config" in table:
                 table["quantization_config"] = renumber.names_in(table["quantization_config"])
     names = ((renumber.name(name), header) for name, header in full.headers.items())
-    return Checkpoint(config, {name: h for name, h in names if name and not _TOWER.search(name)})
+    return Description(config, {name: h for name, h in names if name and not _TOWER.search(name)})
 
 
-def with_experts_of(full: Checkpoint, config: Json) -> Checkpoint:
+def with_experts_of(full: Description, config: Json) -> Description:
     """The checkpoint under a `config` that differs from its own only in the number of experts."""
     if not (key := first_key(text_config(config), *EXPERTS)):
         return full
@@ -154,17 +154,17 @@ def with_experts_of(full: Checkpoint, config: Json) -> Checkpoint:
             headers[name] = header._replace(shape=(few, *header.shape[1:]))
         else:
             headers[name] = header
-    return Checkpoint(config, headers)
+    return Description(config, headers)
 
 
-def may_cut_vocab(full: Checkpoint) -> bool:
+def may_cut_vocab(full: Description) -> bool:
     """Not where the head is packed, since then its tensors' shapes do not show the vocabulary."""
     vocab = text_config(full.config).get("vocab_size")
     head = [header.shape for name, header in full.headers.items() if "lm_head." in name]
     return all(shape[:1] in ((), (1,), (vocab,)) for shape in head) or "d2t" in full.headers
 
 
-def with_small_vocab(full: Checkpoint, ranks: int) -> Checkpoint:
+def with_small_vocab(full: Description, ranks: int) -> Description:
     config, sizes, step = copy.deepcopy(full.config), {}, _VOCAB_STEP * ranks
     for table in _tables(config):
         for key in ("vocab_size", "draft_vocab_size", "vocab_size_per_layer_input"):
@@ -182,7 +182,7 @@ def with_small_vocab(full: Checkpoint, ranks: int) -> Checkpoint:
         else header
         for name, header in full.headers.items()
     }
-    return Checkpoint(config, headers)
+    return Description(config, headers)
 
 
 def read_first_layers(config: Json) -> int:
