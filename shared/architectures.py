@@ -119,7 +119,10 @@ DRAFTS = {
     ),
     "EagleLlama4ForCausalLM": PADDED["Llama4ForCausalLM"],
     "Eagle3Qwen3vlForCausalLM": PADDED["LlamaForCausalLM"],
-    "Eagle3Qwen3ForCausalLM": PADDED["Qwen3ForCausalLM"],
+    **dict.fromkeys(
+        ("Eagle3Qwen3ForCausalLM", "Qwen3DSparkModel", "DFlashDraftModel"),
+        PADDED["Qwen3ForCausalLM"],
+    ),
     **dict.fromkeys(
         ("Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM"),
         PADDED["DeepseekV3ForCausalLM"],

@@ -15,7 +15,7 @@ _SHARDED_FORMATS = ("sharded_state", "runai_streamer_sharded")
 """Those that copy what an engine has saved, with a record of what that is."""
 _TRANSFERS = ("nccl", "ipc", "inproc", "sparse_nccl", "sparse_disk")
 """The weight transfer backends that hand a checkpoint's tensors to those loaders."""
-DRAFT_METHODS = ("mtp", "dspark", "eagle", "eagle3", "draft_model")
+DRAFT_METHODS = ("mtp", "eagle", "eagle3", "dspark", "dflash", "draft_model")
 """The methods of speculative decoding that run a model beside padded heads."""
 NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 """These compare the two engines before they exchange anything."""

@@ -48,7 +48,7 @@ def _wrap_deriving(original: Function) -> Function:
 
 
 def with_widened_sinks(original: Function, ending: str = "sinks") -> Function:
-    """In most releases gpt-oss and MiMo-V2 slice their sinks themselves, with no loader."""
+    """In most releases gpt-oss, MiMo-V2 and DFlash slice their sinks themselves, with no loader."""
 
     def load_weights(
         model: Any, weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any
@@ -104,6 +104,13 @@ PATCHES = (
         f"{_MODELS}.gpt_oss",
         "GptOssModel.load_weights",
         with_widened_sinks,
+        ("self", "weights"),
+        True,
+    ),
+    Patch(
+        f"{_MODELS}.qwen3_dflash",
+        "DFlashQwen3Model.load_weights",
+        functools.partial(with_widened_sinks, ending="attention_sink_bias"),
         ("self", "weights"),
         True,
     ),

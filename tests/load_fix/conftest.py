@@ -118,6 +118,9 @@ class Engines:
     def eagle(self, folder, target, method):
         return self._derive("small_drafts:write_eagle", folder / "model", target, method)
 
+    def blockwise(self, folder, target, method):
+        return self._derive("small_drafts:write_blockwise", folder / "model", target, method)
+
     def draft(self, model, ranks, speculative, reload=False, **settings):
         settings["speculative_config"] = {"num_speculative_tokens": 2} | speculative
         arguments = (model, ranks, free_port(), settings, reload)

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from drafted_models import EAGLE, IN_THE_CHECKPOINT, MTP
+from drafted_models import BLOCKWISE, EAGLE, IN_THE_CHECKPOINT, MTP
 from small_models import MODELS
 
 from moepad.shared.architectures import DRAFTS, PADDED
@@ -36,7 +36,7 @@ def proved(engines, model, speculative):
 
 def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
     classes = triton_engines.classes_of_drafts()
-    tested = {classes.get(name) for name in (*MTP, *IN_THE_CHECKPOINT, *EAGLE)}
+    tested = {classes.get(name) for name in (*MTP, *IN_THE_CHECKPOINT, *EAGLE, *BLOCKWISE)}
     assert {classes.get(name) for name in DRAFTS} == tested
 
 
@@ -58,6 +58,13 @@ def test_deepseek_v4(triton_engines, method, name):
 def test_eagle(triton_engines, method, target, layer, tmp_path):
     draft = triton_engines.eagle(triton_engines.checkpoint(layer), tmp_path / "draft", method)
     model = triton_engines.checkpoint(target, num_hidden_layers=3) / "model"
+    proved(triton_engines, model, {"method": method, "model": str(draft)})
+
+
+@pytest.mark.parametrize(("method", "target", "layers"), BLOCKWISE.values())
+def test_a_draft_of_whole_blocks(triton_engines, method, target, layers, tmp_path):
+    draft = triton_engines.blockwise(triton_engines.checkpoint(layers), tmp_path / "draft", method)
+    model = triton_engines.checkpoint(target, num_hidden_layers=4) / "model"
     proved(triton_engines, model, {"method": method, "model": str(draft)})
 
 
@@ -91,7 +98,7 @@ def test_a_draft_that_tp_cannot_cut_beside_a_target_that_it_can(triton_engines, 
     ("method", "architecture", "words"),
     [
         ("draft_model", "Phi3ForCausalLM", "a draft of the architecture Phi3ForCausalLM"),
-        ("dflash", "DFlashDraftModel", "dflash in --speculative-config"),
+        ("dflash", "DFlash2DraftModel", "a draft of the architecture DFlash2DraftModel"),
     ],
 )
 def test_other_drafts_are_refused_by_name(engines, method, architecture, words, tmp_path):

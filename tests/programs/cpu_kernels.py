@@ -13,6 +13,7 @@ from vllm import _custom_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.ops import ssd_combined
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from moepad.matrix.standins import triton_experts
 from moepad.matrix.standins.cpu_worker import StandInWorker
@@ -181,6 +182,19 @@ def experts_with_adapters(kernel, output, hidden_states, w1, w2, topk_weights, t
         output.copy_(torch.where((slots == slot)[:, None], own, output))
 
 
+def rms_norm(out, x, weight, eps):
+    """A weight with two axes has a row for each of `x`'s first axis."""
+    weight = weight.view(-1, *[1] * (x.ndim - 2), x.shape[-1])
+    out.copy_(torch.rms_norm(x, x.shape[-1:], None, eps) * weight)
+
+
+def rotate_keys(positions, keys, _, head_size, table, is_neox):
+    rotated, _ = RotaryEmbedding.forward_static(
+        positions, keys, None, head_size, table.shape[1], table, is_neox
+    )
+    keys.copy_(rotated)
+
+
 class Worker(StandInWorker):
     def __init__(self, *args, **kwargs):
         from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
@@ -190,6 +204,8 @@ class Worker(StandInWorker):
             cpu_mimo.install()
         if self.model_config.architecture.startswith("Qwen4Exp"):
             cpu_qwen4.install(self.vllm_config)
+        if self.speculative_config and self.speculative_config.method in ("dflash", "dspark"):
+            vars(_custom_ops).update(rms_norm=rms_norm, rotary_embedding=rotate_keys)
         if self.vllm_config.lora_config:
             from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
             from vllm.model_executor.layers.fused_moe.oracle import unquantized

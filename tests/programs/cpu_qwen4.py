@@ -144,6 +144,14 @@ def _with_fused_prepare(original):
     return init
 
 
+def do_without_other_libraries():
+    """All that a GPU needs, where FlashAttention and CuTe are not installed."""
+    qsa, model = (import_module(f"{_PACKAGE}.nvidia.{name}") for name in ("qsa", "model"))
+    qsa.is_flash_attn_varlen_func_available = lambda: True  # it is asked for, and never called
+    model.request_hc_down_silu_warmup = lambda *_: None
+    import_module(f"{_PACKAGE}.nvidia.hyperconnection").MAX_FUSED_M = 0  # that kernel is CuTe's
+
+
 def install(config):
     for name in _INSIST_ON_BFLOAT16.split():
         import_module(f"{_PACKAGE}.{name}").torch = _Float32Torch()
@@ -164,10 +172,8 @@ def install(config):
     import_module(f"{_PACKAGE}.nvidia.indexer_qsa").qsa_prepare = partial(
         prepare, fused.qsa_prepare
     )
-    qsa, model = (import_module(f"{_PACKAGE}.nvidia.{name}") for name in ("qsa", "model"))
-    qsa.is_flash_attn_varlen_func_available = lambda: True  # it is asked for, and never called
+    do_without_other_libraries()
+    qsa = import_module(f"{_PACKAGE}.nvidia.qsa")
     qsa.Qwen4ExpQSAAttention.__init__ = _with_fused_prepare(qsa.Qwen4ExpQSAAttention.__init__)
-    model.request_hc_down_silu_warmup = lambda *_: None
-    import_module(f"{_PACKAGE}.nvidia.hyperconnection").MAX_FUSED_M = 0  # that kernel is CuTe's
     if config.engram_config:
         config.engram_config.cpu_offload = False  # which needs a GPU to offload from

@@ -173,7 +173,15 @@ def stand_in(module, **replacements):
 def _use_flashmla():
     sparse, groups = (import_module(f"{_BACKENDS}.{n}") for n in ("flashmla_sparse", "index_group"))
     path = f"{sparse.__name__}.FlashMLASparseBackend"
-    patch.object(type(current_platform), "get_attn_backend_cls", return_value=path).start()
+    plain = current_platform.get_attn_backend_cls
+
+    def choose(selected, attn_selector_config, **given):
+        """A draft may have plain attention."""
+        if attn_selector_config.use_mla:
+            return path
+        return plain(selected, attn_selector_config, **given)
+
+    patch.object(type(current_platform), "get_attn_backend_cls", side_effect=choose).start()
     groups._create_side_stream = groups._create_event = groups.current_stream = _InOrder
     torch.cuda.is_current_stream_capturing = lambda: False
     sparse.flash_mla_sparse_fwd = attend_sparsely
@@ -219,6 +227,8 @@ def install(config):
     from vllm.model_executor.models import deepseek_v2
 
     config.cache_config.block_size = _BLOCK
+    # A draft's config is checked anew, which would put the CPU's own block size back.
+    patch.object(type(current_platform), "check_and_update_config").start()
     _use_flashmla()
     SparseAttnIndexer.forward_cpu = _select_in_layer
     deepseek_v2.per_token_group_quant_fp8 = unquantised

@@ -31,6 +31,10 @@ EAGLE = {
     "Eagle3Qwen3ForCausalLM": ("eagle3", "minimax-m2", "qwen3-dense"),
     "Eagle3DeepseekV2ForCausalLM": ("eagle3", "deepseek-v3", "deepseek-v3"),
 }
-"""By the draft's architecture: its method, its target, and the model whose first layer it has."""
+BLOCKWISE = {
+    "Qwen3DSparkModel": ("dspark", "glm-5", "qwen3-dense"),
+    "DFlashDraftModel": ("dflash", "qwen3", "qwen3-dense"),
+}
+"""Both by the draft's architecture: its method, its target, and the model whose first layer it has."""
 WITH_THEIR_OWN = {*MTP.values(), *(name for _, name in IN_THE_CHECKPOINT.values())}
 """The small models that are proved together with their own draft."""

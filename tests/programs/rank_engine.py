@@ -175,6 +175,9 @@ def start(rank, folder, ranks, port, settings):
             import_module("cpu_minimax_m3").install_on_a_gpu()
     if "engram" in config:  # whose tables only a GPU can read from the host
         given["engram_config"] = {"cpu_offload": False}
+    if "qwen4_exp" in config and gpu:
+        import_module("cpu_qwen4").do_without_other_libraries()
+        given |= {"attention_backend": None, "kernel_config": {"enable_jit_warmup": False}}
     if "MiMoV2" in config and gpu:  # its values are narrower than its keys
         given["attention_backend"] = "TRITON_ATTN_DIFFKV"
     elif "MiMoV2" in config:

@@ -162,3 +162,35 @@ def write_eagle(rank, scratch, source, target, method):
         config |= {"model_type": "kimi_k2", "architectures": ["Eagle3DeepseekV2ForCausalLM"]}
     config["draft_vocab_size"] = _DRAFT_VOCAB
     _save(target, config, own | _under("midlayer", layer | _norms("hidden_norm")))
+
+
+def write_blockwise(rank, scratch, source, target, method):
+    """A draft that proposes a whole block at once, from the layers of the model in `source`.
+    DSpark's is in the format of Speculators, and DFlash's has attention sinks."""
+    torch.manual_seed(0)
+    config, tensors = _read(source)
+    layers = {name.removeprefix("model."): t for name, t in tensors.items() if ".layers." in name}
+    own = layers | _norms("norm", "hidden_norm") | {"fc.weight": _noise(HIDDEN, 2 * HIDDEN)}
+    if method == "dflash":
+        block = {"mask_token_id": 7, "target_layer_ids": [0, 1], "attention_sink_bias": True}
+        for layer in range(config["num_hidden_layers"]):
+            sinks = 3 + 2 * torch.randn(config["num_attention_heads"])
+            own[f"layers.{layer}.self_attn.attention_sink_bias"] = sinks
+        _save(target, config | {"architectures": ["DFlashDraftModel"], "dflash_config": block}, own)
+        return
+    own |= {
+        "markov_head.markov_w1.weight": _noise(config["vocab_size"], 16),
+        "markov_head.markov_w2.weight": _noise(config["vocab_size"], 16),
+    }
+    proposal = {"proposal_methods": [{"speculative_tokens": 2}], "verifier": {"name_or_path": ""}}
+    outer = {
+        "architectures": ["DSparkDraftModel"],
+        "speculators_model_type": method,
+        "speculators_config": proposal | {"algorithm": method},
+        "transformer_layer_config": config,
+        "aux_hidden_state_layer_ids": [1, 2],
+        "mask_token_id": 7,
+        "markov_rank": 16,
+        "block_size": 3,
+    }
+    _save(target, outer, own)

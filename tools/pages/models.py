@@ -21,7 +21,7 @@ _FEATURES: tuple[tuple[str, Mapping[str, object], str], ...] = (
         {"speculative-config": DRAFT_METHODS[0]},
         _ON_THE_CPU,
     ),
-    ("Other drafts that are models", {"speculative-config": "dflash"}, ""),
+    ("Other drafts that are models", {"speculative-config": "medusa"}, ""),
     ("LoRA", {"enable-lora": True}, _ON_THE_CPU),
     ("`--fully-sharded-loras`", {"enable-lora": True, "fully-sharded-loras": True}, ""),
     ("Pipeline parallelism, prefix caching, structured output", {}, _ON_THE_CPU),

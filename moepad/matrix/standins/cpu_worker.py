@@ -25,9 +25,10 @@ def store(
 
 def attend(
     *, query: Any, key_cache: Any, value_cache: Any, output: Any, query_start_loc: Any,
-    seq_lens: Any, scale: float, sliding_window: Any, block_table: Any, s_aux: Any, **_: Any,
+    seq_lens: Any, scale: float, sliding_window: Any, block_table: Any, s_aux: Any,
+    causal: bool = True, **_: Any,
 ) -> None:  # fmt: skip
-    """Causal, with grouped heads, a sliding window and gpt-oss's sinks."""
+    """With grouped heads, a sliding window and gpt-oss's sinks."""
     heads, block_size = query.shape[1], key_cache.shape[2]
     # Older releases pass the tokens that may be seen (behind, ahead); -1 means all.
     window = sliding_window[0] + 1 if isinstance(sliding_window, tuple) else sliding_window
@@ -42,7 +43,7 @@ def attend(
         )
         scores = torch.einsum("qhd,khd->hqk", query[span].float(), keys) * scale
         distance = past[length - scores.shape[1] :, None] - past
-        unseen = (distance < 0) | (distance >= (window if window > 0 else length))
+        unseen = ((distance < 0) & causal) | (distance.abs() >= (window if window > 0 else length))
         scores = scores.masked_fill(unseen, -torch.inf)
         sinks = torch.full((heads,), -torch.inf) if s_aux is None else s_aux.float()
         sinks = sinks[:, None, None].expand(-1, scores.shape[1], 1)

@@ -23,8 +23,6 @@ def around_findings(d: Deployment, predicted: list[Misfit]) -> Iterator[Finding]
     serve = d.serve
     method = "mtp" if serve.draft.endswith("mtp") else serve.draft
     model_draft = method if serve.draft_is_a_model else ""
-    if method == "dspark" and not (d.model.around.padded and d.model.around.padded.dspark):
-        model_draft = "this model's dspark"  # a separate model, of an architecture on no list
     flags = {**serve.other_flags, "enable-lora": serve.lora, "speculative-config": model_draft}
     flags |= {
         "draft-load-format": serve.draft_load_format,

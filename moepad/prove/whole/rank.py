@@ -35,7 +35,7 @@ def _selected(text: Json) -> int:
     own = text | (text.get("sparse_attention_config") or {})
     blocks = own.get("sparse_topk_blocks") or own.get("index_topk_blocks") or 0
     size = own.get("sparse_block_size") or own.get("index_block_size") or 0
-    return int(blocks * size or own.get("index_topk") or 0)
+    return int(blocks * size or own.get("index_topk") or own.get("indexer_budget") or 0)
 
 
 def _prompts(text: Json) -> list[list[int]]:

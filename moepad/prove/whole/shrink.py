@@ -192,5 +192,6 @@ def read_first_layers(config: Json) -> int:
         for key in filter(_READ_BY_A_DRAFT.search, table):
             if table[key]:
                 table[key] = list(range(1, len(table[key]) + 1))
-                most = max(most, len(table[key]) + 1)
+                # vLLM reads a `target_layer_ids` at the start of the layer after.
+                most = max(most, len(table[key]) + 1 + (key == "target_layer_ids"))
     return most
