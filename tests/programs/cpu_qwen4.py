@@ -146,7 +146,7 @@ def _with_fused_prepare(original):
 
 def do_without_other_libraries():
     """All that a GPU needs, where FlashAttention and CuTe are not installed."""
-    qsa, model = (import_module(f"{_PACKAGE}.nvidia.{name}") for name in ("qsa", "model"))
+    model, qsa = (import_module(f"{_PACKAGE}.nvidia.{name}") for name in ("model", "qsa"))
     qsa.is_flash_attn_varlen_func_available = lambda: True  # it is asked for, and never called
     model.request_hc_down_silu_warmup = lambda *_: None
     import_module(f"{_PACKAGE}.nvidia.hyperconnection").MAX_FUSED_M = 0  # that kernel is CuTe's

@@ -35,6 +35,6 @@ BLOCKWISE = {
     "Qwen3DSparkModel": ("dspark", "glm-5", "qwen3-dense"),
     "DFlashDraftModel": ("dflash", "qwen3", "qwen3-dense"),
 }
-"""Both by the draft's architecture: its method, its target, and the model whose first layer it has."""
+"""Both by the draft's architecture: its method, its target, and the model whose layers it has."""
 WITH_THEIR_OWN = {*MTP.values(), *(name for _, name in IN_THE_CHECKPOINT.values())}
 """The small models that are proved together with their own draft."""

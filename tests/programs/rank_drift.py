@@ -46,6 +46,8 @@ class Target:
     def __init__(self, patch):
         self.patch, self.module = patch, None
         with suppress(AttributeError):  # the module needs vLLM's compiled ops
+            if patch.module.endswith(".qsa"):  # it and its model import each other, the model first
+                import_module(patch.module.replace(".qsa", ".model"))
             self.module = import_module(patch.module)
         self.class_name, _, self.name = patch.name.rpartition(".")
         self.owner = getattr(self.module, self.class_name, None) if self.class_name else self.module

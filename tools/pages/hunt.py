@@ -11,7 +11,7 @@ _HEAD = """\
 # The hunt
 
 `make hunt` measured {count} seeded layouts on one {devices}, with vLLM {vllm}'s real kernels, by
-[`moepad prove`'s method](../prove.md#how-it-measures). `tests/stored/hunt.jsonl` has each of them.
+[`moepad prove`'s method](../prove.md#the-moe-layers). `tests/stored/hunt.jsonl` has each of them.
 *Refused* stops before any weight is read, *crashed* stops later, and *wrong* gives no error at all.
 
 The default kernels include Humming, DeepGEMM and FlashInfer, as in the official image. A chosen
