@@ -53,10 +53,15 @@ def variables() -> dict[str, str]:
     return {name: os.environ[name] for name in names if name not in _CHANGE_NO_LAYER}
 
 
-def proof_key(config: Any, other_flags: Collection[str] = ()) -> str:
-    """`config` is a VllmConfig. The key is the same whatever the `other_flags` are."""
+def install_facts() -> dict[str, Any]:
     from vllm.platforms import current_platform
 
+    gpu = current_platform.get_device_name()
+    return {"settings": variables(), "versions": list(_versions()), "gpu": gpu}
+
+
+def proof_key(config: Any, other_flags: Collection[str] = ()) -> str:
+    """`config` is a VllmConfig. The key is the same whatever the `other_flags` are."""
     draft = config.speculative_config
     models = filter(None, (config.model_config, draft and draft.draft_model_config))
     left_out = (*_ONLY_NAME_THE_CONFIG, *other_flags)
@@ -64,8 +69,6 @@ def proof_key(config: Any, other_flags: Collection[str] = ()) -> str:
     facts = {
         "configs": [_without_paths(model.hf_config.to_dict()) for model in models],
         "flags": flags | {"speculative-config": draft and draft.method},
-        "settings": variables(),
-        "versions": list(_versions()),
-        "gpu": current_platform.get_device_name(),
+        **install_facts(),
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()

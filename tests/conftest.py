@@ -94,11 +94,11 @@ def pytest_xdist_make_scheduler(config, log):
     return Scheduling(config, log)
 
 
-def _host(lane, *folders):
+def _host(lane, *folders, **env):
     """Its ranks can import tests/programs, `tools`, and whatever is in `folders`."""
     given = filter(None, [os.environ.get("PYTHONPATH")])
     path = [*folders, TESTS / "programs", *given, TESTS.parent]
-    return Host(lane, {"PYTHONPATH": os.pathsep.join(map(str, path))})
+    return Host(lane, {"PYTHONPATH": os.pathsep.join(map(str, path)), **env})
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ dropped while still empty, tried at other sizes without memory, and built again.
 from functools import partial
 from typing import Any, NamedTuple
 
+from moepad.load_fix.decode import warmup
 from moepad.load_fix.reshard import (
     built,
     conversion,
@@ -216,9 +217,10 @@ def _apply(
 
 
 def _tune(layer: RoutedExperts, spec: Layer) -> None:
-    """Under `fast`, gives Triton the tiles that suit this layer's narrow shards."""
+    """Under `fast`, has the decode kernel tried, and gives Triton tiles for narrow shards."""
     settings = Settings.from_env()
     if settings.align is Align.FAST and fix_log.is_patched(ALIGN_SHARDS):
+        warmup.install()
         block = plan.tuned_block(spec, built.read_built(layer, spec, stock=False), settings)
         if block and tiles.on_hopper():
             tiles.ask_for(layer.moe_config, block)

@@ -1,9 +1,6 @@
 """What a step waits for: the slowest rank of one layer on real kernels, however it is spread."""
 
-import fcntl
 import os
-import re
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,6 +28,7 @@ from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.settings import VARIABLES
 from tools.bench import cold, routing, tuning
 from tools.bench.layouts import PROFILED, TOKENS, TimedLayer
+from tools.bench.sharing import alone, kernel_name, wait_for_all
 
 DRAWS, ROUNDS = 10, 3
 SKEWS = {"": routing.SKEW, "uniform_": 0.0}
@@ -155,27 +153,13 @@ class _Batch:
             spent.append(defaultdict[str, float](float))
             for event in profiler.events():
                 if event.device_type.name == "CUDA":
-                    kernel = re.sub(r"^void |\(anonymous namespace\)::", "", event.name)
-                    spent[-1][re.split("[<(]", kernel)[0]] += event.device_time / (DRAWS + 1)
+                    spent[-1][kernel_name(event.name)] += event.device_time / (DRAWS + 1)
         own = {kernel: us - spent[0][kernel] for kernel, us in spent[1].items()}
         return {kernel: round(us, 1) for kernel, us in own.items() if us >= 0.5}
 
 
 def _profiler() -> Any:
     return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-
-
-@contextmanager
-def alone(file: Path) -> Iterator[None]:
-    with open(file, "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def wait_for_all(rank: int, folder: Path, count: int) -> None:
-    (folder / f"ready-{rank}").touch()
-    while len(list(folder.glob("ready-*"))) < count:
-        time.sleep(0.2)
 
 
 def _build(layout: TimedLayer, folder: Path, device: torch.device) -> dict[str, FullestRank]:

@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from moepad.harness import aiter_tuning
@@ -76,17 +77,31 @@ def batches_for(lane: Lane) -> list[tuple[TimedLayer, ...]]:
     return [tuple(own) for _, own in groupby(on_marlin, lambda layout: layout.quant)]
 
 
+def _side_by_side(host: Host, function: str, runs: Sequence[Any], *args: Any) -> list[Any]:
+    """What the function gives for each of `runs`, in a process of its own."""
+    results = host.run(Group(function, (runs, *args), len(runs), deadline=3600))
+    if failed := next((result for result in results if result.error), None):
+        raise UndeterminedError(f"{runs[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}")
+    return [result.value for result in sorted(results, key=lambda each: each.rank)]
+
+
 def time_alignment(lane: Lane) -> list[dict[str, Any]]:
     native, found = replace(lane, name="native"), []
     with host_for(native) as host:
         for layouts in batches_for(lane):
-            function = "tools.bench.align_shards:time_layer"
-            results = host.run(Group(function, (layouts, native), len(layouts), deadline=3600))
-            if failed := next((result for result in results if result.error), None):
-                raise UndeterminedError(
-                    f"{layouts[failed.rank]} failed: {failed.error}\n{failed.log[-3000:]}"
-                )
-            found += [result.value for result in sorted(results, key=lambda each: each.rank)]
+            found += _side_by_side(host, "tools.bench.align_shards:time_layer", layouts, native)
+    return found
+
+
+def time_engines(lane: Lane, at_once: int = 1) -> list[dict[str, Any]]:
+    """Each of ENGINES takes 66 GiB, for both ways together."""
+    from tools.bench.engine import ENGINES, WAYS
+
+    found = []
+    with host_for(replace(lane, name="native")) as host:
+        for first in range(0, len(ENGINES), at_once):
+            runs = list(product(ENGINES[first : first + at_once], WAYS))
+            found += _side_by_side(host, "tools.bench.engine:time_engine", runs)
     return found
 
 

@@ -23,8 +23,9 @@ from moepad.matrix.worker.observe import started
 from moepad.shared.errors import CommandError, Exit
 from moepad.shared.tilings import Tiling, tilings
 from tools.bench import cold, routing
-from tools.bench.align_shards import SKEWS, FullestRank, alone, wait_for_all
+from tools.bench.align_shards import SKEWS, FullestRank
 from tools.bench.layouts import LAYOUTS, TOKENS, TimedLayer
+from tools.bench.sharing import alone, wait_for_all
 from tools.own_ranks import host_for
 
 TUNED = [layout for layout in LAYOUTS if layout.quant == "fp8-block" and not layout.marlin]

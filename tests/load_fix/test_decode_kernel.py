@@ -1,0 +1,108 @@
+"""The decode kernel on vLLM's own layers: on a GPU, or else in Triton's interpreter."""
+
+from dataclasses import replace
+
+import pytest
+
+from moepad.harness.lanes import find_lane
+from moepad.harness.process.groups import Group
+from moepad.harness.spec import Experts
+from moepad.matrix import runner
+from moepad.matrix.cases import BY_ID
+from moepad.matrix.job import Job
+from moepad.shared.settings import ALIGN
+
+pytestmark = pytest.mark.gpu
+# Tokens, and whether by expert: a group for each pair, and one expert with more pairs than a tile.
+BATCHES = ((3, False), (1, True), (19, True))
+
+
+def layout(quant, size, tp=1, hidden=256, count=7, backend="triton", **more):
+    experts = Experts(quant, hidden, size, count, 3, clamped=more.pop("clamped", False))
+    return replace(BY_ID["align-ct-int4-384-tp2"], experts=experts, tp=tp, backend=backend, **more)
+
+
+@pytest.fixture(scope="module")
+def run(request, make_host):
+    lane = find_lane(request.config.getoption("--lane"))
+    interpreted = {} if lane.real else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+    def run(function, case, *args, **env):
+        job = Job(case, lane, in_turn=True)
+        env = runner.job_group(job, {ALIGN: "fast", **env}).env
+        [result] = host.run(Group(f"rank_decode:{function}", (job, *args), 1, env))
+        assert not result.error, result.log
+        return result.value
+
+    with make_host(lane, **interpreted) as host:
+        run.is_real = lane.real
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("case", "padding"),
+    [
+        (layout("fp8-block", 192 * 2, 2), [0, 0]),
+        (layout("fp8-block", 256, 3), [0, 0, 128]),
+        (layout("ct-fp8-block", 128, 3, ep=True), [0, 0, 0]),
+        (layout("bf16", 58, 3, hidden=200), None),
+        (layout("fp8", 48), [0]),
+        (layout("ct-fp8-channel", 96, 2), [0, 0]),
+    ],
+    ids=["cut blocks", "an empty rank", "uneven EP", "odd sizes", "per tensor", "per channel"],
+)
+def test_it_matches_float32(run, case, padding):
+    """Memory is poisoned, and so are the padding and a padding token."""
+    errors, found = run("errors", case, BATCHES, run.is_real)
+    print(case.experts, f"worst {max(errors.values()):.4f}")
+    assert len(errors) >= len(BATCHES) and all(each < 0.02 for each in errors.values()), errors
+    assert found == padding or (padding is None and all(found))
+
+
+def test_every_tile_is_right(run):
+    errors, _ = run("errors", layout("fp8-block", 128, count=3), ((1, False), (2, True)), True)
+    assert len(errors) > 2 and all(each < 0.02 for each in errors.values()), errors
+
+
+def test_on_flashinfers_order_of_rows(run):
+    if run.is_real:
+        pytest.importorskip("flashinfer")
+    case = layout("bf16", 128, 3, ep=True, backend="flashinfer_cutlass")
+    errors, _ = run("errors", case, BATCHES[1:], False)
+    assert all(each < 0.02 for each in errors.values()), errors
+
+
+def test_it_follows_a_reload(run):
+    scrambled, reloaded = run("after_a_reload", layout("fp8-block", 128))
+    assert scrambled > 0.9 and reloaded < 0.02
+
+
+SMALL = layout("bf16", 16, hidden=64, count=4)
+
+
+def test_it_acts_only_where_it_has_won_and_a_second_start_times_nothing(run):
+    (taken, timed, log), second = run("start_ups", SMALL)
+    assert (taken, timed) == ([1, 3], True) and second[:2] == ([1, 3], False)
+    assert "took effect" in log and "2: 2 against 8, 4: 4 against 8, 8: 8 against 8" in log
+
+
+@pytest.mark.parametrize("cached", ["", "[[1, 2]]", '{"a": 1}'])
+def test_a_damaged_cache_is_timed_again(run, cached):
+    assert run("start_ups", SMALL, "", cached)[1][:2] == ([1, 3], True)
+
+
+@pytest.mark.parametrize(
+    ("case", "fault", "env", "words"),
+    [
+        (SMALL, "swapped halves", {}, "from vLLM's kernel"),
+        (SMALL, "zeros", {}, "nothing can be compared"),
+        (SMALL, "", {"VLLM_BATCH_INVARIANT": "1"}, "does not cover batch invariance"),
+        (layout("bf16", 64, clamped=True), "", {}, "does not cover the activation"),
+        (layout("bf16", 64, lora=True), "", {}, "does not cover LoRA"),
+        (layout("bf16", 64, dp=2, batches=((1, 1),)), "", {}, "tokens that travel"),
+    ],
+    ids=["wrong", "dummy weights", "batch invariance", "activation", "LoRA", "DP"],
+)
+def test_otherwise_vllms_kernel_stays_and_the_log_says_why(run, case, fault, env, words):
+    for taken, _, log in run("start_ups", case, fault, **env):
+        assert not taken and words in log and "took effect" not in log

@@ -1,0 +1,143 @@
+"""Run inside a rank by the tests of the decode kernel. Without a GPU, Triton interprets it."""
+
+import itertools
+import logging
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from moepad.harness.oracle import reference, weights
+from moepad.harness.poison import poisoned
+from moepad.harness.turns import Turns
+from moepad.matrix.worker.layer import CaseLayer
+from moepad.matrix.worker.observe import started
+from moepad.shared import fix_log
+
+
+def _multiply_bfloat16_in_the_interpreter():
+    """It would multiply their bits."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def create_dot(builder, a, b, *more):
+        return dot(builder, *(builder.cast_impl(each, tl.float32) for each in (a, b)), *more)
+
+    dot, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, create_dot
+
+
+@contextmanager
+def _loaded(job, folder):
+    """Every rank's layer, and their turns."""
+    if not job.lane.real:
+        from vllm.platforms import current_platform
+
+        from moepad.matrix.standins import cutlass_experts, triton_experts
+
+        type(current_platform).supports_fp8 = lambda *_: True
+        type(current_platform).get_device_name = lambda *_: "GPU"
+        _multiply_bfloat16_in_the_interpreter()
+        triton_experts.install()
+        cutlass_experts.install()
+    with started(job, 0, folder) as (config, device):
+        turns = Turns(config, device, job.case.tp, job.case.dp)
+        layers = turns.each(lambda _: CaseLayer(job.case.experts, config, device))
+        turns.each(lambda place: layers[place].load())
+        turns.each(lambda place: layers[place].process())
+        yield layers, turns
+
+
+def _batch(spec, tokens, device):
+    """All tokens want the first expert most. From three on, the last is a padding token."""
+    states, logits = (each.to(device) for each in weights.inputs(spec, tokens, 0, 0))
+    logits[:, 0] = logits.amax(1) + 1
+    expected = reference.moe(spec, states, logits, False)
+    shares, ids = reference.route(spec, logits).topk(spec.top_k)
+    if tokens > 2:
+        states[-1], shares[-1], ids[-1], expected[-1] = torch.nan, torch.nan, -1, 0
+    return (states, shares, ids.int()), expected
+
+
+def _error(outputs, expected):
+    wrong = sum(each.float() for each in outputs) - expected
+    return float((wrong.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)).max())
+
+
+def _spoil_padding(experts):
+    width = experts.w2.weights.shape[2]
+    for padding in (
+        experts.w13.weights.unflatten(1, (2, width))[:, :, experts.live :],
+        experts.w2.weights[..., experts.live :],
+    ):
+        padding.copy_(torch.full(padding.shape, torch.nan))
+    return width - experts.live
+
+
+def errors(rank, folder, job, batches, every_tile):
+    """The worst token's error against float32 for each way, and each rank's padding."""
+    from moepad.load_fix.decode import launch, ways
+    from moepad.load_fix.decode.layers import matrices_of
+
+    with _loaded(job, folder) as (layers, _):
+        ranks, device, found = [matrices_of(each.experts) for each in layers], layers[0].device, {}
+        padding = [_spoil_padding(each) for each in ranks]
+        for tokens, by_expert in batches:
+            given, expected = _batch(job.case.experts, tokens, device)
+            gate_up, down = ways.tiles(by_expert)
+            for place in range(max(len(gate_up), len(down)) if every_tile else 1):
+                tiles = (own[place % len(own)] for own in (gate_up, down))
+                way = launch.Way(tokens + 1, by_expert, *tiles)
+                with poisoned(device):
+                    outputs = [launch.run(each, way, *given) for each in ranks]
+                found[repr(way)] = _error(outputs, expected)
+    return found, padding
+
+
+def after_a_reload(rank, folder, job):
+    """The errors with scrambled weights, and with those reloaded."""
+    from moepad.load_fix.decode import choice
+
+    with _loaded(job, folder) as (layers, turns):
+        given, expected = _batch(job.case.experts, 5, layers[0].device)
+        for layer in layers:
+            assert choice.force(layer.experts)
+            layer.experts.w2_weight_scale_inv.mul_(2)
+        before = _error([each.experts.forward_modular(*given) for each in layers], expected)
+        turns.each(lambda place: layers[place].reload())
+        return before, _error([each.experts.forward_modular(*given) for each in layers], expected)
+
+
+def start_ups(rank, folder, job, fault="", cached=None):
+    """For each of two starts: which batches left vLLM's kernel, the timings taken, and the log.
+
+    The clock is stood in. By it the decode kernel wins up to 4 tokens, and ties at 8.
+    """
+    from moepad.load_fix.decode import choice, launch, layers, trials
+
+    def microseconds(kernel, _, batches):
+        return 8.0 if kernel is trials.vllms_own else len(batches[0][0])
+
+    os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
+    if fault == "swapped halves":
+        layers._UP_FIRST["TritonExperts"] = True
+    found, lines, trials._CALLS = [], [], 2
+    fix_log.logger.addFilter(lambda record: lines.append(record.getMessage()))
+    fix_log.logger.setLevel(logging.INFO)
+    with _loaded(job, folder) as ([layer, *_], turns), turns.rank(0):
+        if fault == "zeros":
+            layer.experts.w2_weight.zero_()
+        for _ in range(2):
+            lines.clear()
+            with mock.patch.object(trials, "_microseconds", side_effect=microseconds) as clock:
+                choice.choose([layer.experts], (2, 4, 8, 512))
+            for file in folder.glob("cache/moepad/decode-times/*") if cached is not None else ():
+                file.write_text(cached)
+            taken = []
+            for tokens in (1, 3, 5, 9) if "forward_modular" in vars(layer.experts) else ():
+                with mock.patch.object(launch, "run") as run:
+                    given, _ = _batch(job.case.experts, tokens, layer.device)
+                    layer.experts.forward_modular(given[0], given[1], given[2].clamp(min=0))
+                taken += itertools.repeat(tokens, run.call_count)
+            found.append((taken, clock.call_count > 0, "\n".join(lines)))
+    return found

@@ -1,0 +1,173 @@
+"""Tokens a second of a whole engine in CUDA graphs: stock vLLM beside `fast`, on one GPU."""
+
+import json
+import os
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from moepad.harness import engine
+from moepad.harness.process.host import STOCK
+from moepad.shared import fix_log
+from moepad.shared.plan import ALIGN_SHARDS
+from moepad.shared.settings import ALIGN, VARIABLES
+from tools.bench.sharing import alone, kernel_name, wait_for_all
+
+REQUESTS = (1, 4, 16, 64)
+WAYS = {"stock": STOCK, "fast": {ALIGN: "fast"}}
+_PROMPT, _FIRST, _TIMED, _PROFILED, _ROUNDS = 128, 4, 96, 32, 3
+_FP8_SPREAD = 64.0
+
+
+class TimedEngine(NamedTuple):
+    """A Qwen3-MoE in block FP8, or one rank's share of it."""
+
+    name: str
+    layers: int
+    hidden: int
+    width: int
+    heads: int
+    ranks: int
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "moe_intermediate_size": self.width // self.ranks,
+            "num_attention_heads": self.heads // self.ranks,
+            "num_key_value_heads": max(4 // self.ranks, 1),
+            "vocab_size": 151936 // self.ranks,
+            "head_dim": 128,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "quantization_config": {
+                "quant_method": "fp8",
+                "activation_scheme": "dynamic",
+                "weight_block_size": [128, 128],
+            },
+        }
+
+
+ENGINES = (
+    TimedEngine("Qwen3-30B", 48, 2048, 768, 32, 1),
+    TimedEngine("Qwen3-235B", 94, 4096, 1536, 64, 8),
+)
+
+
+def _seed_weights(_: Any, model: Any, model_config: Any) -> None:
+    """vLLM's dummy weights are nearly zero. With these, each token keeps a direction of its own
+    through the layers, and so takes experts of its own."""
+    torch.manual_seed(0)
+    spread = model_config.get_hidden_size() ** -0.5
+    for name, tensor in model.named_parameters():
+        if "scale" in name:
+            gain = 0.1 if "w2_" in name or "o_proj" in name else 1.0
+            tensor.data.fill_(gain * spread / _FP8_SPREAD)
+        elif "norm" in name:
+            tensor.data.fill_(1)
+        else:
+            size = _FP8_SPREAD if tensor.itemsize == 1 else 1.0 if "embed" in name else spread
+            tensor.data.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * size)
+
+
+def _seconds(llm: Any, requests: int, tokens: int) -> float:
+    from vllm import SamplingParams
+
+    prompts = torch.randint(10_000, (requests, _PROMPT), generator=torch.Generator().manual_seed(0))
+    given = [{"prompt_token_ids": each} for each in prompts.tolist()]
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    start = time.perf_counter()
+    llm.generate(given, sampling, use_tqdm=False)
+    return time.perf_counter() - start
+
+
+def _tokens_a_second(llm: Any, requests: int) -> float:
+    """The difference of two runs leaves the prefill out."""
+    longer, shorter = (_seconds(llm, requests, _FIRST + more) for more in (_TIMED, 0))
+    return requests * _TIMED / (longer - shorter)
+
+
+def _profile(llm: Any) -> dict[str, float]:
+    """Microseconds in each kernel, for a step of one request."""
+    spent: Counter[str] = Counter()
+    for sign, tokens in ((-1, 1), (1, 1 + _PROFILED)):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            _seconds(llm, 1, tokens)
+        for event in profiler.profiler.kineto_results.events():
+            if event.device_type().name == "CUDA":
+                spent[kernel_name(event.name())] += sign * event.duration_ns() / 1e3 / _PROFILED
+    return {name: round(us) for name, us in spent.most_common() if us >= 1}
+
+
+def _start(timed: TimedEngine, folder: Path) -> Any:
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(timed.config))
+    settings = {
+        "load_format": "dummy",
+        "dtype": "bfloat16",
+        "skip_tokenizer_init": True,
+        "enable_prefix_caching": False,
+        "attention_backend": "TRITON_ATTN",
+        "max_model_len": 2 * _PROMPT,
+        "max_num_seqs": max(REQUESTS),
+        "kv_cache_memory_bytes": 2**31,
+        "gpu_memory_utilization": 0.01,  # which vLLM only holds against the free memory
+        "compilation_config": {"cudagraph_capture_sizes": list(REQUESTS)},
+    }
+    with mock.patch.object(DummyModelLoader, "load_weights", _seed_weights):
+        return engine.start(0, folder, 1, engine.free_port(), settings)
+
+
+def time_engine(rank: int, folder: Path, runs: list[tuple[TimedEngine, str]]) -> dict[str, Any]:
+    """The engines start side by side, and then take turns on the GPU, round after round."""
+    from moepad.load_fix.decode import choice
+
+    timed, way = runs[rank]
+    for name in VARIABLES:
+        os.environ.pop(name, None)
+    os.environ.update(WAYS[way], VLLM_DEEP_GEMM_WARMUP="skip")
+    choose, seconds = choice.choose, [0.0]
+
+    def choose_undisturbed(*args: Any) -> None:
+        wait_for_all(rank, folder / "loaded", len(runs))
+        with alone(folder / "gpu"):
+            start = time.perf_counter()
+            choose(*args)
+            seconds[0] = time.perf_counter() - start
+        wait_for_all(rank, folder / "chosen", len(runs))
+
+    with mock.patch.object(choice, "choose", choose_undisturbed):
+        llm = _start(timed, folder / str(rank))
+    for stage in ("loaded", "chosen"):
+        wait_for_all(rank, folder / stage, len(runs))
+    for requests in REQUESTS:  # which may compile
+        _seconds(llm, requests, _FIRST)
+    rounds = []
+    for number in range(_ROUNDS):
+        wait_for_all(rank, folder / f"round-{number}", len(runs))
+        with alone(folder / "gpu"):
+            rounds.append([_tokens_a_second(llm, requests) for requests in REQUESTS])
+    wait_for_all(rank, folder / "timed", len(runs))
+    with alone(folder / "gpu"):
+        profile = _profile(llm)
+    rates = (round(statistics.median(each), 1) for each in zip(*rounds, strict=True))
+    return {
+        "model": timed.name,
+        "ranks": timed.ranks,
+        "way": way,
+        "tokens_a_second": dict(zip(map(str, REQUESTS), rates, strict=True)),
+        "profile": profile,
+        "choosing_seconds": round(seconds[0], 1),
+        "effects": fix_log.engine.fixes[ALIGN_SHARDS].effects,
+    }
