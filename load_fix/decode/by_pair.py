@@ -2,7 +2,13 @@
 
 from vllm.triton_utils import tl
 
-from moepad.load_fix.decode.triton_parts import below, jit, local_experts, silu_and_mul
+from moepad.load_fix.decode.triton_parts import (
+    below,
+    jit,
+    local_experts,
+    silu_and_mul,
+    wait_for_inputs,
+)
 
 
 @jit
@@ -20,8 +26,10 @@ def gate_up(
     ROW_STEP: tl.constexpr, SCALE_EXPERT_STEP: tl.constexpr, SCALE_ROW_STEP: tl.constexpr,
     SCALE_COLUMN_STEP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one pair ROWS of its intermediate values."""
+    wait_for_inputs(EARLY)
     first, pair = tl.program_id(0) * ROWS, tl.program_id(1)
     expert = local_experts(ids, expert_map, pair, True)
     if expert < 0:
@@ -61,9 +69,11 @@ def down(
     ROW_STEP: tl.constexpr, SCALE_EXPERT_STEP: tl.constexpr, SCALE_ROW_STEP: tl.constexpr,
     SCALE_COLUMN_STEP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one token ROWS of its output, summed over its experts. The tiles' axes
     are the rows, the token's experts and the columns. SLOTS is TOP_K, up to a power of two."""
+    wait_for_inputs(EARLY)
     first, token = tl.program_id(0) * ROWS, tl.program_id(1)
     slots = tl.arange(0, SLOTS)[None, :, None]
     pairs = token * TOP_K + slots

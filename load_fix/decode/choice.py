@@ -68,6 +68,8 @@ def _figures(timings: Iterable[Timing]) -> str:
 
 
 def _choose_for(kind: str, layers: Sequence[Any], sizes: Sequence[int]) -> None:
+    for layer in layers:
+        forward.detach(layer)
     timings = _timings(kind, layers, sizes)
     won = [each for each in timings if each.ours < _A_WIN * each.vllms]
     if not won:
@@ -106,6 +108,6 @@ def force(layer: Any) -> bool:
         matrices_of(layer)
     except NotCoveredError:
         return False
-    few, many = ways.first_ways(4)[0], ways.first_ways(ways.MOST_TOKENS)[0]
+    few, many = ways.first_ways(2)[0], ways.first_ways(ways.MOST_TOKENS)[0]
     forward.attach(layer, {each.tokens: each for each in (few, many)})
     return True

@@ -32,3 +32,7 @@ def attach(layer: Any, ways: Mapping[int, Way | None]) -> None:
         return vllms_own(layer, x, topk_weights, topk_ids, *args, **kwargs)
 
     layer.forward_modular = forward_modular
+
+
+def detach(layer: Any) -> None:
+    vars(layer).pop("forward_modular", None)

@@ -18,8 +18,9 @@ from moepad.shared.layers import logical_experts
 _CALLS, _REPLAYS = 12, 3
 _SKEW = 0.5
 """The spread of the experts' biases that makes their loads as uneven as a trained model's."""
-_LIMITS = {False: 0.03, True: 0.15}
-"""How far the two may differ, by whether vLLM's kernel quantises the activations."""
+_LIMITS = {False: 0.02, True: 0.12}
+"""How far the two may differ, by whether vLLM's kernel quantises the activations. A single
+token may differ by three times as much."""
 _Kernel = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -93,16 +94,17 @@ def fastest(layers: Sequence[Any], tokens: int) -> Timing | None:
 
 def disagreement(layers: Sequence[Any], way: Way) -> str:
     """How the way's output differs from that of vLLM's kernel, on any layer. Empty if not."""
-    batches, errors, sizes = _batches(layers[0], way.tokens), [], []
-    for layer, (x, *routing) in islice(
-        zip(cycle(layers), cycle(batches)), max(len(layers), _CALLS)
-    ):
+    batches, wrong, sizes = _batches(layers[0], way.tokens), [], []
+    calls = islice(zip(cycle(layers), cycle(batches)), max(len(layers), _CALLS))
+    for layer, (x, *routing) in calls:
         expected = vllms_own(layer, x.clone(), *routing).float()
-        errors.append((_ours(way, layer, x, *routing).float() - expected).norm(dim=1))
+        wrong.append((_ours(way, layer, x, *routing).float() - expected).norm(dim=1))
         sizes.append(expected.norm(dim=1))
-    error, size = torch.cat(errors), torch.cat(sizes)
+    error, size = torch.cat(wrong), torch.cat(sizes)
     if not size.any() and matrices_of(layers[0]).live:
         return "vLLM's kernel gives only zeros on these weights, so nothing can be compared"
-    worst = float(torch.where(error == 0, 0, error / size).max())
-    quantises = layers[0].quant_method.moe_kernel.fused_experts.quant_config.quant_dtype is not None
-    return "" if worst <= _LIMITS[quantises] else f"it is {worst:.1%} from vLLM's kernel"
+    quant = layers[0].quant_method.moe_kernel.fused_experts.quant_config
+    limit = _LIMITS[quant.quant_dtype is not None]
+    if error.norm() <= limit * size.norm() and (error <= 3 * limit * size).all():
+        return ""
+    return f"it is up to {torch.where(error == 0, 0, error / size).max():.1%} from vLLM's kernel"

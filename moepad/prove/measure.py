@@ -25,6 +25,8 @@ from moepad.shared.errors import UndeterminedError
 
 Subject = RoutedSubject | MlpSubject
 _DECODE, _PREFILL = (1, 7), 512
+_SPOTLIT = (2, 64)
+"""The most tokens that each of the two decode kernels takes in a proof."""
 
 
 class Batch(NamedTuple):
@@ -41,6 +43,7 @@ class LayerRun:
     ) -> None:
         self._block, self._kind, self._config, self._device = block, kind, config, device
         self._layout, self.stage = layout, "build"
+        self.used_decode_kernel = False
         self._turns = Turns(config, device, layout.tp, layout.dp, layout.pcp)
 
     def build(self) -> Subject:
@@ -103,8 +106,16 @@ class LayerRun:
         for start in range(0, len(states), size):
             yield batch("eager", states[start : start + size], targets[start : start + size])
         graph = [("graph", _DECODE[-1])] if device.type != "cpu" else []
-        for mode, tokens in (*(("eager", tokens) for tokens in _DECODE), *graph):
+        small = (*(("eager", tokens) for tokens in _DECODE), *graph)
+        for mode, tokens in small:
             yield batch(mode, plain(tokens * parts), torch.arange(tokens * parts))
+        if graph and isinstance(subject, RoutedSubject) and subject.use_decode_kernel():
+            self.used_decode_kernel = True
+            for mode, tokens in small:
+                yield batch(mode, plain(tokens), torch.arange(tokens))
+            for tokens in _SPOTLIT:
+                for own in zip(aimed.split(tokens), targets.split(tokens), strict=False):
+                    yield batch("eager", own[0], own[1][: len(own[0])])
 
     def run(self, batch: Batch) -> torch.Tensor:
         parts = self._turns.count // self._copies
@@ -212,6 +223,8 @@ def measure(
         else:
             found.reference = "unsharded"
             _compare(trial, _unsharded(start).run, found)
+        if trial.used_decode_kernel:
+            found.kernel += ", and the decode kernel"
         if refusal and found.kind == "ok":
             raise fix_log.RefusedError(f"moepad: guard: {refusal}")
         trial.stage = "done"

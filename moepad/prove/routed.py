@@ -15,9 +15,12 @@ from moepad.harness.oracle.tensors import stored
 from moepad.harness.turns import Turns
 from moepad.prove.survey import Block
 from moepad.prove.writable import require_all, writable
+from moepad.shared import fix_log
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.formats import MXFP4
 from moepad.shared.layers import encoding_of, is_gpt_oss, logical_experts, matrix_tensors
+from moepad.shared.plan import ALIGN_SHARDS
+from moepad.shared.settings import Align, Settings
 
 
 @dataclass
@@ -127,6 +130,14 @@ class RoutedSubject:
     def modules(self) -> list[Module]:
         """What vLLM is to convert to the kernel's layout, on each rank."""
         return self._runners
+
+    def use_decode_kernel(self) -> bool:
+        """Whether a server might, and so the small batches now do."""
+        if Settings.from_env().align is not Align.FAST or not fix_log.is_patched(ALIGN_SHARDS):
+            return False
+        from moepad.load_fix.decode import choice
+
+        return all(choice.force(runner.routed_experts) for runner in self._runners)
 
     def kernel(self) -> str:
         return kernel_name(self._first)

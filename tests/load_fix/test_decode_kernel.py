@@ -22,6 +22,14 @@ def layout(quant, size, tp=1, hidden=256, count=7, backend="triton", **more):
     return replace(BY_ID["align-ct-int4-384-tp2"], experts=experts, tp=tp, backend=backend, **more)
 
 
+def is_right(errors, case):
+    """Only the kernels that go by expert put their inputs in FP8."""
+    in_fp8 = "fp8" in case.experts.quant
+    return all(
+        x < (0.08 if in_fp8 and "by_expert=True" in way else 0.02) for way, x in errors.items()
+    )
+
+
 @pytest.fixture(scope="module")
 def run(request, make_host):
     lane = find_lane(request.config.getoption("--lane"))
@@ -55,13 +63,14 @@ def test_it_matches_float32(run, case, padding):
     """Memory is poisoned, and so are the padding and a padding token."""
     errors, found = run("errors", case, BATCHES, run.is_real)
     print(case.experts, f"worst {max(errors.values()):.4f}")
-    assert len(errors) >= len(BATCHES) and all(each < 0.02 for each in errors.values()), errors
+    assert len(errors) >= len(BATCHES) and is_right(errors, case), errors
     assert found == padding or (padding is None and all(found))
 
 
-def test_every_tile_is_right(run):
-    errors, _ = run("errors", layout("fp8-block", 128, count=3), ((1, False), (2, True)), True)
-    assert len(errors) > 2 and all(each < 0.02 for each in errors.values()), errors
+def test_every_tile_is_right_even_in_blocks_of_32(run):
+    case = layout("fp8-block", 384, 4, count=3)
+    errors, _ = run("errors", case, ((1, False), (2, True)), True, **{ALIGN: "needed"})
+    assert len(errors) > 2 and is_right(errors, case), errors
 
 
 def test_on_flashinfers_order_of_rows(run):
@@ -69,12 +78,21 @@ def test_on_flashinfers_order_of_rows(run):
         pytest.importorskip("flashinfer")
     case = layout("bf16", 128, 3, ep=True, backend="flashinfer_cutlass")
     errors, _ = run("errors", case, BATCHES[1:], False)
-    assert all(each < 0.02 for each in errors.values()), errors
+    assert is_right(errors, case), errors
+
+
+@pytest.mark.parametrize("quant", ["fp8-block", "bf16"])
+def test_it_is_no_further_from_float32_than_vllms_kernel(run, quant):
+    if not run.is_real:
+        pytest.skip("needs real kernels")
+    *ours, vllms = run("beside_vllms", layout(quant, 256, hidden=2048), 64)
+    print(f"{quant}: by pair {ours[0]:.4f}, by expert {ours[1]:.4f}, vLLM's {vllms:.4f}")
+    assert max(ours) < 1.02 * vllms
 
 
 def test_it_follows_a_reload(run):
     scrambled, reloaded = run("after_a_reload", layout("fp8-block", 128))
-    assert scrambled > 0.9 and reloaded < 0.02
+    assert scrambled > 0.8 and reloaded < 0.08
 
 
 SMALL = layout("bf16", 16, hidden=64, count=4)

@@ -29,7 +29,7 @@ def with_a_counting_clock(rank, folder, layout):
 
     align_shards.FullestRank.__call__ = lambda own, *_: ran.append(own)
     align_shards._profiler = mock.MagicMock()
-    align_shards._Batch.profile = lambda *_: {}
+    align_shards.TimedBatch.profile = lambda *_: {}
     align_shards.TOKENS, align_shards.PROFILED = (1, 8), (1,)
     cold.ColdGraphs = type("Graphs", (), {"capture": capture, "__init__": lambda *_: None})
     cold.microseconds, cold.bytes_per_microsecond = microseconds, lambda _: 1.0

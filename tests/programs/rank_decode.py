@@ -16,14 +16,24 @@ from moepad.matrix.worker.observe import started
 from moepad.shared import fix_log
 
 
-def _multiply_bfloat16_in_the_interpreter():
-    """It would multiply their bits."""
+def _mend_the_interpreter():
+    """It would multiply the bits of BF16, and lose the carry as it rounds to FP8."""
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     def create_dot(builder, a, b, *more):
-        return dot(builder, *(builder.cast_impl(each, tl.float32) for each in (a, b)), *more)
+        if a.dtype == tl.bfloat16:
+            a, b = (builder.cast_impl(each, tl.float32) for each in (a, b))
+        return dot(builder, a, b, *more)
 
+    def create_fp_to_fp(builder, values, to, rounding):
+        if to.scalar != tl.float8e4nv:
+            return convert(builder, values, to, rounding)
+        codes = torch.from_numpy(values.data).to(torch.float8_e4m3fn)
+        return TensorHandle(codes.view(torch.uint8).numpy(), to.scalar)
+
+    convert = InterpreterBuilder.create_fp_to_fp
+    InterpreterBuilder.create_fp_to_fp = create_fp_to_fp
     dot, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, create_dot
 
 
@@ -37,7 +47,7 @@ def _loaded(job, folder):
 
         type(current_platform).supports_fp8 = lambda *_: True
         type(current_platform).get_device_name = lambda *_: "GPU"
-        _multiply_bfloat16_in_the_interpreter()
+        _mend_the_interpreter()
         triton_experts.install()
         cutlass_experts.install()
     with started(job, 0, folder) as (config, device):
@@ -92,6 +102,24 @@ def errors(rank, folder, job, batches, every_tile):
                     outputs = [launch.run(each, way, *given) for each in ranks]
                 found[repr(way)] = _error(outputs, expected)
     return found, padding
+
+
+def beside_vllms(rank, folder, job, tokens):
+    """The mean error against float32 of each kind of decode kernel, and of vLLM's."""
+    from moepad.load_fix.decode import forward, launch, ways
+    from moepad.load_fix.decode.layers import matrices_of
+
+    with _loaded(job, folder) as ([layer], _):
+        spec, experts = job.case.experts, layer.experts
+        states = torch.randn(tokens, spec.hidden, device=layer.device).bfloat16()
+        logits = torch.randn(tokens, spec.count, device=layer.device)
+        expected = reference.moe(spec, states, logits, False)
+        shares, ids = reference.route(spec, logits).topk(spec.top_k)
+        given = (states, shares, ids.int())
+        own = (way._replace(tokens=tokens) for way in ways.first_ways(1))
+        outputs = [launch.run(matrices_of(experts), way, *given) for way in own]
+        outputs.append(forward.vllms_own(experts, *given))
+        return [float((each - expected).norm() / expected.norm()) for each in outputs]
 
 
 def after_a_reload(rank, folder, job):

@@ -1,5 +1,9 @@
 """The small models whose MLA has a sparse indexer, in sizes that the GPU kernels take."""
 
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
 SELECTED = 128
 """The tokens that the indexer selects. FlashMLA takes no fewer."""
 _SPARSE = {
@@ -59,12 +63,19 @@ def mix_streams_in_torch():
     mhc.MHCPostOp.forward = staticmethod(mhc_post_torch)
 
 
+def _never(*_, **__):
+    return False
+
+
 def on_a_gpu(config):
     """The settings for the model whose config has this text, if it is one of these."""
     if not ('"index_topk"' in config and '"kv_lora_rank"' in config):
         return {}
     from vllm.utils.import_utils import has_tilelang
 
+    if not find_spec("cutlass"):  # vLLM then takes its Triton kernel for the queries
+        absent = SimpleNamespace(fused_q_cutedsl=None, is_fused_q_cutedsl_supported=_never)
+        sys.modules["vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"] = absent
     pools = "index_kpool" in config
     if pools and not has_tilelang():
         mix_streams_in_torch()

@@ -27,7 +27,7 @@ from moepad.shared.layers import backend_of
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.settings import VARIABLES
 from tools.bench import cold, routing, tuning
-from tools.bench.layouts import PROFILED, TOKENS, TimedLayer
+from tools.bench.layouts import DECODE, PROFILED, TOKENS, TimedLayer
 from tools.bench.sharing import alone, kernel_name, wait_for_all
 
 DRAWS, ROUNDS = 10, 3
@@ -88,6 +88,13 @@ class FullestRank:
         with self._current(), modes.step(self.layer, (len(states),)):
             return self.layer.runner(*_fresh(states, logits))
 
+    def choose_decode_kernel(self, cache: Path) -> None:
+        """As a server does when it starts, with `cache` as vLLM's."""
+        from moepad.load_fix.decode import choice
+
+        with self._current(), mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(cache)):
+            choice.choose([self.layer.experts], DECODE)
+
     def on_each_rank(self, draws: torch.Tensor) -> torch.Tensor:
         """Router logits by draw, then by rank."""
         firsts = range(0, draws.shape[-1], self._held)
@@ -101,10 +108,12 @@ class FullestRank:
         return float(most * self.facts["bytes"] / self._held)
 
 
-class _Batch:
+class TimedBatch:
     """One number of tokens, with a graph for each variant."""
 
-    def __init__(self, ranks: dict[str, FullestRank], graphs: cold.ColdGraphs, tokens: int) -> None:
+    def __init__(
+        self, ranks: dict[str, FullestRank], graphs: cold.ColdGraphs, tokens: int, tune: bool = True
+    ) -> None:
         layer = ranks["ep"].layer
         self._ranks = ranks | {"tuned": ranks["default"]}
         given = [part.to(layer.device) for part in weights.inputs(layer.spec, tokens, 0, 0)]
@@ -117,7 +126,7 @@ class _Batch:
             for name, rank in ranks.items()
         }
         stock = ranks["default"]
-        tunable = stock.facts["backends"] == "TRITON" and not stock.effects
+        tunable = tune and stock.facts["backends"] == "TRITON" and not stock.effects
         self._tilings = tuning.capture(graphs, lambda: stock(*given), tokens) if tunable else []
         self.draws = {
             prefix: routing.logits(DRAWS, tokens, layer.spec.count, skew).to(self._logits)
@@ -189,7 +198,7 @@ def _by_variant(ranks: dict[str, FullestRank], values: dict[str, Any]) -> dict[s
 
 
 def _measure(
-    ranks: dict[str, FullestRank], batches: dict[int, _Batch], device: torch.device
+    ranks: dict[str, FullestRank], batches: dict[int, TimedBatch], device: torch.device
 ) -> dict[str, Any]:
     bandwidth = cold.bytes_per_microsecond(device)
     torch.cuda.empty_cache()
@@ -212,7 +221,7 @@ def time_layer(rank: int, folder: Path, layouts: list[TimedLayer], lane: Lane) -
         configure.hide_humming()
     with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
         ranks, graphs = _build(layout, own, device), cold.ColdGraphs(device)
-        batches = {tokens: _Batch(ranks, graphs, tokens) for tokens in TOKENS}
+        batches = {tokens: TimedBatch(ranks, graphs, tokens) for tokens in TOKENS}
         wait_for_all(rank, folder, len(layouts))
         with alone(folder / "gpu"):
             found = _measure(ranks, batches, device)

@@ -5,8 +5,9 @@ import os
 import statistics
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -19,48 +20,31 @@ from moepad.shared.settings import ALIGN, VARIABLES
 from tools.bench.sharing import alone, kernel_name, wait_for_all
 
 REQUESTS = (1, 4, 16, 64)
-WAYS = {"stock": STOCK, "fast": {ALIGN: "fast"}}
-_PROMPT, _FIRST, _TIMED, _PROFILED, _ROUNDS = 128, 4, 96, 32, 3
+_WAYS = {"stock": STOCK, "fast": {ALIGN: "fast"}}
+_PROMPT, _FIRST, _TIMED, _PROFILED, _ROUNDS = 128, 4, 124, 32, 3
 _FP8_SPREAD = 64.0
 
 
-class TimedEngine(NamedTuple):
-    """A Qwen3-MoE in block FP8, or one rank's share of it."""
-
-    name: str
-    layers: int
-    hidden: int
-    width: int
-    heads: int
-    ranks: int
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return {
-            "architectures": ["Qwen3MoeForCausalLM"],
-            "model_type": "qwen3_moe",
-            "num_hidden_layers": self.layers,
-            "hidden_size": self.hidden,
-            "moe_intermediate_size": self.width // self.ranks,
-            "num_attention_heads": self.heads // self.ranks,
-            "num_key_value_heads": max(4 // self.ranks, 1),
-            "vocab_size": 151936 // self.ranks,
-            "head_dim": 128,
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "norm_topk_prob": True,
-            "quantization_config": {
-                "quant_method": "fp8",
-                "activation_scheme": "dynamic",
-                "weight_block_size": [128, 128],
-            },
-        }
-
-
-ENGINES = (
-    TimedEngine("Qwen3-30B", 48, 2048, 768, 32, 1),
-    TimedEngine("Qwen3-235B", 94, 4096, 1536, 64, 8),
-)
+MODEL = "Qwen3-30B-A3B"
+_CONFIG = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 151936,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
+}
 
 
 def _seed_weights(_: Any, model: Any, model_config: Any) -> None:
@@ -108,11 +92,11 @@ def _profile(llm: Any) -> dict[str, float]:
     return {name: round(us) for name, us in spent.most_common() if us >= 1}
 
 
-def _start(timed: TimedEngine, folder: Path) -> Any:
+def _start(folder: Path) -> Any:
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(timed.config))
+    (folder / "config.json").write_text(json.dumps(_CONFIG))
     settings = {
         "load_format": "dummy",
         "dtype": "bfloat16",
@@ -129,14 +113,14 @@ def _start(timed: TimedEngine, folder: Path) -> Any:
         return engine.start(0, folder, 1, engine.free_port(), settings)
 
 
-def time_engine(rank: int, folder: Path, runs: list[tuple[TimedEngine, str]]) -> dict[str, Any]:
+def time_engine(rank: int, folder: Path, runs: Sequence[str]) -> dict[str, Any]:
     """The engines start side by side, and then take turns on the GPU, round after round."""
     from moepad.load_fix.decode import choice
 
-    timed, way = runs[rank]
+    way = runs[rank]
     for name in VARIABLES:
         os.environ.pop(name, None)
-    os.environ.update(WAYS[way], VLLM_DEEP_GEMM_WARMUP="skip")
+    os.environ.update(_WAYS[way], VLLM_DEEP_GEMM_WARMUP="skip")
     choose, seconds = choice.choose, [0.0]
 
     def choose_undisturbed(*args: Any) -> None:
@@ -148,7 +132,7 @@ def time_engine(rank: int, folder: Path, runs: list[tuple[TimedEngine, str]]) ->
         wait_for_all(rank, folder / "chosen", len(runs))
 
     with mock.patch.object(choice, "choose", choose_undisturbed):
-        llm = _start(timed, folder / str(rank))
+        llm = _start(folder / str(rank))
     for stage in ("loaded", "chosen"):
         wait_for_all(rank, folder / stage, len(runs))
     for requests in REQUESTS:  # which may compile
@@ -163,8 +147,7 @@ def time_engine(rank: int, folder: Path, runs: list[tuple[TimedEngine, str]]) ->
         profile = _profile(llm)
     rates = (round(statistics.median(each), 1) for each in zip(*rounds, strict=True))
     return {
-        "model": timed.name,
-        "ranks": timed.ranks,
+        "model": MODEL,
         "way": way,
         "tokens_a_second": dict(zip(map(str, REQUESTS), rates, strict=True)),
         "profile": profile,

@@ -81,6 +81,11 @@ class TimedLayer(NamedTuple):
         return found | {"hybrid": replace(hybrid, env={"VLLM_HUMMING_MOE_GEMM_TYPE": "indexed"})}
 
 
+DECODED = tuple(
+    TimedLayer(model, gpus, "fp8-block", False)
+    for model, gpus in (*_CUT, ("Qwen3-235B", 3), ("Qwen3-235B", 6))
+)
+"""Those on which the decode kernel is timed."""
 LAYOUTS = tuple(
     TimedLayer(model, gpus, quant, marlin)
     for marlin in (False, True)

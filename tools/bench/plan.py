@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, product
+from itertools import groupby
 from typing import Any
 
 from moepad.harness import aiter_tuning
@@ -21,7 +21,7 @@ from moepad.matrix.job import Job
 from moepad.shared.errors import UndeterminedError
 from moepad.shared.registry import FIX_IDS
 from tools import ROOT
-from tools.bench.layouts import LAYOUTS, TimedLayer
+from tools.bench.layouts import DECODED, LAYOUTS, TimedLayer
 from tools.own_ranks import host_for
 
 SIZES = (1, 4, 64, 1439, 16384)
@@ -93,16 +93,16 @@ def time_alignment(lane: Lane) -> list[dict[str, Any]]:
     return found
 
 
-def time_engines(lane: Lane, at_once: int = 1) -> list[dict[str, Any]]:
-    """Each of ENGINES takes 66 GiB, for both ways together."""
-    from tools.bench.engine import ENGINES, WAYS
+def time_decoding(lane: Lane) -> list[dict[str, Any]]:
+    native = replace(lane, name="native")
+    with host_for(native) as host:
+        return _side_by_side(host, "tools.bench.decode:time_decoding", DECODED, native)
 
-    found = []
+
+def time_engines(lane: Lane) -> list[dict[str, Any]]:
+    """Stock vLLM and `fast` side by side, which takes 66 GiB."""
     with host_for(replace(lane, name="native")) as host:
-        for first in range(0, len(ENGINES), at_once):
-            runs = list(product(ENGINES[first : first + at_once], WAYS))
-            found += _side_by_side(host, "tools.bench.engine:time_engine", runs)
-    return found
+        return _side_by_side(host, "tools.bench.engine:time_engine", ("stock", "fast"))
 
 
 def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:

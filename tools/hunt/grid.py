@@ -235,6 +235,13 @@ FAST = (
     HuntLayout("fp8-block", "auto", True, 2048, 512, 8),
     HuntLayout("fp8-block", "auto", True, 4096, 1408, 4),
     HuntLayout("ct-fp8-block", "auto", True, 2048, 768, 4),
+    # These are for the decode kernel: an empty rank, odd widths, uneven EP and the other formats.
+    HuntLayout("fp8-block", "triton", True, 2048, 256, 3),
+    HuntLayout("fp8-block", "triton", True, 2048, 512, 3, ep=True),
+    HuntLayout("bf16", "triton", True, 2880, 1856, 16),
+    HuntLayout("bf16", "triton", True, 2048, 512, 3, ep=True),
+    HuntLayout("fp8", "triton", True, 2048, 1408, 8),
+    HuntLayout("ct-fp8-channel", "auto", True, 2048, 1408, 4),
 )
 
 

@@ -86,7 +86,7 @@ def problems(points: Sequence[HuntLayout], results: HuntResults) -> Iterator[str
             yield f"{point.id}: silently wrong with the plugin"
         if plugin == "crashed":
             yield f"{point.id}: crashed with the plugin: {_words(sides['plugin'])}"
-        if point.fast and not sides["plugin"]["effects"]:
+        if point.fast and not (sides["plugin"]["effects"] or "decode" in sides["plugin"]["kernel"]):
             yield f"{point.id}: `fast` did not act"
         acted = sides["plugin"]["effects"] and not point.fast
         if stock == "right" and (plugin != "right" or acted):
