@@ -7,14 +7,7 @@ Beside FP8 weights the inputs are FP8 too, as in vLLM's kernel: converting the w
 
 from vllm.triton_utils import tl, triton
 
-from moepad.load_fix.decode.triton_parts import (
-    Jit,
-    below,
-    jit,
-    local_experts,
-    silu_and_mul,
-    wait_for_inputs,
-)
+from moepad.load_fix.decode.triton_parts import Jit, below, jit, local_experts, silu_and_mul
 
 AT_ONCE = tl.constexpr(16)
 """The pairs in one product."""
@@ -34,7 +27,6 @@ def prepare(
     x: tl.tensor, ids: tl.tensor, expert_map: tl.tensor, groups: tl.tensor, codes: tl.tensor,
     code_scales: tl.tensor, pair_count: tl.tensor, group_count: tl.tensor, PAIRS: tl.constexpr,
     GROUP_IS_EXPERT: tl.constexpr, HIDDEN: tl.constexpr, RUNS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs each write a group. Any others each put a token in FP8.
 
@@ -42,7 +34,6 @@ def prepare(
     expert's first pair has them all. PAIRS is at least `pair_count`, and a token has at most RUNS
     runs of COLUMNS. Both are powers of two.
     """
-    wait_for_inputs(EARLY)
     group = tl.program_id(0)
     if group < group_count:
         pairs = tl.arange(0, PAIRS)
@@ -73,7 +64,7 @@ def _times(
     input_scales: tl.tensor, has_pair: tl.tensor, has_row: tl.tensor, HALF: tl.constexpr,
     LENGTH: tl.constexpr, ROW_STEP: tl.constexpr, SCALE_ROW_STEP: tl.constexpr,
     SCALE_COLUMN_STEP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    COLUMNS: tl.constexpr, CONVERT: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """HALF rows of an expert from `first`, and as many from `second`, times the pairs' inputs."""
     both = tl.arange(0, 2 * HALF)[:, None]
@@ -95,8 +86,6 @@ def _times(
         elif input_scales is not None:
             of_inputs = tl.load(input_scales + start // COLUMNS, has_pair, 0.0)
             total += tl.dot(tile, values) * factor * of_inputs
-        elif CONVERT:
-            total += tl.dot(tile.to(tl.float32).to(values.dtype), values) * factor
         else:
             codes, of_inputs = _in_fp8(values, 0, tile.dtype)
             total += tl.dot(tile, codes) * factor * of_inputs
@@ -108,16 +97,15 @@ def _times(
 @jit
 def gate_up(
     x: tl.tensor, x_scales: tl.tensor, groups: tl.tensor, weights: tl.tensor, scales: tl.tensor,
-    inner: tl.tensor, PAIRS: tl.constexpr, RUNS: tl.constexpr, HIDDEN: tl.constexpr,
+    inner: tl.tensor, group_step: tl.tensor, RUNS: tl.constexpr, HIDDEN: tl.constexpr,
     LIVE: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, GATE: tl.constexpr,
     UP: tl.constexpr, EXPERT_STEP: tl.constexpr, ROW_STEP: tl.constexpr,
     SCALE_EXPERT_STEP: tl.constexpr, SCALE_ROW_STEP: tl.constexpr, SCALE_COLUMN_STEP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one group's pairs ROWS of their intermediate values."""
-    wait_for_inputs(EARLY)
-    groups += tl.program_id(1) * (2 + PAIRS)
+    groups += tl.program_id(1) * group_step
     expert, count = tl.load(groups), tl.load(groups + 1)
     slots = tl.arange(0, AT_ONCE)[None, :]
     pairs = tl.load(groups + 2 + slots)  # before the count is known, which saves a wait
@@ -134,7 +122,7 @@ def gate_up(
         total = _times(
             weights, scales, GATE + first, UP + first, x + tokens * HIDDEN, own_scales,
             slots < count, is_live, ROWS, HIDDEN,
-            ROW_STEP, SCALE_ROW_STEP, SCALE_COLUMN_STEP, BLOCK_ROWS, BLOCK_COLUMNS, COLUMNS, False,
+            ROW_STEP, SCALE_ROW_STEP, SCALE_COLUMN_STEP, BLOCK_ROWS, BLOCK_COLUMNS, COLUMNS,
         )  # fmt: skip
         gate, up = tl.split(tl.permute(tl.reshape(total, (2, ROWS, AT_ONCE)), (1, 2, 0)))
         wanted = (slots < count) & below(rows, LIVE, ROWS)
@@ -146,15 +134,13 @@ def gate_up(
 @jit
 def down(
     inner: tl.tensor, groups: tl.tensor, weights: tl.tensor, scales: tl.tensor, parts: tl.tensor,
-    PAIRS: tl.constexpr, HIDDEN: tl.constexpr, LIVE: tl.constexpr, WIDTH: tl.constexpr,
+    group_step: tl.tensor, HIDDEN: tl.constexpr, LIVE: tl.constexpr, WIDTH: tl.constexpr,
     EXPERT_STEP: tl.constexpr, ROW_STEP: tl.constexpr, SCALE_EXPERT_STEP: tl.constexpr,
     SCALE_ROW_STEP: tl.constexpr, SCALE_COLUMN_STEP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
-    CONVERT: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one group's pairs ROWS of their outputs."""
-    wait_for_inputs(EARLY)
-    groups += tl.program_id(1) * (2 + PAIRS)
+    groups += tl.program_id(1) * group_step
     expert, count = tl.load(groups), tl.load(groups + 1)
     slots = tl.arange(0, AT_ONCE)[None, :]
     pairs = tl.load(groups + 2 + slots)
@@ -170,7 +156,6 @@ def down(
             weights, scales, first, second, inner + pairs * WIDTH, None,
             slots < count, has_row, ROWS // 2, LIVE,
             ROW_STEP, SCALE_ROW_STEP, SCALE_COLUMN_STEP, BLOCK_ROWS, BLOCK_COLUMNS, COLUMNS,
-            CONVERT,
         )  # fmt: skip
         tl.store(parts + pairs * HIDDEN + rows, total, has_row & (slots < count))
         slots += AT_ONCE
@@ -180,15 +165,14 @@ def down(
 @jit
 def weighted_sum(
     parts: tl.tensor, ids: tl.tensor, expert_map: tl.tensor, shares: tl.tensor, out: tl.tensor,
-    HIDDEN: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    HIDDEN: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one token ROWS of its output. Atomic sums would differ from run to run."""
-    wait_for_inputs(EARLY)
-    token, slots = tl.program_id(1), tl.arange(0, SLOTS)[:, None]
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    pairs, has_row = token * TOP_K + slots, below(rows, HIDDEN, ROWS)
-    values = tl.load(parts + pairs * HIDDEN + rows[None, :], (slots < TOP_K) & has_row[None, :])
-    values = values.to(tl.float32) * tl.load(shares + pairs, slots < TOP_K)
-    is_here = local_experts(ids, expert_map, pairs, slots < TOP_K) >= 0
-    tl.store(out + token * HIDDEN + rows, tl.sum(tl.where(is_here, values, 0.0), 0), has_row)
+    token, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    has_row, total = below(rows, HIDDEN, ROWS), tl.zeros((ROWS,), tl.float32)
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        part = tl.load(parts + pair * HIDDEN + rows, has_row).to(tl.float32)
+        part *= tl.load(shares + pair)
+        total += tl.where(local_experts(ids, expert_map, pair, True) >= 0, part, 0.0)
+    tl.store(out + token * HIDDEN + rows, total, has_row)

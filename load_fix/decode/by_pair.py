@@ -2,13 +2,7 @@
 
 from vllm.triton_utils import tl
 
-from moepad.load_fix.decode.triton_parts import (
-    below,
-    jit,
-    local_experts,
-    silu_and_mul,
-    wait_for_inputs,
-)
+from moepad.load_fix.decode.triton_parts import below, jit, local_experts, silu_and_mul
 
 
 @jit
@@ -19,6 +13,20 @@ def _load_weights(rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.
 
 
 @jit
+def _block_scales(
+    scales: tl.tensor, wanted: tl.tensor, start: tl.tensor, END: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A row of COLUMNS from `start` for each of `scales`. If each column loaded its own, Triton
+    3.6 would move all the weights through shared memory."""
+    run: tl.constexpr = min(BLOCK_COLUMNS, COLUMNS)
+    firsts = start + run * tl.arange(0, COLUMNS // run)[None, :, None]
+    places = scales[:, None, None] + firsts // BLOCK_COLUMNS * STEP
+    own = tl.load(places, wanted[:, None, None] & below(firsts, END, COLUMNS), 0.0)
+    return tl.reshape(own + tl.zeros((1, 1, run), tl.float32), (scales.shape[0], COLUMNS))
+
+
+@jit
 def gate_up(
     x: tl.tensor, ids: tl.tensor, expert_map: tl.tensor, weights: tl.tensor, scales: tl.tensor,
     inner: tl.tensor, HIDDEN: tl.constexpr, LIVE: tl.constexpr, WIDTH: tl.constexpr,
@@ -26,10 +34,8 @@ def gate_up(
     ROW_STEP: tl.constexpr, SCALE_EXPERT_STEP: tl.constexpr, SCALE_ROW_STEP: tl.constexpr,
     SCALE_COLUMN_STEP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one pair ROWS of its intermediate values."""
-    wait_for_inputs(EARLY)
     first, pair = tl.program_id(0) * ROWS, tl.program_id(1)
     expert = local_experts(ids, expert_map, pair, True)
     if expert < 0:
@@ -49,9 +55,15 @@ def gate_up(
         for_gate = tl.load(x + pair // TOP_K * HIDDEN + columns, exists, 0.0).to(tl.float32)
         for_up = for_gate
         if BLOCK_COLUMNS:  # all ROWS are in one block, so the token takes the scales
-            own = scales + columns // BLOCK_COLUMNS * SCALE_COLUMN_STEP
-            for_gate *= tl.load(own + (GATE + first) // BLOCK_ROWS * SCALE_ROW_STEP, exists, 0.0)
-            for_up *= tl.load(own + (UP + first) // BLOCK_ROWS * SCALE_ROW_STEP, exists, 0.0)
+            own, one = scales + tl.zeros((1,), tl.int32), tl.full((1,), True, tl.int1)
+            for_gate *= _block_scales(
+                own + (GATE + first) // BLOCK_ROWS * SCALE_ROW_STEP, one, start,
+                HIDDEN, SCALE_COLUMN_STEP, BLOCK_COLUMNS, COLUMNS,
+            )  # fmt: skip
+            for_up *= _block_scales(
+                own + (UP + first) // BLOCK_ROWS * SCALE_ROW_STEP, one, start,
+                HIDDEN, SCALE_COLUMN_STEP, BLOCK_COLUMNS, COLUMNS,
+            )  # fmt: skip
         gate += gate_weights * for_gate
         up += up_weights * for_up
     gates, ups = tl.sum(gate, 1), tl.sum(up, 1)
@@ -69,36 +81,35 @@ def down(
     ROW_STEP: tl.constexpr, SCALE_EXPERT_STEP: tl.constexpr, SCALE_ROW_STEP: tl.constexpr,
     SCALE_COLUMN_STEP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program gives one token ROWS of its output, summed over its experts. The tiles' axes
     are the rows, the token's experts and the columns. SLOTS is TOP_K, up to a power of two."""
-    wait_for_inputs(EARLY)
     first, token = tl.program_id(0) * ROWS, tl.program_id(1)
-    slots = tl.arange(0, SLOTS)[None, :, None]
+    slots = tl.arange(0, SLOTS)
     pairs = token * TOP_K + slots
     experts = local_experts(ids, expert_map, pairs, slots < TOP_K)
-    is_here = experts >= 0
-    share = tl.load(shares + pairs, is_here, 0.0).to(tl.float32)
+    is_here = (experts >= 0)[:, None]
+    share = tl.load(shares + pairs[:, None], is_here, 0.0).to(tl.float32)
     rows = first + tl.arange(0, ROWS)[:, None, None]
     has_row = is_here & below(rows, HIDDEN, ROWS)
-    weights += experts.to(tl.int64) * EXPERT_STEP + rows * ROW_STEP
+    weights += experts.to(tl.int64)[:, None] * EXPERT_STEP + rows * ROW_STEP
     if scales is not None:
         scales += experts * SCALE_EXPERT_STEP
     total = tl.zeros((ROWS, SLOTS, COLUMNS), tl.float32)
-    for start in tl.static_range(0, LIVE, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, None, :]
+    for start in range(0, LIVE, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
         is_live = below(columns, LIVE, COLUMNS)
         tile = _load_weights(weights, columns, has_row & is_live)
-        values = tl.load(inner + pairs * WIDTH + columns, is_here & is_live, 0.0)
+        values = tl.load(inner + pairs[:, None] * WIDTH + columns, is_here & is_live, 0.0)
         values = values.to(tl.float32) * share
         if BLOCK_COLUMNS:
-            own = scales + first // BLOCK_ROWS * SCALE_ROW_STEP
-            own += columns // BLOCK_COLUMNS * SCALE_COLUMN_STEP
-            values *= tl.load(own, is_here & is_live, 0.0)
+            values *= _block_scales(
+                scales + first // BLOCK_ROWS * SCALE_ROW_STEP, experts >= 0, start,
+                LIVE, SCALE_COLUMN_STEP, BLOCK_COLUMNS, COLUMNS,
+            )  # fmt: skip
         total += tile * values
     if scales is not None and not BLOCK_COLUMNS:
-        total *= tl.load(scales + rows * SCALE_ROW_STEP, has_row, 0.0)
+        total *= tl.load(scales[:, None] + rows * SCALE_ROW_STEP, has_row, 0.0)
     own_rows = first + tl.arange(0, ROWS)
     summed = tl.sum(tl.reshape(total, (ROWS, SLOTS * COLUMNS)), 1)
     tl.store(out + token * HIDDEN + own_rows, summed, below(own_rows, HIDDEN, ROWS))

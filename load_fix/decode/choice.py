@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from moepad.load_fix.decode import forward, trials, ways
-from moepad.load_fix.decode.launch import ProgramTile, Way
 from moepad.load_fix.decode.layers import NotCoveredError, matrices_of
 from moepad.load_fix.decode.trials import Timing
+from moepad.load_fix.decode.ways import Kernels, ProgramTile, Way
 from moepad.shared import fix_log
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.proof_key import install_facts
@@ -35,11 +35,11 @@ def _read(file: Path) -> list[Timing] | None:
     with suppress(OSError, ValueError, TypeError):  # it is only a cache
         return [
             Timing(
-                Way(tokens, by_expert, ProgramTile(*gate_up), ProgramTile(*down)),
+                Way(tokens, Kernels(kernels), ProgramTile(*gate_up), ProgramTile(*down)),
                 float(ours),
                 float(vllms),
             )
-            for (tokens, by_expert, gate_up, down), ours, vllms in json.loads(file.read_text())
+            for (tokens, kernels, gate_up, down), ours, vllms in json.loads(file.read_text())
         ]
     return None
 
@@ -102,12 +102,15 @@ def choose(layers: Iterable[Any], captured: Iterable[int] = ()) -> None:
         _choose_for(kind, own, sizes)
 
 
-def force(layer: Any) -> bool:
-    """For a proof: uses both kinds of kernel, untimed and unchecked, if they cover the layer."""
+def force(layer: Any) -> int:
+    """For a proof: uses each of the kernels that cover the layer, untimed and unchecked. Returns
+    the most tokens that they take, or 0."""
     try:
-        matrices_of(layer)
+        on_marlin = matrices_of(layer).on_marlin
     except NotCoveredError:
-        return False
-    few, many = ways.first_ways(2)[0], ways.first_ways(ways.MOST_TOKENS)[0]
-    forward.attach(layer, {each.tokens: each for each in (few, many)})
-    return True
+        return 0
+    own = [
+        each[0] for size in (2, 8, ways.MOST_TOKENS) if (each := ways.first_ways(size, on_marlin))
+    ]
+    forward.attach(layer, {way.tokens: way for way in own})
+    return own[-1].tokens

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from moepad.load_fix.decode import launch
-from moepad.load_fix.decode.launch import Way
 from moepad.load_fix.decode.layers import NotCoveredError, matrices_of
+from moepad.load_fix.decode.ways import Way
 
 
 def vllms_own(layer: Any, *args: Any, **kwargs: Any) -> Any:

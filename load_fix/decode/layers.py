@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from moepad.load_fix.decode.matrices import Matrices, Matrix
+from moepad.shared.formats import orders_activations, weight_and_scale
+from moepad.shared.layers import matrix_tensors
 from moepad.shared.plan import ALIGN_SHARDS
 from moepad.shared.state import state_of
 
@@ -16,8 +18,9 @@ _UP_FIRST = {
     "DeepGemmExperts": False,
     "CutlassExpertsFp8": False,
     "FlashInferExperts": True,
+    "MarlinExperts": False,
 }
-"""vLLM's kernels that leave the weights in plain rows, and whether the up rows come first."""
+"""vLLM's kernels whose order of weights is known, and whether the up rows come first."""
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _CHANGE_SILU = (
     *("swiglu_limit", "swiglu_alpha", "swiglu_beta"),
@@ -61,7 +64,22 @@ def _in_blocks(layer: Any, stem: str, weights: Tensor, scales: Tensor, block: li
     return Matrix(weights, scales[:, ::down, ::across], (block[0] * down, block[1] * across))
 
 
-def _matrix(layer: Any, stem: str) -> Matrix:
+def _on_marlin(layer: Any, stem: str) -> Matrix:
+    kernel, tensors = layer.quant_method.moe_kernel.fused_experts, matrix_tensors(layer, stem)
+    quant = kernel.quant_config
+    if not quant.use_int4_w4a16 or kernel.input_dtype or orders_activations(layer.quant_method):
+        raise NotCoveredError("Marlin, except for int4 in its own order with 16-bit activations")
+    weights, scales = weight_and_scale(tensors)
+    inputs, outputs = 16 * weights.shape[1], weights.shape[2] // 2
+    if scales is None or inputs % (16 * scales.shape[1]) or inputs % 64 or outputs % 64:
+        raise NotCoveredError("these sizes on Marlin")
+    # GPTQ's own zero points are all 8, and vLLM does not convert them.
+    has_zeros = quant.w1_zp is not None
+    zeros = tensors.get("qzeros", tensors.get("weight_zero_point")) if has_zeros else None
+    return Matrix(weights, scales, (1, inputs // scales.shape[1]), zeros)
+
+
+def _in_rows(layer: Any, stem: str) -> Matrix:
     weights = getattr(layer, f"{stem}_weight")
     quant = layer.quant_method.moe_kernel.fused_experts.quant_config
     if weights.ndim == 3 and weights.stride(2) == 1:
@@ -81,11 +99,12 @@ def _matrix(layer: Any, stem: str) -> Matrix:
 def matrices_of(layer: Any) -> Matrices:
     """Those that the RoutedExperts holds now. Raises NotCoveredError."""
     _require_plain_experts(layer)
-    w13, w2, state = _matrix(layer, "w13"), _matrix(layer, "w2"), state_of(layer.moe_config)
-    width = w2.weights.shape[2]
-    if w13.block[1] and width % w13.block[0]:
+    kernel = type(layer.quant_method.moe_kernel.fused_experts).__name__
+    read = _on_marlin if kernel == "MarlinExperts" else _in_rows
+    w13, w2, state = read(layer, "w13"), read(layer, "w2"), state_of(layer.moe_config)
+    width = 16 * w2.weights.shape[1] if read is _on_marlin else w2.weights.shape[2]
+    if width % w13.block[0]:
         raise NotCoveredError("a block that has both gate and up rows")
     # Only of its own padding does the plugin know that it is zero, and comes last.
     live = len(state.share.columns) if state.share and state.resharded_by == ALIGN_SHARDS else width
-    up_first = _UP_FIRST[type(layer.quant_method.moe_kernel.fused_experts).__name__]
-    return Matrices(w13, w2, live, up_first, layer.expert_map)
+    return Matrices(w13, w2, live, _UP_FIRST[kernel], layer.expert_map)

@@ -7,12 +7,14 @@ from torch import Tensor
 
 class Matrix(NamedTuple):
     weights: Tensor
-    """By expert, row and column."""
+    """By expert, row and column, or as Marlin has packed them."""
     scales: Tensor | None = None
     """By expert, and by row and column of blocks. An axis along which they do not change has a
     stride of 0."""
     block: tuple[int, int] = (1, 0)
     """The rows and the columns that share a scale. 0 columns are all of them."""
+    zeros: Tensor | None = None
+    """Marlin's zero points."""
 
     def constants(self) -> dict[str, int]:
         steps = (0, 0, 0) if self.scales is None else self.scales.stride()
@@ -35,6 +37,10 @@ class Matrices(NamedTuple):
     up_first: bool = False
     """Whether `w13` has the up rows before the gate rows, as FlashInfer does."""
     expert_map: Tensor | None = None
+
+    @property
+    def on_marlin(self) -> bool:
+        return not self.w13.weights.is_floating_point()
 
     def first_rows(self) -> dict[str, int]:
         half = self.w13.weights.shape[1] // 2

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from moepad.load_fix.decode import launch, ways
 from moepad.load_fix.decode.forward import vllms_own
-from moepad.load_fix.decode.launch import Way
 from moepad.load_fix.decode.layers import matrices_of
+from moepad.load_fix.decode.ways import Way
 from moepad.shared.fix_log import logger
 from moepad.shared.layers import logical_experts
 
@@ -38,12 +38,12 @@ def _ours(way: Way, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tenso
 
 def _batches(layer: Any, tokens: int) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Seeded tokens and routings. The server's own random state is left alone."""
-    config, device = layer.moe_config, layer.w2_weight.device
+    config, device = layer.moe_config, matrices_of(layer).w2.weights.device
     noise = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
     experts = logical_experts(config)
     logits = noise(_CALLS, tokens, experts) + _SKEW * noise(_CALLS, 1, experts)
     shares, ids = logits.topk(config.experts_per_token)
-    x = noise(tokens, layer.w2_weight.shape[1]).to(config.in_dtype)
+    x = noise(tokens, config.hidden_dim).to(config.in_dtype)
     ids = ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
     return [(x, a.float().softmax(-1), b.clone()) for a, b in zip(shares, ids, strict=True)]
 
@@ -71,7 +71,7 @@ def _microseconds(kernel: _Kernel, layers: Sequence[Any], batches: list[Any]) ->
 
 
 def fastest(layers: Sequence[Any], tokens: int) -> Timing | None:
-    """The best way for layers of one kind. None if this GPU compiles none."""
+    """The best way for layers of one kind. None if none suits, or compiles for this GPU."""
     batches, times = _batches(layers[0], tokens), dict[Way, float]()
 
     def timed(way: Way) -> float:
@@ -83,12 +83,12 @@ def fastest(layers: Sequence[Any], tokens: int) -> Timing | None:
                 times[way] = torch.inf
         return times[way]
 
-    for way in ways.first_ways(tokens):  # the two launches do not bear on each other's time
-        for name, tiles in zip(("gate_up", "down"), ways.tiles(way.by_expert), strict=True):
+    for way in ways.first_ways(tokens, matrices_of(layers[0]).on_marlin):
+        for name, tiles in ways.TILES[way.kernels].items():  # which do not bear on each other
             way = min((way._replace(**{name: tile}) for tile in tiles), key=timed)  # type: ignore[arg-type]
-    best = min(times, key=timed)
-    if times[best] == torch.inf:
+    if min(times.values(), default=torch.inf) == torch.inf:
         return None
+    best = min(times, key=timed)
     return Timing(best, times[best], _microseconds(vllms_own, layers, batches))
 
 

@@ -33,12 +33,3 @@ def below(places: tl.tensor, END: tl.constexpr, STEP: tl.constexpr) -> tl.tensor
 @jit
 def silu_and_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
-
-
-@jit
-def wait_for_inputs(EARLY: tl.constexpr) -> None:
-    """From Hopper on, a kernel can be launched while the one before it runs. It must call this
-    before it touches memory."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()

@@ -1,25 +1,57 @@
-"""The tiles that a start-up tries. They are those that won somewhere in a sweep on Hopper."""
+"""The ways to launch the decode kernels. The tiles are those that won somewhere on Hopper."""
 
-from moepad.load_fix.decode.launch import ProgramTile, Way
+from enum import Enum
+from typing import NamedTuple
 
 MOST_TOKENS = 64
-_MOST_BY_PAIR = 4
-_BY_PAIR = (
-    (ProgramTile(4, 2048, 8), ProgramTile(8, 2048, 8)),
-    (ProgramTile(8, 256, 4), ProgramTile(16, 128, 4)),
-)
-_BY_EXPERT = (
-    (ProgramTile(32, 128, 4, 4), ProgramTile(32, 128, 4, 8)),
-    (ProgramTile(128, 128, 4, 3), ProgramTile(64, 128, 2, 3, True)),
-)
-"""Each has those of `gate_up`, and then those of `down`."""
 
 
-def tiles(by_expert: bool) -> tuple[tuple[ProgramTile, ...], tuple[ProgramTile, ...]]:
-    return _BY_EXPERT if by_expert else _BY_PAIR
+class Kernels(str, Enum):
+    """Each is a module of this package."""
+
+    BY_PAIR = "by pair"
+    BY_EXPERT = "by expert"
+    MARLIN = "marlin"
 
 
-def first_ways(tokens: int) -> list[Way]:
-    """One for each kind of kernel that may suit so many tokens, with its first tiles."""
-    kinds = (False, True) if tokens <= _MOST_BY_PAIR else (True,)
-    return [Way(tokens, by_expert, *(own[0] for own in tiles(by_expert))) for by_expert in kinds]
+class ProgramTile(NamedTuple):
+    """Of a matrix, what one program has at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int = 1
+
+
+class Way(NamedTuple):
+    tokens: int
+    """The most in a batch. Fewer take the same compiled kernels."""
+    kernels: Kernels
+    gate_up: ProgramTile
+    down: ProgramTile
+
+
+TILES: dict[Kernels, dict[str, tuple[ProgramTile, ...]]] = {
+    Kernels.BY_PAIR: {
+        "gate_up": (ProgramTile(4, 2048, 8), ProgramTile(8, 2048, 8)),
+        "down": (ProgramTile(8, 256, 4), ProgramTile(16, 256, 8)),
+    },
+    Kernels.BY_EXPERT: {
+        "gate_up": tuple(ProgramTile(rows, 128, 4, n) for rows, n in ((32, 4), (32, 6), (64, 4))),
+        "down": (ProgramTile(128, 128, 4, 3), ProgramTile(128, 128, 4, 2)),
+    },
+    Kernels.MARLIN: {
+        "gate_up": (ProgramTile(8, 1024, 8), ProgramTile(8, 1024, 4), ProgramTile(8, 2048, 8)),
+        "down": (ProgramTile(8, 512, 4), ProgramTile(8, 512, 2), ProgramTile(8, 1024, 4)),
+    },
+}
+_MOST_TOKENS = {Kernels.BY_PAIR: 4, Kernels.BY_EXPERT: MOST_TOKENS, Kernels.MARLIN: 8}
+
+
+def first_ways(tokens: int, on_marlin: bool) -> list[Way]:
+    """One for each of the kernels that may suit the batch, with its first tiles."""
+    return [
+        Way(tokens, kernels, tiles["gate_up"][0], tiles["down"][0])
+        for kernels, tiles in TILES.items()
+        if tokens <= _MOST_TOKENS[kernels] and (kernels is Kernels.MARLIN) == on_marlin
+    ]

@@ -25,8 +25,6 @@ from moepad.shared.errors import UndeterminedError
 
 Subject = RoutedSubject | MlpSubject
 _DECODE, _PREFILL = (1, 7), 512
-_SPOTLIT = (2, 64)
-"""The most tokens that each of the two decode kernels takes in a proof."""
 
 
 class Batch(NamedTuple):
@@ -109,13 +107,15 @@ class LayerRun:
         small = (*(("eager", tokens) for tokens in _DECODE), *graph)
         for mode, tokens in small:
             yield batch(mode, plain(tokens * parts), torch.arange(tokens * parts))
-        if graph and isinstance(subject, RoutedSubject) and subject.use_decode_kernel():
+        if graph and isinstance(subject, RoutedSubject) and (most := subject.use_decode_kernel()):
             self.used_decode_kernel = True
             for mode, tokens in small:
                 yield batch(mode, plain(tokens), torch.arange(tokens))
-            for tokens in _SPOTLIT:
-                for own in zip(aimed.split(tokens), targets.split(tokens), strict=False):
-                    yield batch("eager", own[0], own[1][: len(own[0])])
+            spotlit, targets = states[: len(aimed)], targets[: len(aimed)]
+            for own in zip(spotlit.split(most), targets.split(most), strict=True):
+                yield batch("eager", *own)
+            for part in (slice(2), slice(-2, None)):  # so few tokens take another kernel
+                yield batch("eager", spotlit[part], targets[part])
 
     def run(self, batch: Batch) -> torch.Tensor:
         parts = self._turns.count // self._copies

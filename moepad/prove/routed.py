@@ -131,13 +131,13 @@ class RoutedSubject:
         """What vLLM is to convert to the kernel's layout, on each rank."""
         return self._runners
 
-    def use_decode_kernel(self) -> bool:
-        """Whether a server might, and so the small batches now do."""
+    def use_decode_kernel(self) -> int:
+        """If a server might, batches of up to the returned number of tokens now do."""
         if Settings.from_env().align is not Align.FAST or not fix_log.is_patched(ALIGN_SHARDS):
-            return False
+            return 0
         from moepad.load_fix.decode import choice
 
-        return all(choice.force(runner.routed_experts) for runner in self._runners)
+        return min(choice.force(runner.routed_experts) for runner in self._runners)
 
     def kernel(self) -> str:
         return kernel_name(self._first)

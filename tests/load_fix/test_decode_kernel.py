@@ -7,14 +7,15 @@ import pytest
 from moepad.harness.lanes import find_lane
 from moepad.harness.process.groups import Group
 from moepad.harness.spec import Experts
+from moepad.load_fix.decode.ways import Kernels
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.job import Job
 from moepad.shared.settings import ALIGN
 
 pytestmark = pytest.mark.gpu
-# Tokens, and whether by expert: a group for each pair, and one expert with more pairs than a tile.
-BATCHES = ((3, False), (1, True), (19, True))
+# By expert, one token has a group for each pair, and 19 give one expert more pairs than a tile.
+BATCHES = ((3, Kernels.BY_PAIR), (1, Kernels.BY_EXPERT), (19, Kernels.BY_EXPERT))
 
 
 def layout(quant, size, tp=1, hidden=256, count=7, backend="triton", **more):
@@ -26,7 +27,8 @@ def is_right(errors, case):
     """Only the kernels that go by expert put their inputs in FP8."""
     in_fp8 = "fp8" in case.experts.quant
     return all(
-        x < (0.08 if in_fp8 and "by_expert=True" in way else 0.02) for way, x in errors.items()
+        x < (0.08 if in_fp8 and way.kernels is Kernels.BY_EXPERT else 0.02)
+        for way, x in errors.items()
     )
 
 
@@ -67,9 +69,27 @@ def test_it_matches_float32(run, case, padding):
     assert found == padding or (padding is None and all(found))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        layout("gptq-int4", 384, 2, 128, backend="marlin"),
+        layout("awq-int4", 256, 1, 256, backend="marlin"),
+        layout("awq-int4", 128, 2, 128, backend="marlin", ep=True),
+        layout("ct-int4-g32", 320, 2, 128, backend="marlin"),
+    ],
+    ids=["cut groups", "zero points", "one group under EP", "padded"],
+)
+def test_int4_in_marlins_order_matches_float32(run, case):
+    errors, _ = run("errors", case, [(3, Kernels.MARLIN)], run.is_real)
+    print(case.experts, f"worst {max(errors.values()):.4f}")
+    assert is_right(errors, case), errors
+
+
 def test_every_tile_is_right_even_in_blocks_of_32(run):
     case = layout("fp8-block", 384, 4, count=3)
-    errors, _ = run("errors", case, ((1, False), (2, True)), True, **{ALIGN: "needed"})
+    errors, _ = run(
+        "errors", case, ((1, Kernels.BY_PAIR), (2, Kernels.BY_EXPERT)), True, **{ALIGN: "needed"}
+    )
     assert len(errors) > 2 and is_right(errors, case), errors
 
 

@@ -37,6 +37,27 @@ def _mend_the_interpreter():
     dot, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, create_dot
 
 
+def _repack_as_marlin_does():
+    """By vLLM's own reference for its compiled op."""
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_test
+
+    def repack(codes):
+        order = marlin_utils_test.get_weight_perm(4)
+        return marlin_utils_test.marlin_weights(codes, *codes.shape, 4, order)
+
+    def gptq(packed, *_, **__):
+        rows = torch.stack([packed >> 4 * place & 15 for place in range(8)], 2).flatten(1, 2)
+        return torch.stack([repack(each) for each in rows])
+
+    def awq(packed, *_, **__):
+        places = (0, 4, 1, 5, 2, 6, 3, 7)
+        rows = torch.stack([packed >> 4 * place & 15 for place in places], 3).flatten(2)
+        return torch.stack([repack(each) for each in rows])
+
+    _custom_ops.gptq_marlin_moe_repack, _custom_ops.awq_marlin_moe_repack = gptq, awq
+
+
 @contextmanager
 def _loaded(job, folder):
     """Every rank's layer, and their turns."""
@@ -51,6 +72,8 @@ def _loaded(job, folder):
         triton_experts.install()
         cutlass_experts.install()
     with started(job, 0, folder) as (config, device):
+        if not job.lane.real:
+            _repack_as_marlin_does()
         turns = Turns(config, device, job.case.tp, job.case.dp)
         layers = turns.each(lambda _: CaseLayer(job.case.experts, config, device))
         turns.each(lambda place: layers[place].load())
@@ -75,6 +98,9 @@ def _error(outputs, expected):
 
 
 def _spoil_padding(experts):
+    if experts.on_marlin:
+        experts.w2.scales[:, -(-experts.live // experts.w2.block[1]) :] = torch.nan
+        return 16 * experts.w2.weights.shape[1] - experts.live
     width = experts.w2.weights.shape[2]
     for padding in (
         experts.w13.weights.unflatten(1, (2, width))[:, :, experts.live :],
@@ -92,15 +118,15 @@ def errors(rank, folder, job, batches, every_tile):
     with _loaded(job, folder) as (layers, _):
         ranks, device, found = [matrices_of(each.experts) for each in layers], layers[0].device, {}
         padding = [_spoil_padding(each) for each in ranks]
-        for tokens, by_expert in batches:
+        for tokens, kernels in batches:
             given, expected = _batch(job.case.experts, tokens, device)
-            gate_up, down = ways.tiles(by_expert)
+            gate_up, down = ways.TILES[kernels].values()
             for place in range(max(len(gate_up), len(down)) if every_tile else 1):
                 tiles = (own[place % len(own)] for own in (gate_up, down))
-                way = launch.Way(tokens + 1, by_expert, *tiles)
+                way = ways.Way(tokens + 1, kernels, *tiles)
                 with poisoned(device):
                     outputs = [launch.run(each, way, *given) for each in ranks]
-                found[repr(way)] = _error(outputs, expected)
+                found[way] = _error(outputs, expected)
     return found, padding
 
 
@@ -116,7 +142,7 @@ def beside_vllms(rank, folder, job, tokens):
         expected = reference.moe(spec, states, logits, False)
         shares, ids = reference.route(spec, logits).topk(spec.top_k)
         given = (states, shares, ids.int())
-        own = (way._replace(tokens=tokens) for way in ways.first_ways(1))
+        own = (way._replace(tokens=tokens) for way in ways.first_ways(1, False))
         outputs = [launch.run(matrices_of(experts), way, *given) for way in own]
         outputs.append(forward.vllms_own(experts, *given))
         return [float((each - expected).norm() / expected.norm()) for each in outputs]

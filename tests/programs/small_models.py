@@ -276,7 +276,8 @@ def write(name, folder, quant="", **changes):
         small_deepseek_v4.write(name, folder, **own | changes)
         return
     if name == "qwen3.8-flash-next" and torch.cuda.is_available():
-        changes["indexer_budget"] = 2048  # its GPU kernel selects at least 512 blocks of 4
+        # Its GPU kernel selects at least 512 blocks of 4.
+        changes |= {"indexer_budget": 2048, "max_position_embeddings": 4096}
     model = _model(name, changes)
     _seed(model)
     model.save_pretrained(folder / "plain")

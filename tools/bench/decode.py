@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from moepad.harness import configure
 from moepad.harness.lanes import Lane
 from moepad.harness.oracle import weights
 from moepad.matrix.job import Job
@@ -22,9 +23,11 @@ def time_decoding(rank: int, folder: Path, layouts: list[TimedLayer], lane: Lane
     layout, own = layouts[rank], folder / str(rank)
     for name in VARIABLES:
         os.environ.pop(name, None)
+    if layout.hides_humming:
+        configure.hide_humming()
     with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
-        cases = layout.variants()
-        ranks = {name: FullestRank(cases[name], own / name, device) for name in _VARIANTS}
+        cases = {name: case for name, case in layout.variants().items() if name in _VARIANTS}
+        ranks = {name: FullestRank(case, own / name, device) for name, case in cases.items()}
         for tokens in reversed(DECODE):  # which compiles, and grows vLLM's workspace
             inputs = [each.to(device) for each in weights.inputs(layout.case.experts, tokens, 0, 0)]
             for each in ranks.values():

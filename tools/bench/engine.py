@@ -124,19 +124,19 @@ def time_engine(rank: int, folder: Path, runs: Sequence[str]) -> dict[str, Any]:
     choose, seconds = choice.choose, [0.0]
 
     def choose_undisturbed(*args: Any) -> None:
+        with mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(folder / "only to compile")):
+            choose(*args)
         wait_for_all(rank, folder / "loaded", len(runs))
-        with alone(folder / "gpu"):
+        with mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(folder / "undisturbed")):
             start = time.perf_counter()
             choose(*args)
             seconds[0] = time.perf_counter() - start
-        wait_for_all(rank, folder / "chosen", len(runs))
 
     with mock.patch.object(choice, "choose", choose_undisturbed):
         llm = _start(folder / str(rank))
-    for stage in ("loaded", "chosen"):
-        wait_for_all(rank, folder / stage, len(runs))
     for requests in REQUESTS:  # which may compile
         _seconds(llm, requests, _FIRST)
+    wait_for_all(rank, folder / "loaded", len(runs))
     rounds = []
     for number in range(_ROUNDS):
         wait_for_all(rank, folder / f"round-{number}", len(runs))
@@ -152,5 +152,5 @@ def time_engine(rank: int, folder: Path, runs: Sequence[str]) -> dict[str, Any]:
         "tokens_a_second": dict(zip(map(str, REQUESTS), rates, strict=True)),
         "profile": profile,
         "choosing_seconds": round(seconds[0], 1),
-        "effects": fix_log.engine.fixes[ALIGN_SHARDS].effects,
+        "effects": fix_log.engine.fixes[ALIGN_SHARDS].effects[-1:],
     }

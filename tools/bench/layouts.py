@@ -81,9 +81,10 @@ class TimedLayer(NamedTuple):
         return found | {"hybrid": replace(hybrid, env={"VLLM_HUMMING_MOE_GEMM_TYPE": "indexed"})}
 
 
-DECODED = tuple(
-    TimedLayer(model, gpus, "fp8-block", False)
-    for model, gpus in (*_CUT, ("Qwen3-235B", 3), ("Qwen3-235B", 6))
+DECODED = (
+    *(TimedLayer(model, gpus, "fp8-block", False) for model, gpus in _CUT),
+    *(TimedLayer("Qwen3-235B", gpus, "fp8-block", False) for gpus in (3, 6)),
+    *(TimedLayer(model, gpus, "gptq-int4", True) for model, gpus in _CUT[:2]),
 )
 """Those on which the decode kernel is timed."""
 LAYOUTS = tuple(

@@ -1,6 +1,7 @@
 """One rank of an engine on the small checkpoint: it records at TP1, or compares with the record."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,6 +96,8 @@ def run(
     from moepad.prove.whole import probes
 
     admission.this_process.assumed, prompts = job.on_trial, _prompts(job.text)
+    # vLLM would first compile DeepGEMM for hundreds of batch sizes, which takes minutes.
+    os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"
     llm = start(rank, job.folder / "model", job.ranks, job.port, _settings(job, len(prompts[0])))
     [models] = llm.collective_rpc(_models)
 
