@@ -1,1 +1,1 @@
-"""The decode kernel: the experts of a small batch in two or three Triton launches."""
+"""The decode kernel: the experts of a small batch in two or four Triton launches."""

@@ -74,7 +74,7 @@ def _choose_for(kind: str, layers: Sequence[Any], sizes: Sequence[int]) -> None:
     won = [each for each in timings if each.ours < _A_WIN * each.vllms]
     if not won:
         slower = f"the decode kernel is no faster here ({_figures(timings)})"
-        return _keep_vllms(slower if timings else "the decode kernel does not compile for this GPU")
+        return _keep_vllms(slower if timings else "no decode kernel runs at these sizes here")
     for each in won:
         if why := trials.disagreement(layers, each.way):
             return _keep_vllms(f"the decode kernel failed its check at {each.way.tokens}: {why}")

@@ -103,6 +103,9 @@ def matrices_of(layer: Any) -> Matrices:
     read = _on_marlin if kernel == "MarlinExperts" else _in_rows
     w13, w2, state = read(layer, "w13"), read(layer, "w2"), state_of(layer.moe_config)
     width = 16 * w2.weights.shape[1] if read is _on_marlin else w2.weights.shape[2]
+    hidden = 16 * w13.weights.shape[1] if read is _on_marlin else w13.weights.shape[2]
+    if hidden != layer.moe_config.hidden_dim:
+        raise NotCoveredError("a kernel that pads the hidden size itself")
     if width % w13.block[0]:
         raise NotCoveredError("a block that has both gate and up rows")
     # Only of its own padding does the plugin know that it is zero, and comes last.

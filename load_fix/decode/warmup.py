@@ -31,8 +31,8 @@ def _wrap_warmup(original: Function) -> Function:
         result = original(worker, *args, **kwargs)
         try:
             _choose(worker)
-        except (AttributeError, ImportError, TypeError) as error:
-            _give_up(f"it cannot read this vLLM's MoE layer ({error!r})")
+        except Exception as error:  # only speed is at stake
+            _give_up(f"trying the decode kernel failed on this vLLM ({error!r})")
         return result
 
     return kernel_warmup

@@ -118,6 +118,11 @@ def test_it_follows_a_reload(run):
 SMALL = layout("bf16", 16, hidden=64, count=4)
 
 
+@pytest.mark.parametrize("align", ["fast", "needed"])
+def test_a_worker_tries_it_only_under_fast(run, align):
+    assert run("wraps_the_warm_up", SMALL, **{ALIGN: align}) == (align == "fast")
+
+
 def test_it_acts_only_where_it_has_won_and_a_second_start_times_nothing(run):
     (taken, timed, log), second = run("start_ups", SMALL)
     assert (taken, timed) == ([1, 3], True) and second[:2] == ([1, 3], False)

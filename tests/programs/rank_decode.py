@@ -195,3 +195,10 @@ def start_ups(rank, folder, job, fault="", cached=None):
                 taken += itertools.repeat(tokens, run.call_count)
             found.append((taken, clock.call_count > 0, "\n".join(lines)))
     return found
+
+
+def wraps_the_warm_up(rank, folder, job):
+    with _loaded(job, folder):
+        from vllm.v1.worker.gpu_worker import kernel_warmup
+
+        return kernel_warmup.__code__.co_filename.endswith("patching.py")

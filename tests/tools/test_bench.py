@@ -9,8 +9,8 @@ import pytest
 from moepad.harness.lanes import Lane
 from moepad.harness.process.groups import Group
 from tools import RESULTS, ROOT
-from tools.bench import commands, plan, speed, store
-from tools.bench.layouts import LAYOUTS, TOKENS, TimedLayer
+from tools.bench import commands, decode_tables, plan, speed, store
+from tools.bench.layouts import DECODE, DECODED, LAYOUTS, TOKENS, TimedLayer
 from tools.pages import benchmark, speed_chart
 
 
@@ -44,8 +44,16 @@ def test_a_smaller_card_times_its_own_kernels_a_few_at_a_time(run):
 
 
 def test_the_readme_has_the_figures_of_the_stored_run(run):
-    assert len(run["alignment"]) == len(LAYOUTS)
-    assert "\n".join(speed_chart.headline(run)) in (ROOT / "README.md").read_text()
+    assert (len(run["alignment"]), len(run["decoding"])) == (len(LAYOUTS), len(DECODED))
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    assert [words for words in decode_tables.headline(run) if words not in readme] == []
+
+
+def test_the_decode_kernel_is_held_to_the_best_stock_time_of_either_measurement(run):
+    first = decode_tables.layers(run)[0]
+    same = next(each for each in run["alignment"] if speed.Timed(each).title == first.own.title)
+    same["us"]["1"]["ep-deep-gemm"] = first.ours(1) / 2
+    assert first.gain(1) == pytest.approx(0.5)
 
 
 def test_a_run_is_compared_with_the_stored_one_layer_by_layer(run):
@@ -64,7 +72,7 @@ def test_the_chart_is_that_of_the_stored_run(run, tmp_path):
 
     speed_chart.draw(run, tmp_path / "chart.svg")
     drawn = lines(tmp_path / "chart.svg")
-    assert len(drawn) == 8 * len(TOKENS)
+    assert len(drawn) == 8 * len(TOKENS) + len(DECODE)
     assert drawn == pytest.approx(lines(RESULTS / "speed.svg"), abs=1e-3)
 
 

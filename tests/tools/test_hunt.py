@@ -30,6 +30,6 @@ def test_check_agrees_with_the_hardware(hunt):
 )
 def test_the_hunt_notices(hunt, side, change, words):
     points, results = hunt
-    point = next(point for point in points if point.format == "bf16")
+    point = next(point for point in points if point.format == "bf16" and not point.fast)
     results[point.id][side] |= change
     assert any(words in problem for problem in judge.problems([point], results))

@@ -46,7 +46,7 @@ def time_decoding(rank: int, folder: Path, layouts: list[TimedLayer], lane: Lane
         "model": layout.model,
         "layer": list(layout.layer),
         "backends": {name: each.facts["backends"] for name, each in ranks.items()},
-        "mended": bool(ranks["default"].effects),
+        "marlin": layout.marlin,
         "us": times,
         "choosing_seconds": round(seconds, 1),
     }

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -145,7 +144,7 @@ def time_engine(rank: int, folder: Path, runs: Sequence[str]) -> dict[str, Any]:
     wait_for_all(rank, folder / "timed", len(runs))
     with alone(folder / "gpu"):
         profile = _profile(llm)
-    rates = (round(statistics.median(each), 1) for each in zip(*rounds, strict=True))
+    rates = ([round(rate, 1) for rate in each] for each in zip(*rounds, strict=True))
     return {
         "model": MODEL,
         "way": way,

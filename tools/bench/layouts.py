@@ -84,7 +84,7 @@ class TimedLayer(NamedTuple):
 DECODED = (
     *(TimedLayer(model, gpus, "fp8-block", False) for model, gpus in _CUT),
     *(TimedLayer("Qwen3-235B", gpus, "fp8-block", False) for gpus in (3, 6)),
-    *(TimedLayer(model, gpus, "gptq-int4", True) for model, gpus in _CUT[:2]),
+    TimedLayer("Qwen3-30B", 4, "gptq-int4", True),
 )
 """Those on which the decode kernel is timed."""
 LAYOUTS = tuple(

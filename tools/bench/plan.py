@@ -69,9 +69,13 @@ def time_aiter_pad(
     return found
 
 
+def _holds_everything(lane: Lane) -> bool:
+    return lane.chip.startswith(("sm_9", "sm_10"))
+
+
 def batches_for(lane: Lane) -> list[tuple[TimedLayer, ...]]:
     """The layouts that share the GPU at a time. All of them take 63 GiB, and half need FP8."""
-    if lane.chip.startswith(("sm_9", "sm_10")):
+    if _holds_everything(lane):
         return [LAYOUTS]
     on_marlin = (layout for layout in LAYOUTS if layout.marlin)
     return [tuple(own) for _, own in groupby(on_marlin, lambda layout: layout.quant)]
@@ -133,6 +137,8 @@ def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -
     finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
     if "align-shards" in FIX_IDS and lane.vendor == "nvidia" and not counts_only:
         found["alignment"] = time_alignment(lane)
+        if _holds_everything(lane):
+            found |= {"decoding": time_decoding(lane), "engines": time_engines(lane)}
     with host_for(stand_in) as host:
         found["versions"] = host.versions()
         found["memory"] = count_memory(host) if finalize else {}

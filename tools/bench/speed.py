@@ -76,7 +76,7 @@ def spans(tokens: Iterable[int]) -> str:
     return " and ".join(" to ".join(map(str, run)) for run in runs)
 
 
-def _table(title: str, header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
+def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
     yield f"\n## {title}\n\n| {header} |\n" + "|---" * (header.count("|") + 1) + "|"
     yield from (f"| {' | '.join(row)} |" for row in rows)
 
@@ -142,30 +142,31 @@ def _profile(timed: Timed) -> Iterator[str]:
 def tables(entries: list[dict[str, Any]]) -> Iterator[str]:
     layouts = [Timed(entry) for entry in entries]
     bandwidth = max(entry["bytes_per_us"] for entry in entries) / 1e6
-    yield f"\nThe measured bandwidth is {bandwidth:.2f} TB/s."
-    yield from _table(
+    yield "\n## Widths and tiles\n\nFrom here on, `fast` is without its decode kernel."
+    yield f"The measured bandwidth is {bandwidth:.2f} TB/s."
+    yield from table(
         "How many times as fast `fast` is",
         "Layer | TP: kernel and width | EP | `fast` | Over TP, 1 to 64 | Over TP, at worst | "
         "Over the better stock layout, 1 to 64 | The same at 4096 | The hybrid wins at",
         map(_ratios, layouts),
     )
-    yield from _table(
+    yield from table(
         "The same, against tuned tiles and a widened checkpoint",
         "Layer | Over tuned TP, 1 to 64 | At worst | Over widened, 1 to 64 | At worst | "
         "Memory over TP's: `fast` / widened",
         (_against_hand_work(timed) for timed in layouts if timed.acts),
     )
-    yield from _table(
+    yield from table(
         f"Microseconds at {' / '.join(map(str, _SHOWN))} tokens, with skewed routing",
         "Layer | TP | Stock EP | `fast` | Hybrid | Floor of `fast` or TP | Floor of EP",
         map(_times, layouts),
     )
-    yield from _table(
+    yield from table(
         "Stock EP on each kernel, at the same tokens, with skewed routing",
         "Layer | By default | With `--moe-backend triton` | With `--moe-backend deep_gemm`",
         (_by_ep_kernel(timed) for timed in layouts if timed.entry["backends"].keys() >= set(EP)),
     )
-    yield from _table(
+    yield from table(
         "Profile of `fast`: the floor / the two GEMMs / all other kernels, in microseconds",
         "Layer | " + " | ".join(f"At {tokens}" for tokens in PROFILED),
         (_profile(timed) for timed in layouts if timed.acts),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tools.bench import speed
+from tools.bench import decode_tables, speed
 
 _COUNTS = ("allocations", "bytes_copied", "peak_bytes")
 
@@ -63,5 +63,7 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         yield from _times("An unaffected layer, empty expert kernel", "Stock", found["unaffected"])
     if "zero_fill" in found:
         yield from _aiter(found)
+    if "decoding" in found:
+        yield from decode_tables.tables(found)
     if "alignment" in found:
         yield from speed.tables(found["alignment"])

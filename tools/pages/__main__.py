@@ -6,6 +6,7 @@ from pathlib import Path
 
 from moepad.preflight.findings.wins import FILE as WINS_FILE
 from tools import RESULTS, ROOT, STORED
+from tools.bench import decode_tables
 from tools.hunt import grid, judge
 from tools.pages import benchmark, fix_index, hunt, models, rule_tables, speed_chart
 
@@ -29,7 +30,7 @@ def main() -> None:
         path.write_text(text)
     run = json.loads((STORED / "speed.json").read_text())
     speed_chart.draw(run, RESULTS / "speed.svg")
-    print("The rows of the README's table of speed:", *speed_chart.headline(run), sep="\n")
+    print("The README's figures of speed:", *decode_tables.headline(run), sep="\n")
 
 
 if __name__ == "__main__":

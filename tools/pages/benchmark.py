@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from moepad.preflight.findings.wins import Win
-from tools.bench import commands, speed, tables
+from tools.bench import commands, decode_tables, speed, tables
 from tools.bench.layouts import TOKENS
 from tools.bench.speed import Timed
 from tools.bench.store import BenchRun
@@ -16,13 +16,14 @@ def speed_page(run: BenchRun) -> Iterator[str]:
     yield f"`make bench` measured these on an {run['device']}, with vLLM {versions['vllm']},"
     yield f"torch {versions['torch']} and FlashInfer {versions['flashinfer']}."
     yield "[speed.md](../speed.md#method) has the method."
+    yield from decode_tables.tables(run)
     yield from speed.tables(run["alignment"])
 
 
 def overhead_page(run: BenchRun) -> Iterator[str]:
     yield "# Overhead of the fixes and the commands\n"
     yield "`make bench` measured these. [cost.md](../cost.md#overhead) has the method.\n"
-    yield from tables.lines({key: value for key, value in run.items() if key != "alignment"})
+    yield from tables.lines({key: run[key] for key in run.keys() - {"alignment", "decoding"}})
     yield from commands.tables(run["commands"])
 
 

@@ -7,7 +7,7 @@ from moepad.shared.features import DRAFT_METHODS, NIXL, OWN_PAGES, obstacle
 from moepad.shared.plan import PAD_DENSE, PAD_HEADS
 
 START, END = "<!-- `make docs` writes these two tables -->\n", "<!-- end of the tables -->\n"
-_ON_THE_CPU = "Whole engines on the CPU"
+_ON_THE_CPU, _ON_HOPPER = "Whole engines on the CPU", "Whole engines on Hopper"
 
 
 def _connector(name: str) -> dict[str, object]:
@@ -19,14 +19,14 @@ _FEATURES: tuple[tuple[str, Mapping[str, object], str], ...] = (
     (
         "Drafts: " + ", ".join(f"`{method}`" for method in DRAFT_METHODS),
         {"speculative-config": DRAFT_METHODS[0]},
-        _ON_THE_CPU,
+        "Whole engines on the CPU; `mtp`, `eagle3` and `dflash` on Hopper too",
     ),
     ("Other drafts that are models", {"speculative-config": "medusa"}, ""),
-    ("LoRA", {"enable-lora": True}, _ON_THE_CPU),
+    ("LoRA", {"enable-lora": True}, _ON_HOPPER),
     ("`--fully-sharded-loras`", {"enable-lora": True, "fully-sharded-loras": True}, ""),
     ("Pipeline parallelism, prefix caching, structured output", {}, _ON_THE_CPU),
-    ("Sleep", {"enable-sleep-mode": True}, "Not run"),
-    ("KV offloading to the CPU", _connector(OWN_PAGES[0]), "Not run"),
+    ("Sleep", {"enable-sleep-mode": True}, _ON_HOPPER),
+    ("KV offloading to the CPU", _connector(OWN_PAGES[0]), _ON_HOPPER),
     ("KV transfer by NIXL", _connector(NIXL[0]), "Only its check of the other engine"),
     ("Other KV connectors", _connector("MooncakeConnector"), "Not run"),
     ("Decode context parallelism", {"decode-context-parallel-size": 2}, ""),
@@ -34,12 +34,14 @@ _FEATURES: tuple[tuple[str, Mapping[str, object], str], ...] = (
 
 
 def _models() -> Iterator[str]:
-    yield "| Padded at any TP size | With an MTP draft too | Others |"
+    yield "| Padded at any TP size | With the draft in their checkpoint too | Others |"
     yield "|---|---|---|"
     for words, dense in (("MoE models", False), ("Dense models", True)):
         own = [each for each in PADDED.values() if each.dense is dense]
         cells = (
-            ", ".join(dict.fromkeys(each.name for each in own if bool(each.mtp) is has_mtp))
+            ", ".join(
+                dict.fromkeys(each.name for each in own if bool(each.mtp or each.dspark) is has_mtp)
+            )
             for has_mtp in (True, False)
         )
         yield f"| {words} | {' | '.join(cells)} |"

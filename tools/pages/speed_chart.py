@@ -1,6 +1,5 @@
-"""The README's chart, and the figures of its headline."""
+"""The manual's chart of one layer's times."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from tools.bench.layouts import TOKENS
+from tools.bench import decode_tables
+from tools.bench.layouts import DECODE, TOKENS
 from tools.bench.speed import EP, Timed
 
 _MODEL = "Qwen3-235B"
@@ -20,28 +20,22 @@ _PANELS = {
 }
 
 
-def headline(run: dict[str, Any]) -> Iterator[str]:
-    """For each kind of layer that `fast` acts on: its gain while decoding over TP without it, and
-    over the better stock layout; then the latter at the largest batch."""
-    for key, title in _PANELS.items():
-        own = [t for t in map(Timed, run["alignment"]) if t.acts and (t.format, t.marlin) == key]
-        gains = zip(*((t.over_tp, t.over_stock, t.over_stock_in_prefill) for t in own), strict=True)
-        if cells := [f"{min(each):.2f} to {max(each):.2f}" for each in gains]:
-            yield f"| {title} | {' | '.join(cells)} |"
-
-
 def draw(run: dict[str, Any], file: Path) -> None:
     layers = {(t.format, t.marlin): t for t in map(Timed, run["alignment"]) if _MODEL in t.title}
+    decoded = decode_tables.layers(run)
     figure = Figure(figsize=(8.4, 2.5), layout="constrained")
     with rc_context({"font.size": 8.5, "svg.fonttype": "none", "svg.hashsalt": "moepad"}):
         panels = figure.subplots(1, len(_PANELS), sharey=True)
         for axes, (key, title) in zip(panels, _PANELS.items(), strict=True):
             timed = layers[key]
             lines = {"stock TP": (["stock"], "#777777", "--"), "stock EP": (EP, "#e69f00", ":")}
-            lines |= {"fast": (["fast"], "#0072b2", "-")} if timed.acts else {}
+            lines |= {"fast: widths and tiles": (["fast"], "#0072b2", "-")} if timed.acts else {}
             for label, (variants, colour, style) in lines.items():
                 times = [timed.us(tokens, *variants) for tokens in TOKENS]
                 axes.loglog(TOKENS, times, style, color=colour, label=label)
+            for own in (each for each in decoded if each.own.title == timed.title):
+                times = [own.ours(tokens) for tokens in DECODE]
+                axes.loglog(DECODE, times, color="#009e73", label="fast: decode kernel")
             axes.set(title=title, xlabel="tokens in the step")
             for axis, ticks in (
                 (axes.xaxis, (1, 8, 64, 512, 4096)),
