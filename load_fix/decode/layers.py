@@ -67,7 +67,8 @@ def _in_blocks(layer: Any, stem: str, weights: Tensor, scales: Tensor, block: li
 def _on_marlin(layer: Any, stem: str) -> Matrix:
     kernel, tensors = layer.quant_method.moe_kernel.fused_experts, matrix_tensors(layer, stem)
     quant = kernel.quant_config
-    if not quant.use_int4_w4a16 or kernel.input_dtype or orders_activations(layer.quant_method):
+    has_8_bit_inputs = getattr(kernel, "input_dtype", None) or quant.quant_dtype
+    if not quant.use_int4_w4a16 or has_8_bit_inputs or orders_activations(layer.quant_method):
         raise NotCoveredError("Marlin, except for int4 in its own order with 16-bit activations")
     weights, scales = weight_and_scale(tensors)
     inputs, outputs = 16 * weights.shape[1], weights.shape[2] // 2

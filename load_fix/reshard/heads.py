@@ -130,6 +130,8 @@ def _settle(module: Any) -> None:
         sizes, qkv = cut_sizes(linear), is_a(type(linear), "QKVParallelLinear")
         if key == "conv1d" and plan.mixer is Mixer.GATED_DELTA_NET:
             sizes = [module.key_dim, module.key_dim, module.value_dim]
+        elif key == "conv1d" and plan.mixer is Mixer.KDA:  # from 0.36, q, k and v share one
+            sizes = [linear.output_size // 3] * 3
         axes = [slot_axis(plan, rank, size, qkv and n > 0) for n, size in enumerate(sizes)]
         axes = own_minimax_m3.with_whole_index_key(linear, plan, axes)
         for n in getattr(linear, "replicated_shard_ids", ()):  # KDA's low-rank gates

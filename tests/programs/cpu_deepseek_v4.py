@@ -114,7 +114,7 @@ def compress(
     store_compressed(pooled, positions, cos_sin_cache, kv_cache, slots, compress_ratio)
 
 
-def pool_pairs(states, positions, rings, slots, _, __, weight, eps, ratio, out):
+def pool_pairs(states, positions, rings, slots, _, __, weight, eps, ratio, out, **for_pcp):
     """V4.1's compressor. Each request keeps its last states in a ring."""
     pooled = states[:, : out.shape[1]].clone()
     for token, slot in enumerate(slots.tolist() if ratio == 2 else ()):
@@ -158,13 +158,24 @@ def paged_index_scores(q, cache, weights, lengths, table, _, max_model_len, **__
 
 def choose(scores, starts, stops, out, *_):
     out.fill_(-1)
+    starts = torch.zeros_like(stops) if starts is None else starts
     for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
         best = scores[row, start:stop].topk(min(stop - start, out.shape[1])).indices
         out[row, : len(best)] = best
 
 
-def choose_in_decode(scores, lengths, _, out, *__):
-    choose(scores, torch.zeros_like(lengths.flatten()), lengths.flatten(), out)
+class IndexerTopK:
+    """Stands in for the compiled top-k kernels, and vLLM's choice between them."""
+
+    forward_prefill = staticmethod(choose)
+
+    def __call__(self, scores, lengths, _, out, *__, **___):
+        choose(scores, None, lengths.flatten(), out)
+
+    def takes_bf16_logits(self, *_):
+        return False
+
+    prefill_takes_bf16_logits = takes_bf16_logits
 
 
 def gather_keys(out, cache, seq_lens, gather_lens, block_table, block_size, offset, **_):
@@ -371,7 +382,7 @@ def install(config):
     vars(indexer).update(
         fp8_fp4_mqa_logits=index_scores,
         fp8_fp4_paged_mqa_logits=paged_index_scores,
-        get_indexer_topk=lambda _: choose_in_decode,
+        get_indexer_topk=lambda _: IndexerTopK(),
         _select_candidate_blocks=cpu_sparse_indices.choose_blocks,
         _apply_candidate_mask=cpu_sparse_indices.keep_blocks,
     )

@@ -57,6 +57,7 @@ def install():
         "mhc_pre_delayed_tilelang": pre_delayed,
         "mhc_post_tilelang": mhc_post_torch,
         "mhc_fused_post_pre_tilelang": post_and_pre,
+        "mhc_fused_post_pre_tilelang_reuse_residual": post_and_pre,
         "mhc_fused_post_pre_delayed_tilelang": post_and_pre_delayed,
         "hc_head_fused_kernel_tilelang": head,
     }

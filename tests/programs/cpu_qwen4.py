@@ -11,8 +11,10 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
+from moepad.shared.patching import module_exists
+
 _PACKAGE = "vllm.models.qwen4_exp"
-_INSIST_ON_BFLOAT16 = "nvidia.model nvidia.mtp nvidia.qsa nvidia.indexer_qsa common.qsa_cache"
+_INSIST_ON_BFLOAT16 = "nvidia.model nvidia.mtp nvidia.qsa"
 
 
 class _Float32Torch:
@@ -153,7 +155,10 @@ def do_without_other_libraries():
 
 
 def install(config):
-    for name in _INSIST_ON_BFLOAT16.split():
+    indexer, cache = "nvidia.indexer_qsa", "common.qsa_cache"
+    if not module_exists(f"{_PACKAGE}.{indexer}"):
+        indexer, cache = "nvidia.qsa_indexer", "common.qsa_indexer"
+    for name in (*_INSIST_ON_BFLOAT16.split(), indexer, cache):
         import_module(f"{_PACKAGE}.{name}").torch = _Float32Torch()
     vars(torch.ops._C).update(cooperative_topk=top_k, persistent_topk=top_k)
     for each in (
@@ -166,12 +171,10 @@ def install(config):
     ):
         vars(torch.ops.vllm)[f"qwen4_exp_{each.__name__}"] = each
     import_module(f"{_PACKAGE}.nvidia.ops.qsa").qsa_sparse_paged_attention = sparse_attention
-    import_module(f"{_PACKAGE}.nvidia.ple_layer").ple_conv = ple_conv
+    vars(import_module(f"{_PACKAGE}.nvidia.ple_layer")).update(ple_conv=ple_conv, ple_gate=ple_gate)
     fused = import_module(f"{_PACKAGE}.nvidia.ops.qsa_prepare")
     fused._qsa_prepare_kernel = _KeysOnly(fused._qsa_prepare_kernel)
-    import_module(f"{_PACKAGE}.nvidia.indexer_qsa").qsa_prepare = partial(
-        prepare, fused.qsa_prepare
-    )
+    import_module(f"{_PACKAGE}.{indexer}").qsa_prepare = partial(prepare, fused.qsa_prepare)
     do_without_other_libraries()
     qsa = import_module(f"{_PACKAGE}.nvidia.qsa")
     qsa.Qwen4ExpQSAAttention.__init__ = _with_fused_prepare(qsa.Qwen4ExpQSAAttention.__init__)

@@ -21,7 +21,7 @@ REPORTS = WORK / "reports"
 RELEASES = tuple(KNOWN.values())
 NEWEST = "newest"
 _LOAD_PATHS = ("load_paths", "fail_closed", "pad_experts", "around_padded_heads")
-_OF_THE_NEWEST = ("guarded_engines", "other_loads", "converted_shards", "drafts")
+_OF_THE_NEWEST = ("guarded_engines", "other_loads", "converted_shards", "drafts", "decode_kernel")
 COMMANDS = {
     "verify": ("-m", "moepad", "verify", "--lane", "cpu", "--json"),
     "preflight": ("-m", "tools.compare", "--json"),
@@ -35,7 +35,10 @@ COMMANDS = {
         *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in _OF_THE_NEWEST),
         str(ROOT / "tests/rocm_fix/test_aiter_intermediate_pad.py"),
     ),
-    "engines": ("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
+    "engines": (
+        *("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
+        *(f"{ROOT}/tests/load_fix/test_drafts.py::test_{name}" for name in ("mtp", "deepseek_v4")),
+    ),
 }
 # `make test` runs these on the pinned release too.
 ONLY_ON = {
