@@ -86,6 +86,7 @@ def fastest(layers: Sequence[Any], tokens: int) -> Timing | None:
     for way in ways.first_ways(tokens, matrices_of(layers[0]).on_marlin):
         for name, tiles in ways.TILES[way.kernels].items():  # which do not bear on each other
             way = min((way._replace(**{name: tile}) for tile in tiles), key=timed)  # type: ignore[arg-type]
+    torch.cuda.empty_cache()  # each graph has left a pool, beside a KV cache that fills the GPU
     if min(times.values(), default=torch.inf) == torch.inf:
         return None
     best = min(times, key=timed)

@@ -159,7 +159,7 @@ class Engines:
     def passed(self, model, flags="-tp 3"):
         """The skip is for the sweep. On the pinned vLLM, --strict-skips makes it a failure."""
         found = self.prove(model, flags)
-        if "does not run at TP1" in found.detail:
+        if "does not run at TP1" in found.detail or "not recognize this arch" in found.detail:
             print(found.log)
             pytest.skip(found.detail.splitlines()[0])
         assert found.kind == "ok", f"{found.detail}\n{found.log}"

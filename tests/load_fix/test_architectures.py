@@ -1,20 +1,27 @@
 """Every architecture whose heads may be padded passes `moepad prove`'s proof of a whole model."""
 
+from importlib.metadata import version
+
 import pytest
 from drafted_models import WITH_THEIR_OWN
 from small_models import MODELS
 
 from moepad.shared.architectures import PADDED
+from tools import ROOT
+
+_IS_PINNED = f"vllm=={version('vllm')}" in (ROOT / "constraints.txt").read_text().split()
+WITH_A_DRAFT = WITH_THEIR_OWN if _IS_PINNED else ()
+"""test_drafts.py proves these. On another release their drafts may not run on the CPU."""
 
 
 def test_every_architecture_on_the_list_has_a_model_here():
     assert {architecture for architecture, *_ in MODELS.values()} == set(PADDED)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in WITH_THEIR_OWN])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in WITH_A_DRAFT])
 def test_tp3_matches_tp1(request, name):
-    """The others are proved with their draft, in test_drafts.py."""
-    engines = request.getfixturevalue("triton_engines" if "deepseek-v4" in name else "engines")
+    needs_triton = "deepseek-v4" in name or "flash-next" in name
+    engines = request.getfixturevalue("triton_engines" if needs_triton else "engines")
     found = engines.passed(engines.checkpoint(name) / "model")
     assert {"pad-heads", "pad-vocab"} <= found.effects.keys()
     assert ("pad-mamba-heads" in found.effects) == bool(PADDED[MODELS[name][0]].state)

@@ -24,6 +24,8 @@ from torch.nn import functional
 from vllm import _custom_ops
 from vllm.platforms import current_platform
 
+from moepad.matrix.standins.usage import replace_everywhere
+
 _V4 = "vllm.models.deepseek_v4"
 _CLASSES = {
     "DeepseekV4ForCausalLM": "nvidia.model:DeepseekV4ForCausalLM",
@@ -321,7 +323,6 @@ _OURS = {
     "flash_mla_sparse_fwd": attend_in_prefill,
     "flash_mla_with_kvcache": attend_in_decode,
     "fused_inv_rope_fp8_quant": rotate_back,
-    "hc_collapse_triton": collapse,
     "_fused_engram_post_wkv_kernel": _Launched(lambda _, *args, **more: add_engram(*args, **more)),
     "_FUSED_MTP_INPUT_RMSNORM_KERNEL": norm_draft_inputs,
     "_MTP_SHARED_HEAD_RMSNORM_KERNEL": rms_norm,
@@ -366,6 +367,9 @@ def install(config):
     config.kernel_config.enable_jit_warmup = False
     init_workspace_manager(torch.device("cpu"), num_lanes=2)  # DSpark has a lane of its own
     cpu_hyper_connections.install()
+    replace_everywhere(
+        import_module("vllm.model_executor.kernels.mhc.triton").hc_collapse_triton, collapse
+    )
     _dequantise_fp8()
     for name, module in list(sys.modules.items()):
         if name.startswith(_V4):  # V4.1's too

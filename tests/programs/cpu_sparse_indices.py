@@ -49,7 +49,7 @@ def _rows(scores, starts, stops, repeat):
         yield row[0 if starts is None else starts[index // repeat] : stops[index // repeat]]
 
 
-def choose_blocks(scores, starts, stops, most, size, out, repeat=1):
+def choose_blocks(scores, starts, stops, most, size, out, repeat=1, **unused):
     """V4.1's candidates: the blocks with the best keys, and always the newest."""
     out.fill_(-1)
     for row, own in zip(_rows(scores, starts, stops, repeat), out, strict=True):

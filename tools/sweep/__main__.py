@@ -35,10 +35,7 @@ COMMANDS = {
         *(str(ROOT / f"tests/load_fix/test_{name}.py") for name in _OF_THE_NEWEST),
         str(ROOT / "tests/rocm_fix/test_aiter_intermediate_pad.py"),
     ),
-    "engines": (
-        *("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
-        *(f"{ROOT}/tests/load_fix/test_drafts.py::test_{name}" for name in ("mtp", "deepseek_v4")),
-    ),
+    "engines": ("-m", "pytest", "--quiet", str(ROOT / "tests/load_fix/test_architectures.py")),
 }
 # `make test` runs these on the pinned release too.
 ONLY_ON = {
