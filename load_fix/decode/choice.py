@@ -103,14 +103,14 @@ def choose(layers: Iterable[Any], captured: Iterable[int] = ()) -> None:
 
 
 def force(layer: Any) -> int:
-    """For a proof: uses each of the kernels that cover the layer, untimed and unchecked. Returns
+    """For a proof: uses each of the kernels that a server could, untimed and unchecked. Returns
     the most tokens that they take, or 0."""
     try:
         on_marlin = matrices_of(layer).on_marlin
-    except NotCoveredError:
+    except (NotCoveredError, AttributeError):  # a server then keeps vLLM's kernel too
         return 0
-    own = [
-        each[0] for size in (2, 8, ways.MOST_TOKENS) if (each := ways.first_ways(size, on_marlin))
-    ]
-    forward.attach(layer, {way.tokens: way for way in own})
-    return own[-1].tokens
+    firsts = (ways.first_ways(size, on_marlin) for size in (2, 8, ways.MOST_TOKENS))
+    running = (trials.with_tiles_that_run(layer, each[0]) for each in firsts if each)
+    if own := {way.tokens: way for way in running if way}:
+        forward.attach(layer, own)
+    return max(own, default=0)

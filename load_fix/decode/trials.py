@@ -1,8 +1,9 @@
 """Tries the decode kernels beside vLLM's, on the layers' own weights and on this GPU."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice, pairwise, product
 from typing import Any, NamedTuple
 
 import torch
@@ -91,6 +92,16 @@ def fastest(layers: Sequence[Any], tokens: int) -> Timing | None:
         return None
     best = min(times, key=timed)
     return Timing(best, times[best], _microseconds(vllms_own, layers, batches))
+
+
+def with_tiles_that_run(layer: Any, way: Way) -> Way | None:
+    """A GPU may lack the shared memory for some tiles, or the types for all."""
+    batch = _batches(layer, way.tokens)[0]
+    for tiles in product(*ways.TILES[way.kernels].values()):
+        with suppress(Exception):
+            _ours(own := Way(way.tokens, way.kernels, *tiles), layer, *batch)
+            return own
+    return None
 
 
 def disagreement(layers: Sequence[Any], way: Way) -> str:

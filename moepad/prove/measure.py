@@ -107,7 +107,9 @@ class LayerRun:
         small = (*(("eager", tokens) for tokens in _DECODE), *graph)
         for mode, tokens in small:
             yield batch(mode, plain(tokens * parts), torch.arange(tokens * parts))
-        if graph and isinstance(subject, RoutedSubject) and (most := subject.use_decode_kernel()):
+        if not (graph and parts == 1 and isinstance(subject, RoutedSubject)):
+            return
+        if most := subject.use_decode_kernel():
             self.used_decode_kernel = True
             for mode, tokens in small:
                 yield batch(mode, plain(tokens), torch.arange(tokens))

@@ -118,6 +118,10 @@ def test_it_follows_a_reload(run):
 SMALL = layout("bf16", 16, hidden=64, count=4)
 
 
+def test_a_proof_leaves_it_out_on_a_gpu_that_cannot_run_it(run):
+    assert run("forced_where_nothing_compiles", SMALL) == (0, False)
+
+
 @pytest.mark.parametrize("align", ["fast", "needed"])
 def test_a_worker_tries_it_only_under_fast(run, align):
     assert run("wraps_the_warm_up", SMALL, **{ALIGN: align}) == (align == "fast")

@@ -150,16 +150,27 @@ def beside_vllms(rank, folder, job, tokens):
 
 def after_a_reload(rank, folder, job):
     """The errors with scrambled weights, and with those reloaded."""
-    from moepad.load_fix.decode import choice
+    from moepad.load_fix.decode import choice, launch
 
     with _loaded(job, folder) as (layers, turns):
         given, expected = _batch(job.case.experts, 5, layers[0].device)
         for layer in layers:
-            assert choice.force(layer.experts)
+            with mock.patch.object(launch, "run"):  # whose trial of 64 tokens would be slow here
+                assert choice.force(layer.experts)
             layer.experts.w2_weight_scale_inv.mul_(2)
         before = _error([each.experts.forward_modular(*given) for each in layers], expected)
         turns.each(lambda place: layers[place].reload())
         return before, _error([each.experts.forward_modular(*given) for each in layers], expected)
+
+
+def forced_where_nothing_compiles(rank, folder, job):
+    from moepad.load_fix.decode import choice, launch
+
+    with (
+        _loaded(job, folder) as ([layer], _),
+        mock.patch.object(launch, "run", side_effect=RuntimeError("out of resource")),
+    ):
+        return choice.force(layer.experts), "forward_modular" in vars(layer.experts)
 
 
 def start_ups(rank, folder, job, fault="", cached=None):
