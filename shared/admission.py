@@ -62,9 +62,10 @@ def admit_if_proved(config: Any, models: list[Any], is_needed: bool) -> None:
     """Marks the ModelConfigs of a VllmConfig. `is_needed` says that vLLM would refuse them."""
     passed = this_process.assumed
     if passed is None:
-        if is_needed and this_process.prove_now and not _has_passed(config):
-            this_process.prove_now(config)
         passed = _has_passed(config)
+        if is_needed and this_process.prove_now and not passed:
+            this_process.prove_now(config)
+            passed = _has_passed(config)
     if passed:
         mark = str(_pass_of(config))
         for model in models:

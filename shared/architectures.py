@@ -25,8 +25,8 @@ class Architecture(NamedTuple):
     """Whether its heads reach the output projection in `o_groups` groups."""
 
 
-# Wrong padding is silent. So an entry needs a whole engine that has matched TP1 and Transformers:
-# tests/load_fix/test_architectures.py runs one for each.
+# Wrong padding is silent. So an entry needs a whole engine that has passed `moepad prove`'s proof:
+# tests/load_fix/test_architectures.py and test_drafts.py run one for each.
 PADDED = {
     "GraniteMoeForCausalLM": Architecture("Granite MoE", "granitemoe"),
     "MixtralForCausalLM": Architecture("Mixtral", "mixtral"),
@@ -148,8 +148,7 @@ SOFTPLUS_ROUTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 
 """The numbers of experts that vLLM has compiled DeepSeek-V4's router for."""
 REPLICATED_TOWERS = (
     *("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "glm4v_moe", "gemma3"),
-    *("minimax_m3_vl", "glm5_next"),
-    *("llama4", "step3p7", "mimo_v2", "qwen4_exp"),
+    *("minimax_m3_vl", "glm5_next", "llama4", "step3p7", "mimo_v2", "qwen4_exp"),
 )
 """By `model_type`: vLLM cuts their vision towers by TP, or on request gives each rank the whole."""
 

@@ -34,6 +34,11 @@ def plans_by_mixer(text: Any) -> dict[Mixer, HeadPlan]:
     return {each.mixer: each for each in padded_heads(vars(text) if text else {}).plans}
 
 
+def current_plans() -> dict[Mixer, HeadPlan]:
+    """Those of the model or the draft that is being built."""
+    return plans_by_mixer(getattr(current_model_config(), "hf_text_config", None))
+
+
 def slot_axis(plan: HeadPlan, rank: int, padded: int, keys: bool = False) -> Axis:
     size = padded // plan.padded[0]
     held, count = plan.held(rank), plan.groups * plan.parts
@@ -53,8 +58,7 @@ def _of_its_kind(attention: Any, usual: HeadPlan, second: HeadPlan) -> HeadPlan:
 
 
 def _plan_for(module: Any) -> HeadPlan | None:
-    text = getattr(current_model_config(), "hf_text_config", None)
-    plans = plans_by_mixer(text)
+    plans = current_plans()
     if is_a(type(module), "MambaBase"):
         return next((each for each in plans.values() if each.mixer.has_state), None)
     attention = next((x for x in module.modules() if is_a(type(x), "AttentionLayerBase")), None)

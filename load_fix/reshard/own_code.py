@@ -6,12 +6,11 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from moepad.load_fix.reshard.heads import plans_by_mixer, slot_axis
+from moepad.load_fix.reshard.heads import current_plans, plans_by_mixer, slot_axis
 from moepad.load_fix.reshard.linears import widening_of_vector
 from moepad.load_fix.reshard.widen import loader_of
-from moepad.shared.building import current_model_config
 from moepad.shared.fix import Function, Patch
-from moepad.shared.head_plan import Mixer
+from moepad.shared.head_plan import HeadPlan, Mixer
 from moepad.shared.padded_heads import padded_heads
 
 if TYPE_CHECKING:
@@ -34,8 +33,7 @@ def _wrap_deriving(original: Function) -> Function:
 
     def init(*args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
-        text = getattr(current_model_config(), "hf_text_config", None)
-        plan = plans_by_mixer(text).get(Mixer.ATTENTION)
+        plan = current_plans().get(Mixer.ATTENTION)
         if plan:
             count = call.arguments["num_heads"] = _HeadCount(call.arguments["num_heads"])
             count.head_dim = call.arguments["hidden_size"] // plan.heads
@@ -47,28 +45,31 @@ def _wrap_deriving(original: Function) -> Function:
     return init
 
 
+def widened_sinks(
+    weights: Iterable[tuple[str, "Tensor"]], plan: HeadPlan, ending: str
+) -> Iterator[tuple[str, Any]]:
+    """The checkpoint's tensors, with those whose names have that ending widened for this rank."""
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    axis = slot_axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
+    widen = widening_of_vector(f"{plan.mixer.fix_id}: {ending}", axis, lambda: None)
+    for name, tensor in weights:
+        yield name, widen({"loaded_weight": tensor}) if name.endswith(ending) else tensor
+
+
 def with_widened_sinks(original: Function, ending: str = "sinks") -> Function:
     """In most releases gpt-oss, MiMo-V2 and DFlash slice their sinks themselves, with no loader."""
 
     def load_weights(
         model: Any, weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any
     ) -> Any:
-        from vllm.distributed import get_tensor_model_parallel_rank
-
         plans = plans_by_mixer(model.config)
         plan = plans.get(Mixer.SLIDING_ATTENTION) or plans.get(Mixer.ATTENTION)
         sinks = (each for name, each in model.named_parameters() if name.endswith(ending))
         # A reload gives a loader to every parameter, but only this fix's is wrapped.
         if not plan or any(hasattr(loader_of(each), "__wrapped__") for each in sinks):
             return original(model, weights, *args, **kwargs)
-        axis = slot_axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
-        widen = widening_of_vector(f"{plan.mixer.fix_id}: sinks", axis, lambda: None)
-
-        def widened() -> Iterator[tuple[str, Any]]:
-            for name, tensor in weights:
-                yield name, widen({"loaded_weight": tensor}) if name.endswith(ending) else tensor
-
-        return original(model, widened(), *args, **kwargs)
+        return original(model, widened_sinks(weights, plan, ending), *args, **kwargs)
 
     return load_weights
 

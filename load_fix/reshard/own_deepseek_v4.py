@@ -9,8 +9,8 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from moepad.load_fix.reshard.heads import plans_by_mixer, slot_axis
-from moepad.load_fix.reshard.linears import widening_of_vector
+from moepad.load_fix.reshard.heads import plans_by_mixer
+from moepad.load_fix.reshard.own_code import widened_sinks
 from moepad.shared.fix import ModelBuild, Stage, Step
 from moepad.shared.head_plan import Mixer
 
@@ -19,22 +19,14 @@ if TYPE_CHECKING:
 
 
 def _widen_sinks(build: ModelBuild) -> None:
-    from vllm.distributed import get_tensor_model_parallel_rank
-
     plan = plans_by_mixer(build.model_config.hf_text_config).get(Mixer.GROUPED_MLA)
     if plan is None:
         return
-    axis = slot_axis(plan, get_tensor_model_parallel_rank(), plan.padded[1])
-    widen = widening_of_vector(f"{plan.mixer.fix_id}: attn_sink", axis, lambda: None)
     original = build.model.load_weights
 
     @functools.wraps(original)
     def load_weights(weights: Iterable[tuple[str, "Tensor"]], *args: Any, **kwargs: Any) -> Any:
-        widened = (
-            (name, widen({"loaded_weight": tensor}) if name.endswith("attn_sink") else tensor)
-            for name, tensor in weights
-        )
-        return original(widened, *args, **kwargs)
+        return original(widened_sinks(weights, plan, "attn_sink"), *args, **kwargs)
 
     build.model.load_weights = load_weights
 

@@ -13,11 +13,10 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from moepad.load_fix.reshard.features import UNPADDED
-from moepad.load_fix.reshard.heads import plans_by_mixer, slot_axis
+from moepad.load_fix.reshard.heads import current_plans, plans_by_mixer, slot_axis
 from moepad.load_fix.reshard.own_code import with_widened_sinks
 from moepad.load_fix.reshard.widen import widened
 from moepad.shared import fix_log
-from moepad.shared.building import current_model_config
 from moepad.shared.fix import Function, Patch
 from moepad.shared.head_plan import HeadPlan, Mixer
 from moepad.shared.plan import PAD_HEADS
@@ -43,8 +42,7 @@ def _wrap_attention(original: Function) -> Function:
 
     def init(attention: Any, *args: Any, **kwargs: Any) -> None:
         original(attention, *args, **kwargs)
-        text, linear = getattr(current_model_config(), "hf_text_config", None), attention.qkv_proj
-        plan = plans_by_mixer(text).get(Mixer.ATTENTION)
+        plan, linear = current_plans().get(Mixer.ATTENTION), attention.qkv_proj
         if plan and linear.tp_size > 1 and hasattr(linear, _SCALE):
             if linear.bias is not None:
                 _refuse(linear.prefix, "has both FP8 blocks and a bias")

@@ -6,9 +6,8 @@ two projections stay apart, and need nothing of this.
 
 from typing import Any
 
-from moepad.load_fix.reshard.heads import plans_by_mixer, slot_axis
+from moepad.load_fix.reshard.heads import current_plans, slot_axis
 from moepad.load_fix.reshard.linears import cut_sizes, is_cut, widen_linear
-from moepad.shared.building import current_model_config
 from moepad.shared.fix import Function, Patch
 from moepad.shared.head_plan import Mixer
 from moepad.shared.state import Axis
@@ -17,8 +16,7 @@ from moepad.shared.state import Axis
 def _wrap_init(original: Function) -> Function:
     def init(linear: Any, *args: Any, **kwargs: Any) -> None:
         original(linear, *args, **kwargs)
-        text = getattr(current_model_config(), "hf_text_config", None)
-        if not (plan := plans_by_mixer(text).get(Mixer.ATTENTION)) or not is_cut(linear):
+        if not (plan := current_plans().get(Mixer.ATTENTION)) or not is_cut(linear):
             return
         *qkv, index = cut_sizes(linear)
         axes = [slot_axis(plan, linear.tp_rank, size, keys=n > 0) for n, size in enumerate(qkv)]

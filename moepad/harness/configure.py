@@ -8,16 +8,21 @@ from moepad.harness.lanes import Lane
 from moepad.shared.patching import rebind
 
 
+def inspect_models_here() -> None:
+    """vLLM inspects a model in a new process, to keep the GPU out of this one. It is in already."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+
+
 def model_config(
     folder: Path, quantization: str = "", settings: Mapping[str, Any] | None = None, **more: Any
 ) -> Any:
     """`settings` are those of --quantization-config."""
     from vllm.config import ModelConfig
     from vllm.config.quantization import QuantizationConfigArgs, resolve_quantization_config
-    from vllm.model_executor.models import registry
 
-    # vLLM inspects a model in a new process, to keep the GPU out of this one. It is in already.
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    inspect_models_here()
     asked = QuantizationConfigArgs(**settings) if settings else None
     return ModelConfig(
         model=str(folder),

@@ -34,9 +34,10 @@ def start(rank: int, folder: Path, ranks: int, port: int, settings: Mapping[str,
     """The `LLM` of the checkpoint in `folder`. With fewer GPUs than ranks, all use the first."""
     import torch
     from vllm import LLM
-    from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    from moepad.harness.configure import inspect_models_here
+
+    inspect_models_here()
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),

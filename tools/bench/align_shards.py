@@ -25,10 +25,9 @@ from moepad.shared import fix_log
 from moepad.shared.kernels import kernel_of
 from moepad.shared.layers import backend_of
 from moepad.shared.plan import ALIGN_SHARDS
-from moepad.shared.settings import VARIABLES
 from tools.bench import cold, routing, tuning
 from tools.bench.layouts import DECODE, PROFILED, TOKENS, TimedLayer
-from tools.bench.sharing import alone, kernel_name, wait_for_all
+from tools.bench.sharing import alone, forget_the_users_settings, kernel_name, wait_for_all
 
 DRAWS, ROUNDS = 10, 3
 SKEWS = {"": routing.SKEW, "uniform_": 0.0}
@@ -212,14 +211,20 @@ def _measure(
     return dict(found)
 
 
+@contextmanager
+def on_a_device(layout: TimedLayer, lane: Lane, folder: Path) -> Iterator[torch.device]:
+    """Starts this process as the install that the layout is timed on."""
+    forget_the_users_settings()
+    if layout.hides_humming:
+        configure.hide_humming()
+    with started(Job(layout.case, lane, in_turn=True), 0, folder) as (_, device):
+        yield device
+
+
 def time_layer(rank: int, folder: Path, layouts: list[TimedLayer], lane: Lane) -> dict[str, Any]:
     """Each process compiles for its own layout, side by side. Then they are timed one at a time."""
     layout, own = layouts[rank], folder / str(rank)
-    for name in VARIABLES:
-        os.environ.pop(name, None)
-    if layout.hides_humming:
-        configure.hide_humming()
-    with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
+    with on_a_device(layout, lane, own) as device:
         ranks, graphs = _build(layout, own, device), cold.ColdGraphs(device)
         batches = {tokens: TimedBatch(ranks, graphs, tokens) for tokens in TOKENS}
         wait_for_all(rank, folder, len(layouts))

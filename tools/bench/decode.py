@@ -1,18 +1,13 @@
 """One layer's slowest rank while it decodes: `fast` with its decode kernel, beside TP and EP."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
 
-from moepad.harness import configure
 from moepad.harness.lanes import Lane
 from moepad.harness.oracle import weights
-from moepad.matrix.job import Job
-from moepad.matrix.worker.observe import started
-from moepad.shared.settings import VARIABLES
 from tools.bench import cold
-from tools.bench.align_shards import FullestRank, TimedBatch
+from tools.bench.align_shards import FullestRank, TimedBatch, on_a_device
 from tools.bench.layouts import DECODE, TimedLayer
 from tools.bench.sharing import alone, wait_for_all
 
@@ -21,11 +16,7 @@ _VARIANTS = ("ep", "ep-triton", "default", "fast")
 
 def time_decoding(rank: int, folder: Path, layouts: list[TimedLayer], lane: Lane) -> dict[str, Any]:
     layout, own = layouts[rank], folder / str(rank)
-    for name in VARIABLES:
-        os.environ.pop(name, None)
-    if layout.hides_humming:
-        configure.hide_humming()
-    with started(Job(layout.case, lane, in_turn=True), 0, own) as (_, device):
+    with on_a_device(layout, lane, own) as device:
         cases = {name: case for name, case in layout.variants().items() if name in _VARIANTS}
         ranks = {name: FullestRank(case, own / name, device) for name, case in cases.items()}
         for tokens in reversed(DECODE):  # which compiles, and grows vLLM's workspace

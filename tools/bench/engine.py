@@ -15,8 +15,8 @@ from moepad.harness import engine
 from moepad.harness.process.host import STOCK
 from moepad.shared import fix_log
 from moepad.shared.plan import ALIGN_SHARDS
-from moepad.shared.settings import ALIGN, VARIABLES
-from tools.bench.sharing import alone, kernel_name, wait_for_all
+from moepad.shared.settings import ALIGN
+from tools.bench.sharing import alone, forget_the_users_settings, kernel_name, wait_for_all
 
 REQUESTS = (1, 4, 16, 64)
 _WAYS = {"stock": STOCK, "fast": {ALIGN: "fast"}}
@@ -117,8 +117,7 @@ def time_engine(rank: int, folder: Path, runs: Sequence[str]) -> dict[str, Any]:
     from moepad.load_fix.decode import choice
 
     way = runs[rank]
-    for name in VARIABLES:
-        os.environ.pop(name, None)
+    forget_the_users_settings()
     os.environ.update(_WAYS[way], VLLM_DEEP_GEMM_WARMUP="skip")
     choose, seconds = choice.choose, [0.0]
 

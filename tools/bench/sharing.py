@@ -1,11 +1,19 @@
 """For the processes of a benchmark, which compile side by side and then time one at a time."""
 
 import fcntl
+import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from moepad.shared.settings import VARIABLES
+
+
+def forget_the_users_settings() -> None:
+    for name in VARIABLES:
+        os.environ.pop(name, None)
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.models import registry
 
 from moepad import cuda_fix, load_fix
 from moepad.guard.dry_run.outcome import lacks_a_device
 from moepad.guard.verdict import judge_built
+from moepad.harness.configure import inspect_models_here
 from moepad.harness.meta_build import build_model
 from moepad.harness.process.groups import describe_error
 from moepad.harness.turns import Turns
@@ -162,7 +162,7 @@ def _why_not_built(case: Json, folder: Path) -> str:
 
 def compare(only: str = "", census: str = "") -> Json:
     """`census` is a JSON list of models, each with a `name`, a `gpu` and a `config`."""
-    vars(registry)["_run_in_subprocess"] = lambda inspect_model: inspect_model()
+    inspect_models_here()
     cuda_fix.register()
     load_fix.register()
     cases = json.loads(Path(census).read_text()) if census else _own_cases()

@@ -5,7 +5,9 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moepad.harness.configure import inspect_models_here
 from moepad.harness.process.groups import describe_error
+from moepad.load_fix.reshard.features import draft_of
 from moepad.prove.whole.request import Source, WholeRequest
 from moepad.shared import admission, fix_log
 from moepad.shared.padded_heads import plans_of
@@ -37,11 +39,10 @@ def _folder(source: Source, scratch: Path) -> str:
 def real_config(request: WholeRequest, scratch: Path, parallel: dict[str, Any]) -> Any:
     """The VllmConfig that the operator's server would have, but for the `parallel` settings."""
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    inspect_models_here()
     settings = request.settings | parallel
     if request.draft:
         own = {"model": _folder(request.draft, scratch / "draft")}
@@ -65,8 +66,7 @@ def find(rank: int, scratch: Path, request: WholeRequest, on_trial: bool) -> Pad
     admission.this_process.assumed, found = on_trial, PaddedParts()
     try:
         config = real_config(request, scratch, request.parallel)
-        draft = getattr(config.speculative_config, "draft_model_config", None)
-        has_padded_heads = bool(plans_of(config.model_config) or plans_of(draft))
+        has_padded_heads = bool(plans_of(config.model_config) or plans_of(draft_of(config)))
         found = PaddedParts(has_padded_heads, "", admission.admitted_by(config.model_config))
         with meta_build.without_a_context():
             build.create_worker(config)
