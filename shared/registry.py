@@ -25,6 +25,7 @@ FIX_MODULES = {
     "gpt-oss-reload": "moepad.load_fix.gpt_oss_reload",
     "converted-shards": "moepad.load_fix.converted_shards",
     "lora-reload": "moepad.load_fix.lora_reload",
+    "pipeline-partial-sums": "moepad.load_fix.pipeline_partial_sums",
 }
 FIX_IDS = tuple(FIX_MODULES)
 # Ids of deleted fixes, which settings and commands go on accepting. docs/developing.md has

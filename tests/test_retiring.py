@@ -36,6 +36,8 @@ DEPLOYMENTS = {
     "sequence-parallel-row": "deepseek-v3 --gpu h200 --vllm 0.32.0 -tp 4 -dp 2 -ep --enforce-eager",
     "gpt-oss-reload": "gpt-oss-120b --gpu h100 --vllm 0.32.0",
     "lora-reload": "qwen3-235b --gpu h200 --vllm 0.32.0 -tp 4 --enable-lora",
+    "pipeline-partial-sums": "deepseek-v3 --gpu h200 --vllm 0.32.0 -tp 8 -pp 2 "
+    '--hf-overrides {"architectures":["DeepseekV32ForCausalLM"]}',
     "converted-shards": "qwen3-235b --gpu h200 --vllm 0.32.0 -dp 8 -ep --load-format sharded_state",
 }
 GPTQ = (

@@ -4,8 +4,10 @@ Each function looks at one layer of a built model. Its name is the finding's id 
 """
 
 import dis
+import os
 from typing import Any
 
+from moepad.shared import pipeline_stages
 from moepad.shared.architectures import SOFTPLUS_ROUTER_COUNTS
 from moepad.shared.fix import Fault, ModelBuild
 from moepad.shared.formats import (
@@ -143,6 +145,32 @@ def router_expert_count(build: ModelBuild, layer: Any) -> Fault | None:
     return Fault(detail, "Use a checkpoint with one of those numbers", "router-expert-count")
 
 
+def _shares_topk(module: Any) -> bool:
+    own = vars(module)  # an indexer that exists is a submodule, and is not among these
+    lacks_indexer = own.get("use_sparse") and own.get("indexer", True) is None
+    return bool(lacks_indexer or own.get("skip_topk") or own.get("skip_index_topk"))
+
+
+def pipeline_shared_topk(build: ModelBuild, layer: Any) -> Fault | None:
+    """A vLLM that sends the top-k on has a further tensor between its stages."""
+    stages = build.config.parallel_config.pipeline_parallel_size
+    stage = pipeline_stages.stage_of(build.model) if stages > 1 else None
+    if stage is None or not stage.start_layer:
+        return None
+    modules = stage.layers.modules()
+    first = next((x for x in modules if _shares_topk(x) or getattr(x, "indexer", None)), None)
+    if first is None or not any(map(_shares_topk, first.modules())):
+        return None
+    if pipeline_stages.received_by(stage) - {"hidden_states", "residual"}:
+        return None
+    count, partition = len(stage.layers), os.environ.get(pipeline_stages.PARTITION, "")
+    sharing = pipeline_stages.sharing_layers(build.model_config.hf_text_config.to_dict(), count)
+    cure = pipeline_stages.cure(
+        sharing, count, pipeline_stages.first_layers(count, stages, partition)
+    )
+    return Fault(pipeline_stages.fault(stage.start_layer), cure, pipeline_stages.FINDING)
+
+
 HAZARDS = (
     shard_overflow,
     loader_ignores_padding,
@@ -152,4 +180,5 @@ HAZARDS = (
     router_weights_twice,
     fp8_blocks_at_load,
     router_expert_count,
+    pipeline_shared_topk,
 )

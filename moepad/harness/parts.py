@@ -19,6 +19,7 @@ Part = Literal[
     "gpt-oss's sinks",
     "adapted projection",
     "adapted experts",
+    "pipeline stages",
 ]
 
 GPT_OSS = {
@@ -101,4 +102,5 @@ CONFIGS: dict[Part, dict[str, Any]] = {
     "gpt-oss's sinks": _SMALL_GPT_OSS,
     "adapted projection": _MODEL | _FOUR_HEADS,
     "adapted experts": _DEEPSEEK,
+    "pipeline stages": _DEEPSEEK,
 }

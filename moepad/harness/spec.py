@@ -57,6 +57,8 @@ class Case:
     """Fixes that would mend the layout first, and so are turned off."""
     tp: int = 1
     dp: int = 1
+    pp: int = 1
+    """Only for a `part`."""
     ep: bool = False
     batches: tuple[tuple[int, ...], ...] = ((5,),)
     """The tokens of each DP rank, call by call."""
@@ -83,7 +85,7 @@ class Case:
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.dp
+        return self.tp * self.dp * self.pp
 
     @property
     def in_vllm(self) -> bool:

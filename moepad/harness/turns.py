@@ -5,7 +5,7 @@ for one that has not run yet. So a call is repeated. Each round records what eve
 first collective whose result is not yet known, and later rounds get that result.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -109,27 +109,38 @@ class _Group(parallel_state.GroupCoordinator):  # type: ignore[misc]
         self.cpu_group = self.device_group = torch.distributed.ProcessGroup(
             torch._C._distributed_c10d.HashStore(), self.rank_in_group, self.world_size
         )
-        self.use_custom_op_call, self.mq_broadcaster = False, None
+        self.use_custom_op_call = self.use_cpu_custom_send_recv = False
+        self.mq_broadcaster = None
         self.device_communicator = _Communicator(self, rounds)
 
 
 class Turns:
-    """Ranks are numbered as in vLLM: DP outermost, then PCP, then TP."""
+    """Ranks are numbered as in vLLM: DP outermost, then PP, then PCP, then TP."""
 
     def __init__(
-        self, config: Any, device: torch.device, tp: int = 1, dp: int = 1, pcp: int = 1
+        self,
+        config: Any,
+        device: torch.device,
+        tp: int = 1,
+        dp: int = 1,
+        pcp: int = 1,
+        pp: int = 1,
     ) -> None:
-        self._config, self._rounds, self.count = config, _Rounds(), dp * pcp * tp
+        self._config, self._rounds, self.count = config, _Rounds(), dp * pp * pcp * tp
         self._groups: list[dict[str, Any]] = []
         self._layers: list[tuple[dict[str, Any], list[str]]] = [({}, []) for _ in range(self.count)]
-        grid = torch.arange(self.count, device="cpu").view(dp, pcp, tp)
-        for rank, (d, c, t) in enumerate((grid >= 0).nonzero().tolist()):
-            members = {"_WORLD": grid, "_EP": grid, "_DP": grid[:, c, t], "_PCP": grid[d, :, t]}
-            members |= {
-                "_TP": grid[d, c],
-                "_ETP": grid[d, c],
-                "_PP": grid[d, c, t],
-                "_DCP": grid[d, c, t],
+        grid = torch.arange(self.count, device="cpu").view(dp, pp, pcp, tp)
+        self._stages: list[list[int]] = grid.transpose(0, 1).flatten(1).tolist()
+        for rank, (d, p, c, t) in enumerate((grid >= 0).nonzero().tolist()):
+            members = {
+                "_WORLD": grid,
+                "_EP": grid[:, p],
+                "_DP": grid[:, p, c, t],
+                "_PP": grid[d, :, c, t],
+                "_PCP": grid[d, p, :, t],
+                "_TP": grid[d, p, c],
+                "_ETP": grid[d, p, c],
+                "_DCP": grid[d, p, c, t],
             }
             self._groups.append(
                 {
@@ -153,19 +164,26 @@ class Turns:
         finally:
             vars(parallel_state).update(before)
 
-    def each(self, work: Callable[[int], T]) -> list[T]:
+    def _on(self, ranks: Iterable[int], work: Callable[[int], T]) -> list[T]:
         results = []
-        for rank in range(self.count):
+        for rank in ranks:
             with self.rank(rank):
                 results.append(work(rank))
         return results
 
-    def together(self, work: Callable[[int], T]) -> list[T]:
+    def each(self, work: Callable[[int], T]) -> list[T]:
+        return self._on(range(self.count), work)
+
+    def _in_rounds(self, ranks: list[int], work: Callable[[int], T]) -> list[T]:
         rounds = self._rounds
         rounds.known = []
         while True:
             rounds.next = {}
-            results = self.each(work)
+            results = self._on(ranks, work)
             if not rounds.next:
                 return results
             rounds.known.append(rounds.next)
+
+    def together(self, work: Callable[[int], T]) -> list[T]:
+        """One pipeline stage after the other. The results are those of the last."""
+        return [self._in_rounds(ranks, work) for ranks in self._stages][-1]

@@ -265,6 +265,10 @@ CASES = (
              probe=True),
     at_tp3("lora-experts-reload", "lora-reload", part="adapted experts", tp=1, lora=True,
            reload=True, faults=("wrong", "error"), error="KeyError", probe=True),
+    silently("stages-tp2-pp2", "pipeline-partial-sums", part="pipeline stages", tp=2, pp=2,
+             probe=True),
+    at_tp3("control-stages-pp2", "pipeline-partial-sums", part="pipeline stages", tp=1, pp=2,
+           faults=(), control=True),
 
     saved("saved-bf16-cutlass", experts=EIGHT, backend=CUTLASS, probe=True),
     saved("saved-fp8-block-cutlass", experts=replace(EIGHT, quant="fp8-block"), backend=CUTLASS),

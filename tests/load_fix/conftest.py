@@ -175,6 +175,21 @@ class Engines:
         whole = WholeProof(self.host, request, 500, env=env, engine=engine)
         return prove_on(whole, command, worker="rank_prove:work")
 
+    def stages_beside_one_rank(self, folder, tp, env):
+        """How far the decoded logprobs of two pipeline stages are from those of one rank, and the
+        fixes that acted. For models that Transformers cannot run."""
+
+        def answers(ranks, env=None, **settings):
+            arguments = (folder / "model", ranks, free_port(), settings, None)
+            return self._run("serve", *arguments, ranks=ranks, env=env)[0].value
+
+        staged, effects, _ = answers(2 * tp, env, pipeline_parallel_size=2)
+        pairs = zip(answers(1)[0], staged, strict=True)
+        # The first token of each: in BF16 the two may go on with other tokens.
+        distance = max(abs(x[-NEW] - y[-NEW]) for (_, x), (_, y) in pairs)
+        print(f"{folder.name} at TP{tp} x PP2 {env}: worst {distance:.4f}")
+        return distance, effects
+
     def serve(self, folder, ranks, model=None, then=None, env=None, **settings):
         """`ranks` counts the processes: TP times any sizes of DP and PP."""
         arguments = (model or folder / "model", ranks, free_port(), settings, then)

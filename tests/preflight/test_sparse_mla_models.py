@@ -52,3 +52,39 @@ def test_kda_heads_come_in_eights_and_the_tower_is_replicated(ranks, heads, tmp_
 @pytest.mark.parametrize("ranks", [4, 16])
 def test_heads_that_stock_runs_stay_as_they_are(config, ranks, tmp_path):
     assert not mended(config, ranks, tmp_path).keys() & {"pad-heads", "pad-mamba-heads"}
+
+
+GLM_5_2 = GLM_5 | {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+
+
+def errors(config, line, folder):
+    (folder / "config.json").write_text(json.dumps(config))
+    gpu, release, *flags = line.split()
+    report = check(folder, flags, gpu=f"{gpu} 1024GB", vllm=release, env={})
+    return {f.id: f for f in report.findings if f.id.startswith("pipeline")}
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("h200 0.32.0 -tp 8 -pp 2", True),
+        ("h200 0.32.0 -tp 8", False),
+        ("h200 0.32.0 -pp 8", False),
+        ("h200 0.28.0 -tp 8 -pp 2", False),
+        ("h200 0.34.0 -tp 8 -pp 2", False),
+        ("mi355x 0.30.0 -tp 8 -pp 2", False),
+        ("mi355x 0.31.0 -tp 8 -pp 2", True),
+    ],
+)
+def test_partial_sums_between_stages_are_mended(line, found, tmp_path):
+    handled = {name: each.handled for name, each in errors(GLM_5, line, tmp_path).items()}
+    assert handled == ({"pipeline-partial-sums": True} if found else {})
+
+
+@pytest.mark.parametrize(("stages", "partition"), [(2, "38,40"), (4, "18,20,20,20")])
+def test_a_stage_without_an_indexer_gets_a_partition_that_works(stages, partition, tmp_path):
+    line = f"h200 0.32.0 -pp {stages}"
+    [finding] = errors(GLM_5_2, line, tmp_path).values()
+    assert not finding.handled and f"Set VLLM_PP_LAYER_PARTITION={partition}" in finding.detail
+    assert not errors(GLM_5_2, f"{line} VLLM_PP_LAYER_PARTITION={partition}", tmp_path)
+    assert not errors(GLM_5_2, line.replace("0.32", "0.34"), tmp_path)

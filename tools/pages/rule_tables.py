@@ -50,7 +50,7 @@ def lines() -> Iterator[str]:
         )
         yield from _table(title, "Weights | Backends | Only if | Hidden | Intermediate", rows)
     yield "\n## Findings\n\nEach links its report or source. A bold id has a fix of that name."
-    by_name = (*model_faults.WITH_A_FIX, model_faults.router_expert_count, *HAZARDS)
+    by_name = (*model_faults.WITH_A_FIX, *model_faults.WITHOUT_A_FIX, *HAZARDS)
     rules = FAULTS | {rule.__name__.replace("_", "-"): rule for rule in by_name}
     described = {name: inspect.getdoc(rule) for name, rule in rules.items()}
     described |= WHEN | shares.WHEN | w4a8.WHEN | {fit.DOES_NOT_FIT: fit.WHEN}

@@ -35,3 +35,14 @@ def mamba(mixer: Any, states: torch.Tensor) -> Any:
         state = state * kept + (steps[t] * x[t])[..., None] * b[t, :, None]
         output[t] += (state @ c[t, ..., None])[..., 0]
     return mixer.out_proj(mixer.norm(output.flatten(1).to(states), gate))[0]
+
+
+class NoAttention(torch.nn.Module):
+    """In place of a layer's whole attention, which then adds nothing."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    @stand_in(labels.NO_ATTENTION)
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+        return torch.zeros_like(hidden_states)

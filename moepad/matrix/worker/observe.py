@@ -177,7 +177,7 @@ def observe(rank: int, folder: Path, job: Job) -> Observation:
 def expected(rank: int, folder: Path, job: Job) -> dict[tuple[int, int], Any]:
     """The reference's output for each (batch, DP rank)."""
     if job.case.part:
-        plain, seen = replace(job.case, tp=1, dp=1, ep=False, reload=False), Observation()
+        plain, seen = replace(job.case, tp=1, dp=1, pp=1, ep=False, reload=False), Observation()
         try:
             return {(0, 0): _run_part(plain, folder, seen)}
         except Exception as error:

@@ -16,7 +16,7 @@ from moepad.harness.spec import Case
 from moepad.harness.turns import Turns
 from moepad.matrix.job import Observation
 from moepad.matrix.standins import mixers, triton_experts
-from moepad.matrix.worker import blocks
+from moepad.matrix.worker import blocks, stages
 from moepad.shared.formats import FLOAT
 from moepad.shared.layers import logical_intermediate, routed_layers
 
@@ -144,6 +144,7 @@ _SUBJECTS: dict[parts.Part, _Subject] = {
     "gpt-oss's sinks": _Subject(_sinks, load=_load_sinks),
     "adapted projection": _Subject(_itself, blocks.AdaptedProjection),
     "adapted experts": _Subject(_expert_rows, routes=True, load=_load_experts_by_name),
+    "pipeline stages": _Subject(stages.run, stages.build, routes=True),
 }
 
 
@@ -155,14 +156,18 @@ def _built(case: Case, part: parts.Part, folder: Path) -> tuple[Any, Turns, list
     config = configure.vllm_config(
         configure.model_config(folder, dtype="bfloat16"),
         configure.parallel_config(
-            case.tp, case.dp, case.ep, all2all_backend="allgather_reducescatter"
+            case.tp,
+            case.dp,
+            case.ep,
+            all2all_backend="allgather_reducescatter",
+            pipeline_parallel_size=case.pp,
         ),
         "triton",
         blocks.LORA_RANK if case.lora else 0,
         compilation_config=CompilationConfig(custom_ops=["none"]),
     )
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        turns = Turns(config, _CPU, case.tp, case.dp)
+        turns = Turns(config, _CPU, case.tp, case.dp, pp=case.pp)
         return config, turns, turns.each(lambda _: _SUBJECTS[part].build(config))
 
 
@@ -172,7 +177,7 @@ def _load(model: Any, whole: Any, vocab: int) -> None:
 
     own = dict(model.named_parameters())
     for name, like in whole.named_parameters():
-        if ".routed_experts." not in name:
+        if ".routed_experts." not in name and name in own:
             rows = vocab if "embed_tokens" in name or "lm_head" in name else len(like)
             tensor = _seeded(name, rows, *like.shape[1:])
             getattr(own[name], "weight_loader", default_weight_loader)(own[name], tensor)
@@ -208,7 +213,7 @@ def _load_subject(case: Case, subject: _Subject, model: Any, config: Any) -> Non
 
 
 def run(case: Case, folder: Path, seen: Observation) -> Any:
-    """The first rank's output, as a float32 NumPy array. Every DP rank gets the same tokens."""
+    """The last stage's first output, as a float32 NumPy array. All DP ranks get the same tokens."""
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import get_forward_context, set_forward_context
     from vllm.v1.worker.workspace import init_workspace_manager
@@ -217,7 +222,7 @@ def run(case: Case, folder: Path, seen: Observation) -> Any:
     subject = _SUBJECTS[case.part]
     triton_experts.install()
     init_workspace_manager(_CPU)
-    [whole] = _built(replace(case, tp=1, dp=1, ep=False), case.part, folder)[2]
+    [whole] = _built(replace(case, tp=1, dp=1, pp=1, ep=False), case.part, folder)[2]
     seen.stage = "build"
     config, turns, models = _built(case, case.part, folder)
     with set_current_vllm_config(config):

@@ -13,6 +13,7 @@ from moepad.preflight.names import Method, Routing, Storage
 from moepad.preflight.releases import Span
 from moepad.preflight.rules.around import head_plans
 from moepad.preflight.rules.deployment import Deployment
+from moepad.shared import pipeline_stages
 from moepad.shared.architectures import (
     ALWAYS_FUSED_HIDDEN,
     SOFTPLUS_ROUTER_COUNTS,
@@ -35,6 +36,7 @@ _GUESS_FROM_ROWS = (
     (("Qwen3Next", "Qwen3_5Moe", "InternS2Preview"), Span(26, 27)),
 )
 _QK_NORM_MULTIPLE = 256
+_DEEPSEEK_V32 = ("DeepseekV32", "GlmMoeDsa", "Dots3Note")
 
 
 def sequence_parallel_row(d: Deployment) -> PredictedFault | None:
@@ -131,6 +133,35 @@ def lora_reload(d: Deployment) -> PredictedFault | None:
     return ON_RELOAD if d.serve.lora else None
 
 
+def pipeline_partial_sums(d: Deployment) -> PredictedFault | None:
+    """Error under TP and PP together, through 0.33: DeepSeek-V3.2 and GLM-5 from 0.29, or from 0.31
+    on AMD."""
+    has_fault = d.release in Span(31 if d.gpu.rocm else 29, 33)
+    if not (has_fault and d.model.around.architecture.startswith(_DEEPSEEK_V32)):
+        return None
+    detail = "a pipeline stage gets slices of the TP ranks' partial sums in place of their sum"
+    return PredictedFault("error", detail) if d.layout.tp > 1 and d.layout.pp > 1 else None
+
+
+def pipeline_shared_topk(d: Deployment) -> Finding | None:
+    """Error through 0.33: a pipeline stage starts on a layer that takes an earlier one's top-k
+    tokens, as three in four of GLM-5.2's do."""
+    around, partition = d.model.around, d.serve.env.get(pipeline_stages.PARTITION, "")
+    if d.release > 33 or not around.architecture.startswith((*_DEEPSEEK_V32, "HYV4")):
+        return None
+    firsts = pipeline_stages.first_layers(around.layers, d.layout.pp, partition)
+    if not (wrong := around.sharing_topk.intersection(firsts)):
+        return None
+    cure = pipeline_stages.cure(around.sharing_topk, around.layers, firsts)
+    return Finding(
+        pipeline_stages.FINDING,
+        "error",
+        f"{pipeline_stages.fault(min(wrong))}. {cure}",
+        "wrong text with no error",
+        f"{VLLM}/blob/main/vllm/models/deepseek_v32/nvidia/model.py",
+    )
+
+
 def router_expert_count(d: Deployment) -> Finding | None:
     """Error: DeepSeek-V4's router has no kernel for this number of experts."""
     if d.model.routing is not Routing.DEEPSEEK_V4 or d.model.experts in SOFTPLUS_ROUTER_COUNTS:
@@ -158,7 +189,9 @@ WITH_A_FIX = (
     gpt_oss_reload,
     lora_slice,
     lora_reload,
+    pipeline_partial_sums,
 )
+WITHOUT_A_FIX = (router_expert_count, pipeline_shared_topk)
 
 
 def model_findings(d: Deployment) -> Iterator[Finding]:
@@ -167,5 +200,4 @@ def model_findings(d: Deployment) -> Iterator[Finding]:
             yield of_a_fix(
                 rule.__name__.replace("_", "-"), fault.severity, fault.detail, d.serve.env
             )
-    if finding := router_expert_count(d):
-        yield finding
+    yield from filter(None, (rule(d) for rule in WITHOUT_A_FIX))

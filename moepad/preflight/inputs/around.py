@@ -16,6 +16,7 @@ from moepad.shared.linear_formats import (
     linear_format,
     mean_bits,
 )
+from moepad.shared.pipeline_stages import sharing_layers
 
 _HEAD_SIZES = (
     (("qwen3_next", "qwen3_5", "gemma4"), 256),
@@ -51,6 +52,8 @@ class Around(NamedTuple):
     """The model type, and the sizes of its vision tower."""
     layers: int = 0
     own: OwnLayers = OwnLayers()
+    sharing_topk: frozenset[int] = frozenset()
+    """The layers of sparse attention that have no indexer of their own."""
 
     def quantised_at_load(self, quantization: str) -> "Around":
         """The same, with the groups that quantising at load gives the heads' projections. They
@@ -117,6 +120,15 @@ def _mlp(outer: Json, text: Json, part: LinearPart, size: int, layers: int) -> M
     return Mlp(size if layers else 0, layers, format)
 
 
+def _sharing_topk(text: Json, layers: int) -> frozenset[int]:
+    for key in ("index_topk_freq", "index_skip_topk_offset"):
+        number(text, key, default=0, least=0)
+    items(text, "indexer_types")
+    if not isinstance(text.get("index_topk_pattern"), str):
+        items(text, "index_topk_pattern")
+    return sharing_layers(text, layers)
+
+
 def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: int) -> Around:
     name, known = _architecture(outer, text)
     dense_layers = _layer_counts(text, layers).get("dense", layers - moe_layers)
@@ -142,4 +154,5 @@ def read_around(outer: Json, text: Json, layers: int, moe_layers: int, shared: i
         (word(outer, "model_type"), tower),
         layers,
         read_own_layers(outer, text, moe_layers),
+        _sharing_topk(text, layers),
     )

@@ -20,7 +20,9 @@ from moepad.shared.errors import BadInputError
 from moepad.shared.settings import Settings
 
 # The variables whose values the rules read.
-_MATTERS = re.compile(r"VLLM_.*(MOE|AITER|DEEP_GEMM|MARLIN|DP_SIZE|PLUGINS|INVARIANT|QUANT).*")
+_MATTERS = re.compile(
+    r"VLLM_.*(MOE|AITER|DEEP_GEMM|MARLIN|DP_SIZE|PLUGINS|INVARIANT|QUANT|LAYER_PARTITION).*"
+)
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
 
 
