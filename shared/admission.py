@@ -25,6 +25,11 @@ _OTHER_FLAGS = (
 )
 
 
+class _Mark(str):
+    """A copy or a pickle of a config keeps this type. A config.json that was saved with a mark, and
+    may have come from another install, gives plain text."""
+
+
 @dataclass
 class _ThisProcess:
     assumed: bool | None = None
@@ -55,7 +60,7 @@ def _has_passed(config: Any) -> bool:
 def admitted_by(model: Any) -> Path | None:
     """Given a ModelConfig, the file of the pass that it is padded under."""
     mark = vars(model.hf_text_config).get(_MARK)
-    return Path(mark) if mark else None
+    return Path(mark) if isinstance(mark, _Mark) else None
 
 
 def admit_if_proved(config: Any, models: list[Any], is_needed: bool) -> None:
@@ -67,7 +72,7 @@ def admit_if_proved(config: Any, models: list[Any], is_needed: bool) -> None:
             this_process.prove_now(config)
             passed = _has_passed(config)
     if passed:
-        mark = str(_pass_of(config))
+        mark = _Mark(_pass_of(config))
         for model in models:
             setattr(model.hf_text_config, _MARK, mark)
 

@@ -114,7 +114,13 @@ def _admit(config: Any, models: list[Any]) -> None:
         return
     misfits = any(_heads_misfit(model, ranks) for model in models)
     misfits |= bool(hidden_size_misfit(target.architecture, target.get_hidden_size(), ranks))
-    admission.admit_if_proved(config, models, misfits)
+    was_padded = [model for model in models if padded_heads.plans_of(model) and not _known(model)]
+    admission.admit_if_proved(config, models, misfits or bool(was_padded))
+    if was_padded and not admission.admitted_by(target):
+        raise fix_log.RefusedError(
+            f"moepad: {PAD_HEADS}: this config of {was_padded[0].architecture} was saved by an "
+            "engine that had padded its heads. Use the checkpoint's own config.json."
+        )
     if admission.admitted_by(target) and config.lora_config:
         name = next(model.architecture for model in models if not _listed(model))
         reason = f"{name} is padded on the strength of a proof that loads no adapter"

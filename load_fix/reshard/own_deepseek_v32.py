@@ -5,11 +5,21 @@ between. So the draft would get one rank's part of them. Here it gets their sum,
 all-reduce each. The model's own output does not pass through this.
 """
 
+import functools
 import sys
 from typing import Any
 
 from moepad.shared.fix import Function, Patch
+from moepad.shared.fix_log import logger
 from moepad.shared.padded_heads import padded_heads
+
+
+@functools.cache
+def _warn_of_partial_states() -> None:
+    logger.warning(
+        "moepad: the model gives its draft other hidden states than it named, so they are not "
+        "summed over the TP ranks. The output is right, but fewer drafted tokens may be accepted."
+    )
 
 
 def _complete_hidden_states(model: Any) -> None:
@@ -27,9 +37,12 @@ def _complete_hidden_states(model: Any) -> None:
 
     def replace(_: Any, __: Any, output: Any) -> Any:
         complete, found[:] = list(found), []
-        if isinstance(output, tuple) and len(output[1]) == len(complete):
-            return output[0], complete
-        return output
+        if not isinstance(output, tuple):
+            return output
+        if len(output[1]) != len(complete):
+            _warn_of_partial_states()
+            return output
+        return output[0], complete
 
     for layer in model.layers[model.start_layer : model.end_layer]:
         layer.register_forward_pre_hook(take)

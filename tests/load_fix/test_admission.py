@@ -7,9 +7,13 @@ import shutil
 import pytest
 
 from moepad.prove.results import WHOLE
+from moepad.shared.head_plan import HeadPlan, Mixer
+from moepad.shared.padded_heads import KEY, PaddedHeads
 from moepad.shared.settings import ALIGN
 
 pytestmark = pytest.mark.gpu
+_PLAN = HeadPlan(Mixer.ATTENTION, "", groups=4, heads=8, ranks=3, parts=1, unit=1, slots=2)
+PADDED_FOR_TP3 = {KEY: PaddedHeads([_PLAN], {}).as_json()}
 
 
 def refusal(engines, folder, env, ranks=3, **settings):
@@ -52,3 +56,11 @@ def test_a_config_whose_padding_is_not_right_is_not_admitted(engines, tmp_path):
     whole = proof.plugin.by_name()[WHOLE]
     assert (proof.exit_code, proof.admitted, whole.stage) == (1, False, "run"), whole.detail
     assert not list(tmp_path.glob("cache/moepad/*/*"))
+
+
+@pytest.mark.parametrize("keys", [{}, PADDED_FOR_TP3], ids=["a mark", "padded heads too"])
+def test_a_config_that_an_admitted_engine_saved_admits_nothing(engines, tmp_path, keys):
+    saved = {"moepad_admitted_by": str(tmp_path), **keys}
+    folder, env = engines.checkpoint("phi-3"), {"VLLM_CACHE_ROOT": str(tmp_path)}
+    words = "Use the checkpoint's own" if keys else "It is padded once this has passed here"
+    assert words in refusal(engines, folder, env, hf_overrides=saved)
