@@ -34,7 +34,7 @@ def _by_pair(experts: Matrices, way: Way, x: Tensor, shares: Tensor, ids: Tensor
     )  # fmt: skip
     by_pair.down[triton.cdiv(hidden, way.down.rows), tokens](
         inner, ids, experts.expert_map, shares, w2.weights, w2.scales, out, TOP_K=top_k,
-        SLOTS=triton.next_power_of_2(top_k), **sizes, **_options(w2, way.down, experts.live),
+        **sizes, **_options(w2, way.down, top_k * experts.live),
     )  # fmt: skip
     return out
 
@@ -83,7 +83,7 @@ def _by_expert(experts: Matrices, way: Way, x: Tensor, shares: Tensor, ids: Tens
 def _on_marlin(experts: Matrices, way: Way, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
     def options(matrix: Matrix, tile: ProgramTile) -> dict[str, int]:
         groups = 16 * matrix.weights.shape[1] // matrix.block[1]
-        own = {"GROUPS": groups, "TILES": tile.columns // 16, "num_warps": tile.warps}
+        own = {"GROUPS": groups, "TWINS": tile.columns // 4, "num_warps": tile.warps}
         return own | {"HIDDEN": hidden, "WIDTH": width, "TOP_K": top_k}
 
     w13, w2, (tokens, top_k), hidden = experts.w13, experts.w2, ids.shape, x.shape[1]
@@ -95,7 +95,7 @@ def _on_marlin(experts: Matrices, way: Way, x: Tensor, shares: Tensor, ids: Tens
     )  # fmt: skip
     marlin.down[hidden // 8, tokens](
         inner, ids, experts.expert_map, shares, w2.weights, w2.scales, w2.zeros, out,
-        LIVE_TILES=triton.cdiv(experts.live, 16), **options(w2, way.down),
+        LIVE_TWINS=4 * triton.cdiv(experts.live, 16), **options(w2, way.down),
     )  # fmt: skip
     return out
 

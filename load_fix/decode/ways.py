@@ -34,7 +34,7 @@ class Way(NamedTuple):
 TILES: dict[Kernels, dict[str, tuple[ProgramTile, ...]]] = {
     Kernels.BY_PAIR: {
         "gate_up": (ProgramTile(4, 2048, 8), ProgramTile(8, 2048, 8)),
-        "down": (ProgramTile(8, 256, 4), ProgramTile(16, 256, 8)),
+        "down": (ProgramTile(8, 1024, 4), ProgramTile(16, 1024, 4)),
     },
     Kernels.BY_EXPERT: {
         "gate_up": tuple(ProgramTile(rows, 128, 4, n) for rows, n in ((32, 4), (32, 6), (64, 4))),
