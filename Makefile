@@ -42,6 +42,11 @@ hunt: $(VENV)/.ready
 ifeq ($(LANE),mi355x)
 bench:
 	$(PYTHON) -m tools.bench --lane mi355x $(ARGS)
+else ifdef ONLY
+bench: $(VENV)/.ready
+	$(BIN)/python -m tools.bench --only $(ONLY) --save reports/bench.json $(ARGS)
+	$(BIN)/python -m tools.bench.store reports/bench.json
+	$(MAKE) docs
 else
 bench: $(VENV)/.ready $(UPSTREAM)/.ready
 	$(BIN)/python -m tools.bench --upstream $(UPSTREAM)/bin/python $(LANE:%=--lane %) \

@@ -8,8 +8,9 @@ import pytest
 
 from moepad.harness.lanes import Lane
 from moepad.harness.process.groups import Group
+from moepad.shared.errors import UndeterminedError
 from tools import RESULTS, ROOT
-from tools.bench import commands, decode_tables, plan, speed, store
+from tools.bench import commands, decode_tables, plan, speed, store, tables
 from tools.bench.layouts import DECODE, DECODED, LAYOUTS, TOKENS, TimedLayer
 from tools.pages import benchmark, speed_chart
 
@@ -63,6 +64,24 @@ def test_a_run_is_compared_with_the_stored_one_layer_by_layer(run):
     assert store.drift(run, later).endswith("95% within 0.0%, and all within 25.0%.")
 
 
+def test_a_part_joins_the_stored_run_only_from_the_same_card_and_libraries(run):
+    part = {key: run[key] for key in ("device", "versions")} | {"engines": ["new"]}
+    assert store.kept(run, part) == run | {"engines": ["new"]}
+    assert store.kept(run, part | {"device": "NVIDIA H100 (sm_90)"}) is None
+    assert store.kept(run, part | {"versions": run["versions"] | {"flashinfer": None}}) is None
+
+
+@pytest.mark.parametrize(("part", "words"), [("decoding", "One layer"), ("engines", "A whole")])
+def test_a_part_of_a_run_has_its_own_tables(run, part, words):
+    own = {key: run[key] for key in ("device", "versions", part)}
+    assert re.findall("## (One layer|A whole)", "".join(tables.lines(own))) == [words]
+
+
+def test_a_part_is_refused_on_a_card_that_cannot_hold_it():
+    with pytest.raises(UndeterminedError, match="engines cannot be timed"):
+        plan.on_real_kernels(Lane("native", chip="sm_86"), ["engines"])
+
+
 def test_the_chart_is_that_of_the_stored_run(run, tmp_path):
     def lines(file):
         """How each line rises, whatever room the fonts here leave it."""
@@ -85,6 +104,19 @@ def test_a_loss_with_either_routing_ends_the_advice(run):
     times = next(each for each in entries if each["marlin"] and each["acts"])["uniform_us"]["2"]
     times["fast"] = 1.04 * times["default"]
     assert advised()[0].startswith("1 and 4 to")
+
+
+def test_ep_is_advised_over_fast_only_where_it_beat_the_decode_kernel(run):
+    def advised():
+        return [w.wins_at for w in benchmark.wins(run) if w[:4] == ("int4", "MARLIN", "fast", "ep")]
+
+    for entry in (each for each in run["alignment"] if each["marlin"]):
+        entry["us"]["1"]["ep"] = entry["uniform_us"]["1"]["ep"] = 10
+    [decoded] = (each["us"]["1"] for each in run["decoding"] if each["marlin"])
+    decoded["fast"] = 20
+    assert advised()[0].startswith("1 and")
+    decoded["fast"] = 5
+    assert not advised()[0].startswith("1 and")
 
 
 @pytest.mark.needs_vllm

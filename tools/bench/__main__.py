@@ -22,12 +22,16 @@ def main() -> int:
         help="an interpreter with moepad and a vLLM of 0.33 or later",
     )
     add("--counts-only", action="store_true", help="count memory, and time nothing")
+    add("--only", nargs="+", choices=plan.ON_REAL_KERNELS, help="time only these, on an NVIDIA GPU")
     add("--json", action="store_true")
     add("--save", type=Path, metavar="FILE", help="write the JSON there too")
     args = parser.parse_args()
     try:
         lane = find_lane(args.lane)
-        found = plan.benchmark(lane, max(args.pairs, 2), args.upstream, args.counts_only)
+        if args.only:
+            found = plan.on_real_kernels(lane, args.only)
+        else:
+            found = plan.benchmark(lane, max(args.pairs, 2), args.upstream, args.counts_only)
     except CommandError as error:
         print(f"tools.bench: {error}", file=sys.stderr)
         return error.exit_code

@@ -17,7 +17,9 @@ class Decoded:
 
     def __init__(self, entry: Entry, run: Entry) -> None:
         self.own = Timed(entry | {"acts": True})
-        others = (each for each in map(Timed, run["alignment"]) if each.title == self.own.title)
+        others = (
+            each for each in map(Timed, run.get("alignment", ())) if each.title == self.own.title
+        )
         self._both = [self.own, *others]
 
     def ours(self, tokens: int) -> float:
@@ -60,7 +62,7 @@ def _profile_rows(run: Entry) -> Iterator[tuple[str, ...]]:
     yield "All kernels", str(sum(stock.values())), str(sum(fast.values()))
 
 
-def tables(run: Entry) -> Iterator[str]:
+def _engine_tables(run: Entry) -> Iterator[str]:
     yield from table(
         f"A whole engine: tokens a second of {run['engines'][0]['model']} in block FP8",
         "Requests at once | Stock | `fast` | Times as fast",
@@ -71,12 +73,22 @@ def tables(run: Entry) -> Iterator[str]:
         "Kernel | Stock | `fast`",
         _profile_rows(run),
     )
+
+
+def _layer_table(run: Entry) -> Iterator[str]:
     yield from table(
         f"One layer with the decode kernel, at {' / '.join(map(str, DECODE))} tokens",
         "Layer | The best stock time, µs | `fast`, µs | Times as fast at 1 | From 1 to 64 | "
         "Over TP, at worst | Start-up",
         map(_layer_row, layers(run)),
     )
+
+
+def tables(run: Entry) -> Iterator[str]:
+    if "engines" in run:
+        yield from _engine_tables(run)
+    if "decoding" in run:
+        yield from _layer_table(run)
 
 
 def headline(run: Entry) -> Iterator[str]:

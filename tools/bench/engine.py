@@ -20,7 +20,7 @@ from tools.bench.sharing import alone, forget_the_users_settings, kernel_name, w
 
 REQUESTS = (1, 4, 16, 64)
 _WAYS = {"stock": STOCK, "fast": {ALIGN: "fast"}}
-_PROMPT, _FIRST, _TIMED, _PROFILED, _ROUNDS = 128, 4, 124, 32, 3
+_PROMPT, _UNTIMED, _TIMED, _PROFILED, _ROUNDS = 128, 8, 200, 32, 5
 _FP8_SPREAD = 64.0
 
 
@@ -62,21 +62,25 @@ def _seed_weights(_: Any, model: Any, model_config: Any) -> None:
             tensor.data.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * size)
 
 
-def _seconds(llm: Any, requests: int, tokens: int) -> float:
+def _step_ends(llm: Any, requests: int, tokens: int) -> list[float]:
+    """Generates for so many requests at once, and gives the clock after each step."""
     from vllm import SamplingParams
 
     prompts = torch.randint(10_000, (requests, _PROMPT), generator=torch.Generator().manual_seed(0))
-    given = [{"prompt_token_ids": each} for each in prompts.tolist()]
     sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-    start = time.perf_counter()
-    llm.generate(given, sampling, use_tqdm=False)
-    return time.perf_counter() - start
+    for number, prompt in enumerate(prompts.tolist()):
+        llm.llm_engine.add_request(str(number), {"prompt_token_ids": prompt}, sampling)
+    ends = []
+    while llm.llm_engine.has_unfinished_requests():
+        if llm.llm_engine.step():
+            ends.append(time.perf_counter())
+    return ends
 
 
 def _tokens_a_second(llm: Any, requests: int) -> float:
-    """The difference of two runs leaves the prefill out."""
-    longer, shorter = (_seconds(llm, requests, _FIRST + more) for more in (_TIMED, 0))
-    return requests * _TIMED / (longer - shorter)
+    """Of the steps in the middle, in which every request decodes."""
+    ends = _step_ends(llm, requests, _TIMED + 2 * _UNTIMED)
+    return requests * _TIMED / (ends[_UNTIMED + _TIMED] - ends[_UNTIMED])
 
 
 def _profile(llm: Any) -> dict[str, float]:
@@ -84,7 +88,7 @@ def _profile(llm: Any) -> dict[str, float]:
     spent: Counter[str] = Counter()
     for sign, tokens in ((-1, 1), (1, 1 + _PROFILED)):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            _seconds(llm, 1, tokens)
+            _step_ends(llm, 1, tokens)
         for event in profiler.profiler.kineto_results.events():
             if event.device_type().name == "CUDA":
                 spent[kernel_name(event.name())] += sign * event.duration_ns() / 1e3 / _PROFILED
@@ -102,9 +106,9 @@ def _start(folder: Path) -> Any:
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
         "attention_backend": "TRITON_ATTN",
-        "max_model_len": 2 * _PROMPT,
+        "max_model_len": 3 * _PROMPT,
         "max_num_seqs": max(REQUESTS),
-        "kv_cache_memory_bytes": 2**31,
+        "kv_cache_memory_bytes": 3 * 2**30,
         "gpu_memory_utilization": 0.01,  # which vLLM only holds against the free memory
         "compilation_config": {"cudagraph_capture_sizes": list(REQUESTS)},
     }
@@ -133,7 +137,7 @@ def time_engine(rank: int, folder: Path, runs: Sequence[str]) -> dict[str, Any]:
     with mock.patch.object(choice, "choose", choose_undisturbed):
         llm = _start(folder / str(rank))
     for requests in REQUESTS:  # which may compile
-        _seconds(llm, requests, _FIRST)
+        _step_ends(llm, requests, _UNTIMED)
     wait_for_all(rank, folder / "loaded", len(runs))
     rounds = []
     for number in range(_ROUNDS):

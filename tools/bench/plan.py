@@ -104,9 +104,34 @@ def time_decoding(lane: Lane) -> list[dict[str, Any]]:
 
 
 def time_engines(lane: Lane) -> list[dict[str, Any]]:
-    """Stock vLLM and `fast` side by side, which takes 66 GiB."""
+    """Stock vLLM and `fast` side by side, which takes 72 GiB."""
     with host_for(replace(lane, name="native")) as host:
         return _side_by_side(host, "tools.bench.engine:time_engine", ("stock", "fast"))
+
+
+ON_REAL_KERNELS = {"alignment": time_alignment, "decoding": time_decoding, "engines": time_engines}
+"""By their keys in the results."""
+
+
+def _fitting(lane: Lane) -> list[str]:
+    if "align-shards" not in FIX_IDS or lane.vendor != "nvidia":
+        return []
+    return list(ON_REAL_KERNELS) if _holds_everything(lane) else ["alignment"]
+
+
+def _head(lane: Lane) -> dict[str, Any]:
+    return {"schema": SCHEMA, "lane": lane.name, "device": lane.device}
+
+
+def on_real_kernels(lane: Lane, parts: Sequence[str]) -> dict[str, Any]:
+    """A run that has only these parts."""
+    if unfit := [part for part in parts if part not in _fitting(lane)]:
+        raise UndeterminedError(
+            f"{unfit[0]} cannot be timed on {lane.device}; Hopper has all parts"
+        )
+    with host_for(replace(lane, name="native")) as host:
+        found = _head(lane) | {"versions": host.versions()}
+    return found | {part: ON_REAL_KERNELS[part](lane) for part in parts}
 
 
 def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:
@@ -125,20 +150,15 @@ def _upstream_counts(python: str, lane: Lane) -> dict[str, Any]:
 def benchmark(lane: Lane, pairs: int, upstream: str | None, counts_only: bool) -> dict[str, Any]:
     """The expert kernel is left out on every lane, so b200 and mi355x measure as `gpu` does."""
     stand_in = replace(lane, name="gpu") if lane.gpus else CPU
-    found: dict[str, Any] = {
-        "schema": SCHEMA,
-        "lane": lane.name,
-        "device": lane.device,
+    found = _head(lane) | {
         "versions": {},
         "upstream": _upstream_counts(upstream, stand_in) if upstream else None,
         "aiter_pad": None,
         "aiter_pad_pinned": None,
     }
     finalize, aiter = (name in FIX_IDS for name in ("finalize-width", "aiter-intermediate-pad"))
-    if "align-shards" in FIX_IDS and lane.vendor == "nvidia" and not counts_only:
-        found["alignment"] = time_alignment(lane)
-        if _holds_everything(lane):
-            found |= {"decoding": time_decoding(lane), "engines": time_engines(lane)}
+    if not counts_only:
+        found |= {part: ON_REAL_KERNELS[part](lane) for part in _fitting(lane)}
     with host_for(stand_in) as host:
         found["versions"] = host.versions()
         found["memory"] = count_memory(host) if finalize else {}

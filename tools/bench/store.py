@@ -30,13 +30,27 @@ def drift(before: BenchRun, run: BenchRun) -> str:
     )
 
 
+def kept(before: BenchRun, run: BenchRun) -> BenchRun | None:
+    """What is to be stored. A part of a run joins the stored one only if its card and libraries are
+    the same, since the pages name those once."""
+    if "memory" in run:
+        return run if "alignment" in run and "(sm_90)" in run["device"] else None
+    before_on, now_on = (
+        (each["device"], *map(each["versions"].get, ("vllm", "torch", "flashinfer")))
+        for each in (before, run)
+    )
+    return before | run if before_on == now_on else None
+
+
 def main(file: Path) -> None:
     run, stored = json.loads(file.read_text()), STORED / "speed.json"
-    if "alignment" not in run or "(sm_90)" not in run["device"]:
-        print("The stored run stays, since its times are from Hopper.")
+    before = json.loads(stored.read_text())
+    if not (after := kept(before, run)):
+        print("The stored run stays: a whole run must be from Hopper, and a part from its install.")
         return
-    print(drift(json.loads(stored.read_text()), run))
-    stored.write_text(json.dumps(run) + "\n")
+    if "alignment" in run:
+        print(drift(before, run))
+    stored.write_text(json.dumps(after) + "\n")
 
 
 if __name__ == "__main__":

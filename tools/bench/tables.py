@@ -51,10 +51,10 @@ def _aiter(found: dict[str, Any]) -> Iterator[str]:
 
 
 def lines(found: dict[str, Any]) -> Iterator[str]:
-    """Leaves out what was not measured: the timings under --counts-only, and a retired fix."""
+    """Leaves out what was not measured: what --counts-only and --only skip, and a retired fix."""
     versions = found["versions"]
     yield f"{found['device']}, vLLM {versions['vllm']}, torch {versions['torch']}."
-    if found["memory"]:
+    if found.get("memory"):
         yield from _memory(found)
     if "finalize" in found:
         yield from _times(
@@ -63,7 +63,6 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         yield from _times("An unaffected layer, empty expert kernel", "Stock", found["unaffected"])
     if "zero_fill" in found:
         yield from _aiter(found)
-    if "decoding" in found:
-        yield from decode_tables.tables(found)
+    yield from decode_tables.tables(found)
     if "alignment" in found:
         yield from speed.tables(found["alignment"])

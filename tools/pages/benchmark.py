@@ -1,11 +1,13 @@
 """The pages of the stored benchmark, and the wins from which `moepad check` advises."""
 
+import copy
 import json
 from collections.abc import Iterator
 
 from moepad.preflight.findings.wins import Win
 from tools.bench import commands, decode_tables, speed, tables
-from tools.bench.layouts import TOKENS
+from tools.bench.layouts import DECODE, TOKENS
+from tools.bench.plan import ON_REAL_KERNELS
 from tools.bench.speed import Timed
 from tools.bench.store import BenchRun
 
@@ -23,7 +25,7 @@ def speed_page(run: BenchRun) -> Iterator[str]:
 def overhead_page(run: BenchRun) -> Iterator[str]:
     yield "# Overhead of the fixes and the commands\n"
     yield "`make bench` measured these. [cost.md](../cost.md#overhead) has the method.\n"
-    yield from tables.lines({key: run[key] for key in run.keys() - {"alignment", "decoding"}})
+    yield from tables.lines({key: run[key] for key in run.keys() - ON_REAL_KERNELS.keys()})
     yield from commands.tables(run["commands"])
 
 
@@ -41,12 +43,25 @@ def _changes(timed: Timed) -> Iterator[tuple[tuple[str, ...], str, str]]:
             yield (*now, "columns" if moves else "tiles", kernels["fast"]), "fast", rival
 
 
+def _with_the_decode_kernel(timed: Timed, run: BenchRun) -> Timed:
+    """The same layer, with `fast` as a server has it, where that was timed."""
+    entry = copy.deepcopy(timed.entry)
+    for layer in decode_tables.layers(run):
+        if layer.own.title == timed.title:
+            for tokens in DECODE:
+                entry["us"][str(tokens)]["fast"] = layer.ours(tokens)
+    return Timed(entry)
+
+
 def wins(run: BenchRun) -> Iterator[Win]:
-    """A change counts at a batch size only if it won there on every layer of its kind."""
+    """A change counts at a batch size only if it won there on every layer of its kind. To
+    replace `fast` it must beat the decode kernel, which `fast` itself gets no credit for, since it
+    does not cover every layer."""
     kinds: dict[tuple[str, ...], list[tuple[Timed, str, str]]] = {}
     for timed in map(Timed, run["alignment"]):
         for key, variant, rival in _changes(timed):
-            kinds.setdefault(key, []).append((timed, variant, rival))
+            own = _with_the_decode_kernel(timed, run) if rival == "fast" else timed
+            kinds.setdefault(key, []).append((own, variant, rival))
     for (format, kernel, state, change, new), layers in sorted(kinds.items()):
         won = [n for n in TOKENS if all(n in t.wins(a, b) for t, a, b in layers)]
         lost = [n for n in TOKENS if all(n in t.wins(b, a) for t, a, b in layers)]
