@@ -101,6 +101,17 @@ def test_on_flashinfers_order_of_rows(run):
     assert is_right(errors, case), errors
 
 
+@pytest.mark.parametrize("quant", ["fp8-block", "fp8", "bf16"])
+def test_it_agrees_with_flashinfers_kernel(run, quant):
+    if not run.is_real:
+        pytest.skip("needs real kernels")
+    pytest.importorskip("flashinfer")
+    case = layout(quant, 256, 2, hidden=512, count=8, ep=True, backend="flashinfer_cutlass")
+    errors, _ = run("errors", case, BATCHES, False)
+    (taken, _, log), _ = run("start_ups", case)
+    assert is_right(errors, case) and taken == [1, 3], (errors, log)
+
+
 @pytest.mark.parametrize("quant", ["fp8-block", "bf16"])
 def test_it_is_no_further_from_float32_than_vllms_kernel(run, quant):
     if not run.is_real:
