@@ -65,7 +65,9 @@ def test_eagle(triton_engines, method, target, layer, tmp_path):
 def test_a_draft_of_whole_blocks(triton_engines, method, target, layers, tmp_path):
     draft = triton_engines.blockwise(triton_engines.checkpoint(layers), tmp_path / "draft", method)
     model = triton_engines.checkpoint(target, num_hidden_layers=4) / "model"
-    proved(triton_engines, model, {"method": method, "model": str(draft)})
+    # Beside a target with MLA the draft would take FlashAttention, which may not be installed.
+    own = {"attention_backend": "TRITON_ATTN"} if triton_engines.real else {}
+    proved(triton_engines, model, {"method": method, "model": str(draft), **own})
 
 
 def test_a_model_as_its_own_draft_is_always_accepted(triton_engines):

@@ -48,7 +48,9 @@ def test_other_heads_and_formats(gpu_engines, name, quant, ranks):
 
 @pytest.mark.parametrize("quant", ["gptq-int4", "awq-int4", "ct-int4", "nvfp4", "ct-mxfp4", "fp8"])
 def test_the_proof_seeds_a_format_from_its_headers(gpu_engines, quant):
-    model = gpu_engines.checkpoint("qwen3", quant) / "model"
+    """vLLM cannot load Qwen3-MoE's dense layers in GPTQ, even at TP1."""
+    name = "glm-4.5" if quant == "gptq-int4" else "qwen3"
+    model = gpu_engines.checkpoint(name, quant) / "model"
     assert "pad-heads" in gpu_engines.passed(model).effects
 
 
