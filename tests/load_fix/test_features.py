@@ -1,9 +1,6 @@
 """The rest of a real command line, in whole engines with padded heads."""
 
-from importlib.metadata import version
-
 import pytest
-from packaging.version import Version
 
 from moepad.shared.pipeline_stages import PARTITION
 from moepad.shared.settings import DISABLE
@@ -15,12 +12,11 @@ def test_pipeline_parallelism(engines):
     assert served.is_right and "pad-heads" in served.effects
 
 
-def test_a_stage_that_starts_without_an_indexer_is_right_or_refused(engines):
-    """The small GLM-5's second layer attends to what the first selected."""
+@pytest.mark.fault("stages-tp2-pp2")
+def test_a_stage_that_starts_without_an_indexer_is_refused(engines):
+    """The small GLM-5's second layer attends to what the first selected. One release mended both
+    this and the fault of that case."""
     folder, env = engines.checkpoint("glm-5", first_k_dense_replace=0), {PARTITION: "1,2"}
-    if Version(version("vllm")) >= Version("0.34"):
-        assert engines.stages_beside_one_rank(folder, 1, env)[0] < (0.2 if engines.real else 1e-3)
-        return
     with pytest.raises(RuntimeError, match=f"pipeline-shared-topk.*Set {PARTITION}=2,1"):
         engines.stages_beside_one_rank(folder, 1, env)
 

@@ -43,7 +43,11 @@ FLOOR = 12
 """The fewest architectures that must build. Old releases lack some of those that are covered."""
 TOLERANCE = 0.05
 _LAYERS = 4
+_PARTIAL_SUMS = "pipeline-partial-sums"
+_COMPARED = {*WHOLE_MODEL, _PARTIAL_SUMS}
 _SOME = (Layout(3), Layout(8), Layout(6, expert_parallel=True), Layout(2, 3))
+_IN_STAGES = (Layout(pp=2), Layout(2, pp=3))
+"""For GLM-5, which has more between its stages than others. Of two, the second has no indexer."""
 _ALL = tuple(
     Layout(tp, dp, expert_parallel=ep)
     for tp, dp in ((2, 1), (3, 1), (4, 1), (6, 1), (8, 1), (16, 1), (2, 3), (1, 6))
@@ -84,6 +88,8 @@ def _own_cases() -> Iterator[Json]:
         case = {"name": name, "gpu": "h100", "config": _shortened(config)}
         for format in (each for each in _QUANTISED if name.startswith(_QUANTISED[each])):
             config["quantization_config"] = _FORMATS[format] | _GATES
+        if name.startswith("GlmMoeDsa"):  # as in GLM-5.2, not every layer has an indexer
+            config |= {"index_topk_freq": 2, "indexer_types": ["full", "full", "shared", "full"]}
         yield case
 
 
@@ -91,7 +97,7 @@ def _build(
     folder: Path,
     layout: Layout,
 ) -> tuple[float, set[str]]:
-    """The GiB of the first rank's weights, and the fixes that acted around the experts."""
+    """On the last stage's first rank: the weights' GiB, and the fixes around the experts."""
     fix_log.begin_engine()
     config = EngineArgs(
         model=str(folder),
@@ -102,19 +108,24 @@ def _build(
         max_num_batched_tokens=4096,
         tensor_parallel_size=layout.tp,
         data_parallel_size=layout.dp,
+        pipeline_parallel_size=layout.pp,
         enable_expert_parallel=layout.expert_parallel,
         all2all_backend="allgather_reducescatter",
         distributed_executor_backend="mp",
     ).create_engine_config()
-    meta = torch.device("meta")
-    with set_current_vllm_config(config), Turns(config, meta, layout.tp, layout.dp).rank(0):
+    meta, rank = torch.device("meta"), layout.tp * (layout.pp - 1)
+    with (
+        set_current_vllm_config(config),
+        Turns(config, meta, layout.tp, layout.dp, pp=layout.pp).rank(rank),
+    ):
         model = build_model(config, config.model_config)
         if (judgement := judge_built(config, model)).verdict not in (CLEAN, MENDED):
             raise fix_log.RefusedError(judgement.words)
     acted = {state_of(module).resharded_by for module in model.modules()}
-    acted |= {REPLICATE_VISION} if fix_log.engine.fixes[REPLICATE_VISION].layers else set()
+    logged = (name for name, fix in fix_log.engine.fixes.items() if fix.layers)
+    acted |= {REPLICATE_VISION, _PARTIAL_SUMS}.intersection(logged)
     gib = sum(each.nbytes for each in model.parameters()) / 2**30
-    return gib, acted & set(WHOLE_MODEL)
+    return gib, acted & _COMPARED
 
 
 def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
@@ -133,12 +144,12 @@ def _difference(folder: Path, gpu: str, layout: Layout) -> Json:
         return {"preflight": said, "vllm": one_line(describe_error(error))[:300]} if differs else {}
     if not runs:
         return {"preflight": said, "vllm": "it builds"}
-    named = {each.id for each in report.findings} & set(WHOLE_MODEL)
+    named = {each.id for each in report.findings} & _COMPARED
     if named != acted:
         return {"preflight": sorted(named), "vllm": sorted(acted)}
     assert report.result
     layer = report.result.aligned or report.result.layer
-    if layer is None or layer.own_widths:  # in so few layers, the first rank may not be the fullest
+    if layer is None or layer.own_widths or layout.pp > 1:  # this rank may not be the fullest
         return {}
     estimate = weights_gib(report.result.d, layer._replace(allocated=layer.created))
     if abs(estimate / gib - 1) > TOLERANCE:
@@ -176,7 +187,8 @@ def compare(only: str = "", census: str = "") -> Json:
                 continue
             built += 1
             gc.freeze()
-            for layout in _ALL if census else _SOME:
+            staged = _IN_STAGES if case["name"].startswith("GlmMoeDsa") else ()
+            for layout in (*(_ALL if census else _SOME), *staged):
                 if found := _difference(Path(work), case["gpu"], layout):
                     disagreements.append({"model": case["name"], "layout": layout.name, **found})
     if built < FLOOR and not (only or census):

@@ -44,5 +44,5 @@ class NoAttention(torch.nn.Module):
         super().__init__()
 
     @stand_in(labels.NO_ATTENTION)
-    def forward(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+    def forward(self, positions: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
         return torch.zeros_like(hidden_states)

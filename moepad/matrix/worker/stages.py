@@ -52,9 +52,8 @@ def _without_a_network(group: Any) -> Iterator[None]:
         receive(tensor)
         return mock.Mock()
 
-    with mock.patch.multiple(
-        torch.distributed, send=send, isend=send, recv=receive, irecv=start_to_receive
-    ):
+    wire: dict[str, Any] = {"send": send, "isend": send, "recv": receive, "irecv": start_to_receive}
+    with mock.patch.multiple(torch.distributed, is_initialized=lambda: True, **wire):
         yield
 
 
@@ -63,10 +62,11 @@ def run(model: Any, states: torch.Tensor) -> Any:
     from vllm.sequence import IntermediateTensors
 
     stages, received = get_pp_group(), None
-    with _without_a_network(stages), mock.patch("torch.distributed.is_initialized"):
-        if not stages.is_first_rank:
+    if not stages.is_first_rank:
+        with _without_a_network(stages):
             received = IntermediateTensors(stages.recv_tensor_dict(all_gather_group=get_tp_group()))
-        output = model.model.forward(None, torch.arange(len(states)), received, states)
-        if not stages.is_last_rank:
+    output = model.model.forward(None, torch.arange(len(states)), received, states)
+    if not stages.is_last_rank:
+        with _without_a_network(stages):
             stages.send_tensor_dict(output.tensors, all_gather_group=get_tp_group())
     return output
