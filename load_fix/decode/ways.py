@@ -33,19 +33,19 @@ class Way(NamedTuple):
 
 TILES: dict[Kernels, dict[str, tuple[ProgramTile, ...]]] = {
     Kernels.BY_PAIR: {
-        "gate_up": (ProgramTile(4, 2048, 8), ProgramTile(8, 2048, 8)),
-        "down": (ProgramTile(8, 1024, 4), ProgramTile(16, 1024, 4)),
+        "gate_up": (ProgramTile(4, 2048, 8), ProgramTile(4, 512, 2), ProgramTile(2, 256, 1)),
+        "down": (ProgramTile(4, 1024, 4), ProgramTile(4, 256, 1), ProgramTile(8, 2048, 4)),
     },
     Kernels.BY_EXPERT: {
         "gate_up": tuple(ProgramTile(rows, 128, 4, n) for rows, n in ((32, 4), (32, 6), (64, 4))),
         "down": (ProgramTile(128, 128, 4, 3), ProgramTile(128, 128, 4, 2)),
     },
     Kernels.MARLIN: {
-        "gate_up": (ProgramTile(8, 1024, 8), ProgramTile(8, 1024, 4), ProgramTile(8, 2048, 8)),
-        "down": (ProgramTile(8, 512, 4), ProgramTile(8, 512, 2), ProgramTile(8, 1024, 4)),
+        "gate_up": (ProgramTile(8, 1024, 8), ProgramTile(8, 1024, 4), ProgramTile(8, 512, 4)),
+        "down": (ProgramTile(8, 512, 4), ProgramTile(8, 512, 2), ProgramTile(8, 1024, 8)),
     },
 }
-_MOST_TOKENS = {Kernels.BY_PAIR: 4, Kernels.BY_EXPERT: MOST_TOKENS, Kernels.MARLIN: 8}
+_MOST_TOKENS = {Kernels.BY_PAIR: 8, Kernels.BY_EXPERT: MOST_TOKENS, Kernels.MARLIN: 8}
 
 
 def first_ways(tokens: int, on_marlin: bool) -> list[Way]:
