@@ -109,8 +109,9 @@ def force(layer: Any) -> int:
         on_marlin = matrices_of(layer).on_marlin
     except (NotCoveredError, AttributeError):  # a server then keeps vLLM's kernel too
         return 0
-    firsts = (ways.first_ways(size, on_marlin) for size in (2, 8, ways.MOST_TOKENS))
-    running = (trials.with_tiles_that_run(layer, each[0]) for each in firsts if each)
+    # Where two kernels suit a batch, 2 tokens take the one and 8 the other.
+    few, more, most = (ways.first_ways(size, on_marlin) for size in (2, 8, ways.MOST_TOKENS))
+    running = (trials.with_tiles_that_run(layer, way) for way in (few[0], more[-1], *most))
     if own := {way.tokens: way for way in running if way}:
         forward.attach(layer, own)
     return max(own, default=0)

@@ -43,6 +43,9 @@ def test_every_draft_on_the_list_is_one_of_these_by_its_class(triton_engines):
 @pytest.mark.parametrize("name", MTP.values())
 def test_mtp(triton_engines, name, tmp_path):
     model = triton_engines.with_mtp(triton_engines.checkpoint(name), tmp_path / "model")
+    if name == "nemotron-h" and triton_engines.real:  # one of its draft's layers ignores --dtype
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
     own = {"model": str(model / "assistant")} if name == "gemma-4" else {}
     found = proved(triton_engines, model, {"method": "mtp", **own})
     assert "pad-vocab" in found.effects
