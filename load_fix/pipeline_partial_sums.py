@@ -25,7 +25,7 @@ def _sends_partial_sums(build: ModelBuild) -> bool:
     if 1 in (parallel.tensor_parallel_size, parallel.pipeline_parallel_size):
         return False
     stage = stage_of(build.model)
-    own_code = (sys.modules[each.__module__] for each in type(stage).__mro__)
+    own_code = (sys.modules.get(each.__module__) for each in type(stage).__mro__)
     defers = any(hasattr(module, "fused_allreduce_rms_norm") for module in own_code)
     return defers and "residual" in received_by(stage)
 

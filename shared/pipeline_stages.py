@@ -3,6 +3,7 @@
 In GLM-5.2, one layer in four selects the top-k tokens, and the others attend to what it selected.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
@@ -49,10 +50,15 @@ def first_layers(layers: int, stages: int, partition: str = "") -> list[int]:
     return list(accumulate(counts[:-1]))
 
 
+def _nearest(rising: list[int], wanted: int) -> int:
+    place = bisect_left(rising, wanted)
+    return min(rising[max(place - 1, 0) : place + 1], key=lambda each: abs(each - wanted))
+
+
 def cure(sharing: frozenset[int], layers: int, firsts: Sequence[int]) -> str:
     """The partition that moves each stage's start to the nearest layer with an indexer."""
     free = [n for n in range(1, layers) if n not in sharing] or [0]
-    starts = [0, *(min(free, key=lambda n: abs(n - first)) for first in firsts), layers]
+    starts = [0, *(_nearest(free, first) for first in firsts), layers]
     counts = [end - start for start, end in pairwise(starts)]
     if not sharing or 0 in counts:
         return f"Use fewer stages, or have {PARTITION} start each on a layer that has an indexer"

@@ -104,7 +104,7 @@ def time_decoding(lane: Lane) -> list[dict[str, Any]]:
 
 
 def time_engines(lane: Lane) -> list[dict[str, Any]]:
-    """Stock vLLM and `fast` side by side, which takes 72 GiB."""
+    """Stock vLLM and `fast` side by side, which takes about 72 GiB."""
     with host_for(replace(lane, name="native")) as host:
         return _side_by_side(host, "tools.bench.engine:time_engine", ("stock", "fast"))
 
