@@ -28,13 +28,14 @@ def _inner(x: Tensor, ids: Tensor, experts: Matrices) -> tuple[Tensor, dict[str,
 def _by_pair(experts: Matrices, way: Way, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
     w13, w2, (tokens, top_k), hidden = experts.w13, experts.w2, ids.shape, x.shape[1]
     (inner, sizes), out = _inner(x, ids, experts), torch.empty_like(x)
-    by_pair.gate_up[triton.cdiv(experts.live, way.gate_up.rows), ids.numel()](
+    first, second = way.gate_up.for_unrolling(hidden), way.down.for_unrolling(top_k * experts.live)
+    by_pair.gate_up[triton.cdiv(experts.live, first.rows), ids.numel()](
         x, ids, experts.expert_map, w13.weights, w13.scales, inner,
-        TOP_K=top_k, **sizes, **experts.first_rows(), **_options(w13, way.gate_up, hidden),
+        TOP_K=top_k, **sizes, **experts.first_rows(), **_options(w13, first, hidden),
     )  # fmt: skip
-    by_pair.down[triton.cdiv(hidden, way.down.rows), tokens](
+    by_pair.down[triton.cdiv(hidden, second.rows), tokens](
         inner, ids, experts.expert_map, shares, w2.weights, w2.scales, out, TOP_K=top_k,
-        **sizes, **_options(w2, way.down, top_k * experts.live),
+        **sizes, **_options(w2, second, top_k * experts.live),
     )  # fmt: skip
     return out
 
@@ -91,11 +92,12 @@ def _on_marlin(experts: Matrices, way: Way, x: Tensor, shares: Tensor, ids: Tens
     inner, out = x.new_empty((ids.numel(), width)), torch.empty_like(x)
     marlin.gate_up[8 * triton.cdiv(experts.live, 64), ids.numel()](
         x, ids, experts.expert_map, w13.weights, w13.scales, w13.zeros, inner,
-        **options(w13, way.gate_up),
+        **options(w13, way.gate_up.for_unrolling(hidden)),
     )  # fmt: skip
     marlin.down[hidden // 8, tokens](
         inner, ids, experts.expert_map, shares, w2.weights, w2.scales, w2.zeros, out,
-        LIVE_TWINS=4 * triton.cdiv(experts.live, 16), **options(w2, way.down),
+        LIVE_TWINS=4 * triton.cdiv(experts.live, 16),
+        **options(w2, way.down.for_unrolling(top_k * experts.live)),
     )  # fmt: skip
     return out
 

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 MOST_TOKENS = 64
+_MOST_STEPS, _MOST_WARPS = 24, 16
 
 
 class Kernels(str, Enum):
@@ -21,6 +22,14 @@ class ProgramTile(NamedTuple):
     columns: int
     warps: int
     stages: int = 1
+
+    def for_unrolling(self, length: int) -> "ProgramTile":
+        """Widened, with its warps, until few of them cover a row. A loop of a hundred steps would
+        take minutes to compile."""
+        if length <= _MOST_STEPS * self.columns:
+            return self
+        wider = self._replace(columns=2 * self.columns, warps=min(2 * self.warps, _MOST_WARPS))
+        return wider.for_unrolling(length)
 
 
 class Way(NamedTuple):

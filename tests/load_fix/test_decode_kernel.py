@@ -7,7 +7,7 @@ import pytest
 from moepad.harness.lanes import find_lane
 from moepad.harness.process.groups import Group
 from moepad.harness.spec import Experts
-from moepad.load_fix.decode.ways import Kernels
+from moepad.load_fix.decode.ways import Kernels, ProgramTile
 from moepad.matrix import runner
 from moepad.matrix.cases import BY_ID
 from moepad.matrix.job import Job
@@ -91,6 +91,12 @@ def test_every_tile_is_right_even_in_blocks_of_32(run):
         "errors", case, ((1, Kernels.BY_PAIR), (2, Kernels.BY_EXPERT)), True, **{ALIGN: "needed"}
     )
     assert len(errors) > 2 and is_right(errors, case), errors
+
+
+def test_a_tile_is_widened_for_experts_as_wide_as_mixtrals():
+    tile = ProgramTile(4, 256, 1)
+    assert tile.for_unrolling(8 * 768) == tile
+    assert tile.for_unrolling(2 * 14336) == ProgramTile(4, 2048, 8)
 
 
 def test_on_flashinfers_order_of_rows(run):
