@@ -55,11 +55,7 @@ FIX = Fix(
     upstream="https://github.com/vllm-project/vllm/blob/main/vllm/models/deepseek_v32/nvidia/"
     "model.py",
     retirement="the model completes its all-reduce before a stage ends (0.34.0 and later)",
-    patches=(
-        Patch(
-            "vllm.distributed.parallel_state", f"GroupCoordinator.{_SENDS_SLICES}", optional=True
-        ),
-    ),
+    patches=(Patch("vllm.distributed.parallel_state", f"GroupCoordinator.{_SENDS_SLICES}"),),
     faults=_faults,
     steps=(Step(Stage.MEND, _mend),),
 )
