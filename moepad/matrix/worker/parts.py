@@ -174,10 +174,11 @@ def _built(case: Case, part: parts.Part, folder: Path) -> tuple[Any, Turns, list
 def _load(model: Any, whole: Any, vocab: int) -> None:
     """Seeded tensors in the shapes of the `whole` model, through each parameter's own loader."""
     from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+    from vllm.model_executor.models.utils import is_pp_missing_parameter
 
     own = dict(model.named_parameters())
     for name, like in whole.named_parameters():
-        if ".routed_experts." not in name and name in own:
+        if ".routed_experts." not in name and not is_pp_missing_parameter(name, model):
             rows = vocab if "embed_tokens" in name or "lm_head" in name else len(like)
             tensor = _seeded(name, rows, *like.shape[1:])
             getattr(own[name], "weight_loader", default_weight_loader)(own[name], tensor)
